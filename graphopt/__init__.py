@@ -1,0 +1,1 @@
+"""An optimizer for ONNX models that checks every rewrite in ONNX Runtime."""

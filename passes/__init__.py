@@ -1,0 +1,1 @@
+"""The built-in passes, registered like those of any other plugin."""
