@@ -1,0 +1,1 @@
+"""Benchmarks of graphopt. docs/benchmarks.md gives their commands and methods."""

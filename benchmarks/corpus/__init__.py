@@ -1,0 +1,1 @@
+"""Builders of the benchmark corpus. They need the packages in requirements.txt."""
