@@ -1,0 +1,108 @@
+"""Brings a model into the one form that the rest of graphopt relies on."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx import TensorProto
+
+from graphopt.model import walk
+
+_FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
+_CONSTANT_FORMS = {
+    "value_float": TensorProto.FLOAT,
+    "value_floats": TensorProto.FLOAT,
+    "value_int": TensorProto.INT64,
+    "value_ints": TensorProto.INT64,
+}
+
+
+def shorten_default_domain(model: onnx.ModelProto, bodies: list[walk.Body]) -> None:
+    """Spell "ai.onnx" as "" everywhere."""
+    for owner in (model, *model.functions):
+        for opset in owner.opset_import:
+            if opset.domain == "ai.onnx":
+                opset.domain = ""
+    for body in bodies:
+        for node in body.node:
+            if node.domain == "ai.onnx":
+                node.domain = ""
+
+
+def separate_weights_from_inputs(model: onnx.ModelProto, bodies: list[walk.Body]) -> None:
+    """IR 3 had to list every weight as an input, which from IR 4 on would make it overridable."""
+    if model.ir_version >= _FIRST_IR_WITH_CONSTANT_WEIGHTS:
+        return
+    model.ir_version = _FIRST_IR_WITH_CONSTANT_WEIGHTS
+    for body in bodies:
+        if isinstance(body, onnx.GraphProto):
+            weights = {tensor.name for tensor in body.initializer}
+            _remove_if(body.input, lambda info: info.name in weights)  # noqa: B023
+
+
+def lift_constants(graph: onnx.GraphProto) -> None:
+    """Turn Constant nodes into initializers, except those that are outputs of the graph."""
+    outputs = {info.name for info in graph.output}
+
+    def lift(node: onnx.NodeProto) -> bool:
+        if node.op_type != "Constant" or node.domain or node.output[0] in outputs:
+            return False
+        tensor = _constant_value(node)
+        if tensor is None:
+            return False
+        if node.output[0]:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = node.output[0]
+        return True
+
+    _remove_if(graph.node, lift)
+
+
+def _constant_value(node: onnx.NodeProto) -> TensorProto | None:
+    if len(node.attribute) != 1 or node.attribute[0].ref_attr_name:
+        return None
+    attribute = node.attribute[0]
+    if attribute.name == "value":
+        tensor: TensorProto = attribute.t
+        return tensor
+    if attribute.name not in _CONSTANT_FORMS:
+        return None
+    value = onnx.helper.get_attribute_value(attribute)
+    dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
+    return onnx.helper.make_tensor("", _CONSTANT_FORMS[attribute.name], dims, values)
+
+
+def _remove_if(repeated: Any, unwanted: Callable[[Any], bool]) -> None:
+    """Filter a repeated field in one stable sort: deleting one by one would be quadratic."""
+    flags = [unwanted(item) for item in repeated]
+    if any(flags):
+        remaining = iter(flags)
+        repeated.sort(key=lambda _: next(remaining))
+        del repeated[flags.count(False) :]
+
+
+def make_names_unique(model: ir.Model) -> None:
+    """Rename values that share a name across scopes. The main graph's keep theirs."""
+    values = [value for graph in walk.graphs(model) for value in _values(graph) if value.name]
+    taken = {value.name for value in values}
+    owners: dict[str | None, ir.Value] = {}
+    suffixes: dict[str | None, int] = {}
+    for value in values:
+        name = value.name
+        if owners.setdefault(name, value) is value:
+            continue
+        suffix = suffixes.get(name, 0) + 1
+        while f"{name}_{suffix}" in taken:
+            suffix += 1
+        suffixes[name] = suffix
+        value.name = f"{name}_{suffix}"
+        taken.add(value.name)
+        owners[value.name] = value
+
+
+def _values(graph: ir.Graph) -> Iterator[ir.Value]:
+    yield from graph.inputs
+    yield from graph.initializers.values()
+    for node in graph:
+        yield from node.outputs

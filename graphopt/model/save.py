@@ -1,0 +1,178 @@
+"""Writes a model: atomically, to the same bytes each time, and one weight at a time."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.errors import InputError
+from graphopt.model import atomic, limits, walk, wire
+from graphopt.model.external import Origin
+from graphopt.model.formats import TEXT_SUFFIXES
+from graphopt.model.skeleton import Skeleton, to_skeleton
+from graphopt.model.tensors import FileTensor, stamp_of
+
+# Large weights start on a boundary at which every system can map a file.
+_LARGE_BYTES, _LARGE_ALIGNMENT, _ALIGNMENT = 1 << 20, 1 << 16, 64
+
+
+def uses_external_data(model: ir.Model) -> bool:
+    """Whether the file that `model` came from kept weights in other files."""
+    return bool(Origin.of(model).data_files)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model as a protobuf message, with its weights inside."""
+    proto, weights = to_skeleton(model)
+    for tensor in walk.tensor_protos(proto):
+        if (index := wire.list_index(tensor)) is not None:
+            wire.clear_reference(tensor)
+            tensor.raw_data = weights[index].tobytes()
+    return proto
+
+
+def check_destination(model: ir.Model, path: str | os.PathLike[str]) -> None:
+    """Fail now, rather than after the work, if `model` cannot be saved at `path`."""
+    target = Path(path)
+    if target.suffix.lower() in (*TEXT_SUFFIXES, ".ort"):
+        raise InputError(f"cannot write {target}: models are written as binary ONNX; use .onnx")
+    atomic.check_writable(target)
+    _protect_source(Origin.of(model), target, target)
+    if uses_external_data(model):
+        _protect_source(Origin.of(model), target, _data_path(target))
+
+
+def save(
+    model: ir.Model, path: str | os.PathLike[str], *, external_data: bool | None = None
+) -> None:
+    """Write `model` to `path`, and with external data its weights to `path` + ".data".
+
+    By default the model keeps the form that its source had. Past 2 GB it always has external data.
+    """
+    target = Path(path)
+    check_destination(model, target)
+    skeleton = to_skeleton(model)
+    if external_data is None:
+        external_data = uses_external_data(model)
+    pieces = wire.embed_weights(skeleton.proto.SerializeToString(), skeleton.weights)
+    has_weights = len(pieces) > 1
+    with atomic.explaining_failure(target):
+        if has_weights and (external_data or wire.size_of(pieces) > limits.MAX_FILE_BYTES):
+            _save_pair(skeleton, target, Origin.of(model))
+        else:
+            _save_single(pieces, target)
+
+
+def _save_single(pieces: Sequence[wire.Piece], target: Path) -> None:
+    with atomic.draft_for(target) as draft:
+        _write(pieces, draft)
+        moves = _moves(pieces, [target])
+        with atomic.writing_alone(target):
+            atomic.publish(draft, target)
+        _follow(moves, target)
+
+
+def _save_pair(skeleton: Skeleton, target: Path, origin: Origin) -> None:
+    data_path = _data_path(target)
+    atomic.check_writable(data_path)
+    _protect_source(origin, target, data_path)
+    pieces, places = _lay_out(skeleton)
+
+    def write_model(draft: Path, data: Path) -> None:
+        for tensor, offset, length in places:
+            wire.set_reference(tensor, data.name, offset, length)
+        _write([skeleton.proto.SerializeToString()], draft)
+
+    with ExitStack() as stack:
+        model_draft, data_draft, bridge_draft, bridge_data_draft = (
+            stack.enter_context(atomic.draft_for(target)) for _ in range(4)
+        )
+        _write(pieces, data_draft)
+        write_model(model_draft, data_path)
+        moves = _moves(pieces, [target, data_path])
+        stack.enter_context(atomic.writing_alone(target))
+        # An earlier model may still read `data_path`, so first a whole pair with another data file
+        # takes its place. That file is a copy, since onnx refuses data with two hard links.
+        bridge_data = atomic.unique_name(target, ".data")
+        if target.exists() and data_path.exists():
+            with data_draft.open("rb") as source, atomic.open_draft(bridge_data_draft) as copy:
+                shutil.copyfileobj(source, copy, _LARGE_BYTES)
+            write_model(bridge_draft, bridge_data)
+            atomic.publish(bridge_data_draft, bridge_data)
+            atomic.publish(bridge_draft, target)
+        atomic.publish(data_draft, data_path)
+        atomic.publish(model_draft, target)
+        bridge_data.unlink(missing_ok=True)
+        _follow(moves, data_path)
+
+
+def _lay_out(
+    skeleton: Skeleton,
+) -> tuple[list[wire.Piece], list[tuple[onnx.TensorProto, int, int]]]:
+    """The pieces of the data file, and each reference with its offset and length there."""
+    pieces: list[wire.Piece] = []
+    places = []
+    end = 0
+    for tensor in walk.tensor_protos(skeleton.proto):
+        if (index := wire.list_index(tensor)) is not None:
+            weight = skeleton.weights[index]
+            padding = -end % (_LARGE_ALIGNMENT if weight.nbytes >= _LARGE_BYTES else _ALIGNMENT)
+            pieces += [bytes(padding), weight]
+            places.append((tensor, end + padding, weight.nbytes))
+            end += padding + weight.nbytes
+    return pieces, places
+
+
+def _write(pieces: Sequence[wire.Piece], draft: Path) -> None:
+    with atomic.open_draft(draft) as file:
+        for piece in pieces:
+            if isinstance(piece, FileTensor):
+                piece.tofile(file)
+            else:
+                file.write(piece if isinstance(piece, bytes) else piece.tobytes())
+
+
+def _moves(pieces: Sequence[wire.Piece], replaced: Sequence[Path]) -> list[tuple[FileTensor, int]]:
+    """The weights whose file is about to be replaced, each with its offset among the pieces."""
+    moves = []
+    offset = 0
+    for piece in pieces:
+        if isinstance(piece, FileTensor) and any(_replaces(path, piece.path) for path in replaced):
+            moves.append((piece, offset))
+        offset += wire.size_of([piece])
+    return moves
+
+
+def _follow(moves: Sequence[tuple[FileTensor, int]], path: Path) -> None:
+    """Keep a model usable after it was saved over its own source."""
+    stamp = stamp_of(path.stat())
+    for tensor, offset in moves:
+        tensor.path, tensor.offset, tensor.stamp = path.absolute(), offset, stamp
+
+
+def _data_path(target: Path) -> Path:
+    return target.with_name(f"{target.name}.data")
+
+
+def _protect_source(origin: Origin, target: Path, written: Path) -> None:
+    """Refuse to write over a file that the source needs, unless the source itself is replaced."""
+    if origin.path is not None and _replaces(target, origin.path):
+        return
+    needed = [*origin.data_files, *filter(None, [origin.path])]
+    if any(_replaces(written, file) for file in needed):
+        raise InputError(
+            f"cannot write {written}: the input model keeps its weights there; "
+            "choose another output name"
+        )
+
+
+def _replaces(written: Path, file: Path) -> bool:
+    """Whether renaming something to `written` changes what is read at `file`."""
+    with suppress(OSError):
+        entry = written.lstat()
+        return os.path.samestat(entry, file.lstat()) or os.path.samestat(entry, file.stat())
+    return False

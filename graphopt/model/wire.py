@@ -1,0 +1,190 @@
+"""Edits a serialized model in protobuf's wire format, so that weights are never parsed or copied.
+
+Reading swaps each large tensor's bytes for a reference to where they lie in the file. Writing swaps
+references for the tensors themselves, which are then streamed.
+"""
+
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from graphopt.model import limits
+from graphopt.model.tensors import SMALL_TENSOR_BYTES
+
+# Locations of external data that no file can have, since they hold a NUL.
+IN_MODEL_FILE = "\0in-model-file"  # the offset counts bytes of the model file
+IN_LIST = "\0in-list"  # the offset is an index into a list of tensors
+
+Piece = bytes | ir.TensorProtocol
+_Buffer = bytes | mmap.mmap
+
+_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_MAX_DEPTH = 3 * limits.MAX_NESTING + 5  # a subgraph lies in an attribute in a node
+
+# For each kind of message, the fields that can lead to a tensor.
+_CHILDREN = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+}
+_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+# Packed floats are laid out exactly as raw data is.
+_PACKED_FLOATS: dict[int, int] = {
+    onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER: onnx.TensorProto.FLOAT,
+    onnx.TensorProto.DOUBLE_DATA_FIELD_NUMBER: onnx.TensorProto.DOUBLE,
+}
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    payload: int
+    end: int
+
+
+def strip_weights(data: _Buffer) -> bytes:
+    """The serialized model `data`, its large tensors turned into IN_MODEL_FILE references."""
+    editor = _Editor(
+        data,
+        wanted=lambda field: field.end - field.payload > SMALL_TENSOR_BYTES,
+        edit_tensor=lambda field: [_strip_tensor(data, field)],
+    )
+    return b"".join(piece for piece in editor.edit() if isinstance(piece, bytes))
+
+
+def embed_weights(data: bytes, weights: Sequence[ir.TensorProtocol]) -> list[Piece]:
+    """The pieces of a file in which `weights` take the place of the IN_LIST references."""
+    marker = IN_LIST.encode()
+
+    def embed(field: _Field) -> list[Piece]:
+        tensor = onnx.TensorProto.FromString(data[field.payload : field.end])
+        index = list_index(tensor)
+        if index is None:
+            return [tensor.SerializeToString()]
+        clear_reference(tensor)
+        weight = weights[index]
+        return [tensor.SerializeToString(), _header(_RAW_DATA, weight.nbytes), weight]
+
+    return _Editor(
+        data, lambda field: data.find(marker, field.payload, field.end) >= 0, embed
+    ).edit()
+
+
+def size_of(pieces: Sequence[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+
+
+def set_reference(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    clear_reference(tensor)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def clear_reference(tensor: onnx.TensorProto) -> None:
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+
+
+def list_index(tensor: onnx.TensorProto) -> int | None:
+    """The index that an IN_LIST reference holds, or None for any other tensor."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return int(entries["offset"]) if entries.get("location") == IN_LIST else None
+
+
+class _Editor(NamedTuple):
+    """Copies a model, entering only the `wanted` fields and replacing the tensors found there."""
+
+    data: _Buffer
+    wanted: Callable[[_Field], bool]
+    edit_tensor: Callable[[_Field], list[Piece]]
+
+    def edit(self) -> list[Piece]:
+        return self._edit("model", _Field(0, 0, 0, len(self.data)), depth=0)
+
+    def _edit(self, kind: str, message: _Field, depth: int) -> list[Piece]:
+        if kind == "tensor":
+            return self.edit_tensor(message)
+        if depth > _MAX_DEPTH:
+            limits.enforce("nested subgraphs", depth, limits.MAX_NESTING, "flatten the model")
+        children = _CHILDREN[kind]
+        pieces: list[Piece] = []
+        copied = message.payload
+        for field in _sized_fields(self.data, message):
+            if field.number in children and self.wanted(field):
+                inner = self._edit(children[field.number], field, depth + 1)
+                pieces += [self.data[copied : field.start], _header(field.number, size_of(inner))]
+                pieces += inner
+                copied = field.end
+        return [*pieces, self.data[copied : message.end]]
+
+
+def _strip_tensor(data: _Buffer, message: _Field) -> bytes:
+    fields = [
+        field
+        for field in _sized_fields(data, message)
+        if field.number == _RAW_DATA or field.number in _PACKED_FLOATS
+    ]
+    if len(fields) == 1:
+        number, start, payload, end = fields[0]
+        tensor = onnx.TensorProto.FromString(
+            data[message.payload : start] + data[end : message.end]
+        )
+        is_raw = number == _RAW_DATA or _PACKED_FLOATS[number] == tensor.data_type
+        if is_raw and tensor.data_location == onnx.TensorProto.DEFAULT:
+            set_reference(tensor, IN_MODEL_FILE, payload, end - payload)
+            return bytes(tensor.SerializeToString())
+    return data[message.payload : message.end]
+
+
+def _sized_fields(data: _Buffer, message: _Field) -> Iterator[_Field]:
+    """The length-prefixed fields of a message."""
+    position, count = message.payload, 0
+    while position < message.end:
+        start = position
+        tag, position = _read_varint(data, position, message.end)
+        wire_type = tag & 7
+        if tag < 8 or wire_type not in (_VARINT, _FIXED64, _SIZED, _FIXED32):
+            raise DecodeError(f"no protobuf field starts at byte {start:,}")
+        if wire_type in (_FIXED64, _FIXED32):
+            position += 8 if wire_type == _FIXED64 else 4
+            continue
+        number, position = _read_varint(data, position, message.end)
+        if wire_type == _SIZED:
+            if position + number > message.end:
+                raise DecodeError(f"{position + number - message.end:,} bytes are missing")
+            count += 1
+            if count > limits.MAX_ENTRIES:
+                limits.enforce("entries in one graph", count, limits.MAX_ENTRIES, "split the model")
+            yield _Field(tag >> 3, start, position, position + number)
+            position += number
+
+
+def _read_varint(data: _Buffer, position: int, end: int) -> tuple[int, int]:
+    value = shift = 0
+    while position < end and shift < 70:
+        byte = data[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+        shift += 7
+    raise DecodeError(f"a number is cut off at byte {position:,}")
+
+
+def _header(number: int, length: int) -> bytes:
+    return _varint(number << 3 | _SIZED) + _varint(length)
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
