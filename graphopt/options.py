@@ -1,0 +1,40 @@
+"""The options of one run."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+StrPath = str | os.PathLike[str]
+Samples = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of `optimize`. Each is the command-line flag of the same name."""
+
+    target: str = "portable"
+    opset: int | None = None
+    passes: Sequence[str] | None = None
+    enable: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    dim: Mapping[str, int] = field(default_factory=dict)
+    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    inputs: Samples | None = None
+    provider: str = "auto"
+    seed: int = 0
+    strict: bool = False
+    allow_unchecked: bool = False
+    plugins: Sequence[object] = ()
+    fold_limit: int | None = None
+    reproducers: StrPath | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("passes", "enable", "skip", "outputs"):
+            if isinstance(names := getattr(self, name), str):
+                object.__setattr__(self, name, [part.strip() for part in names.split(",") if part])
+        for name in ("keep", "plugins"):
+            if isinstance(single := getattr(self, name), str | os.PathLike):
+                object.__setattr__(self, name, [single])

@@ -1,0 +1,1 @@
+"""Rules, patterns, proposals, and the driver that applies them."""

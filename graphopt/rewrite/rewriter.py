@@ -1,0 +1,46 @@
+"""The one object that a rule is handed."""
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from graphopt.options import Options
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.editor import Editor
+from graphopt.rewrite.proposal import Array
+from graphopt.target import Target
+
+Evaluate = Callable[[Sequence[ir.Value]], list[Array]]
+
+
+class Rewriter(Builder):
+    """Reads the model and drafts replacements. `graph` is the graph or body being visited."""
+
+    def __init__(
+        self, editor: Editor, target: Target, options: Options, evaluate: Evaluate
+    ) -> None:
+        super().__init__(editor.model, editor.shapes)
+        self.graph = editor.model.graph
+        self.target = target
+        self.options = options
+        self._editor = editor
+        self._evaluate = evaluate
+
+    def evaluate(self, values: Sequence[ir.Value]) -> list[Array]:
+        """Compute values that follow from constants in ONNX Runtime, or decline if it cannot."""
+        return self._evaluate(values)
+
+    def is_kept(self, node: ir.Node) -> bool:
+        """Whether `--keep` protects `node`. A rewrite that would remove it is dropped whole."""
+        return self._editor.is_kept(node)
+
+    @property
+    def weight_bytes(self) -> tuple[int, int]:
+        """The size of all constants: when the run began, and now."""
+        return self._editor.first_weight_bytes, self._editor.weight_bytes
+
+    def _finish_attempt(self) -> tuple[list[ir.Node], list[ir.Node]]:
+        """Hand the driver the nodes seen and the nodes drafted, and start afresh."""
+        seen, drafts = list(self._seen), self._drafts
+        self._seen, self._drafts = {}, []
+        return seen, drafts
