@@ -1,98 +1,68 @@
-"""Walking graphs, their bodies and the values that cross between them."""
+"""Walks over everything of one kind in a model, subgraphs and local functions included."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
+import onnx
 import onnx_ir as ir
 
-_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
-_RANDOM_OPERATORS = frozenset(
-    {
-        "Bernoulli",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    }
-)
+Body = onnx.GraphProto | onnx.FunctionProto
 
 
-def bodies(node: ir.Node) -> list[ir.Graph]:
-    """The graphs that `node` holds as attributes."""
-    found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type is _GRAPH and not attribute.is_ref():
-            found.append(attribute.value)
-        elif attribute.type is _GRAPHS and not attribute.is_ref():
-            found.extend(attribute.value)
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH and not attribute.ref_attr_name:
+            yield attribute.g
+        elif attribute.type == onnx.AttributeProto.GRAPHS:
+            yield from attribute.graphs
+
+
+def bodies(model: onnx.ModelProto) -> list[Body]:
+    """The main graph, the functions and all their subgraphs, each after the one that holds it."""
+    found: list[Body] = [model.graph, *model.functions]
+    for body in found:  # grows as it is read
+        for node in body.node:
+            found.extend(subgraphs(node))
     return found
 
 
-def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """`nodes`, each followed by the nodes of its bodies at any depth."""
-    for node in nodes:
-        yield node
-        for body in bodies(node):
-            yield from nested(body)
+def tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Initializers and the tensors in attributes."""
+    for body in bodies(model):
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+        for node in body.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t
+                yield from attribute.tensors
 
 
-def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    """The main graph and the local functions, each followed by its bodies."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        yield root
-        for node in nested(root):
-            yield from bodies(node)
+def graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, the functions' graphs and all subgraphs, each after the one that holds it."""
+    found = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in found:  # grows as it is read
+        for node in graph:
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+                    found.append(attribute.as_graph())
+                elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+                    found.extend(attribute.as_graphs())
+    return found
 
 
-def reads(node: ir.Node) -> list[ir.Value]:
-    """The inputs of `node`, and the outer values that its bodies read."""
-    values = [value for value in node.inputs if value is not None]
-    for body in bodies(node):
-        inner = [value for child in body for value in reads(child)]
-        values.extend(value for value in inner if value.graph is not body)
-    return values
-
-
-def upstream(
-    values: Iterable[ir.Value], enter: Callable[[ir.Value], bool]
-) -> tuple[list[ir.Node], list[ir.Value]]:
-    """Walk back from `values` through the producer of each value that `enter` accepts.
-
-    Returns the nodes passed, in an order in which they can run, and the values stopped at.
-    """
-    nodes: dict[ir.Node, None] = {}
-    leaves: dict[ir.Value, None] = {}
-    opened: set[ir.Node] = set()
-    stack: list[ir.Value | ir.Node] = list(values)[::-1]
-    while stack:
-        item = stack.pop()
-        if isinstance(item, ir.Node):
-            nodes[item] = None
-        elif (node := item.producer()) is None or not enter(item):
-            leaves[item] = None
-        elif node not in opened:
-            opened.add(node)
-            stack += [node, *reversed(reads(node))]
-    return list(nodes), list(leaves)
-
-
-def is_random(node: ir.Node) -> bool:
-    """Whether `node` itself may draw random numbers."""
-    if node.domain:
-        return False
-    in_training = node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None
-    return in_training or node.op_type in _RANDOM_OPERATORS
-
-
-def is_deterministic(node: ir.Node) -> bool:
-    """Whether `node` is known to give the same outputs for the same inputs, bodies included."""
-    return not any(inner.domain or is_random(inner) for inner in nested([node]))
-
-
-def has_references(node: ir.Node) -> bool:
-    """Whether `node` takes an attribute from the caller of its function."""
-    return any(attr.is_ref() for inner in nested([node]) for attr in inner.attributes.values())
-
-
-def reads_shape_only(node: ir.Node) -> bool:
-    return node.op_type in ("Shape", "Size") and not node.domain
+def replace_tensors(
+    model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]
+) -> None:
+    """Put each initializer and each tensor in an attribute through `replace`, in a fixed order."""
+    for graph in graphs(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = replace(value.const_value)
+        for node in graph:
+            for name, attribute in tuple(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    tensor = replace(attribute.value)
+                    node.attributes[name] = ir.AttrTensor(name, tensor, attribute.doc_string)
+                elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
+                    tensors = [replace(tensor) for tensor in attribute.value]
+                    node.attributes[name] = ir.AttrTensors(name, tensors, attribute.doc_string)

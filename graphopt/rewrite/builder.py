@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.model.walk import nested
+from graphopt.model.dataflow import nested
 from graphopt.rewrite.proposal import Array, Decline
 from graphopt.rewrite.reader import Reader
 from graphopt.rewrite.schemas import Signature

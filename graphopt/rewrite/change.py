@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphopt.model.walk import nested, reads, upstream
+from graphopt.model.dataflow import nested, reads, upstream
 from graphopt.rewrite.builder import Builder, detach
 from graphopt.rewrite.proposal import InvalidRewrite, Rewrite
 

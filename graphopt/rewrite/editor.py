@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
-from graphopt.model.walk import all_graphs, bodies, nested, reads
+from graphopt.model.dataflow import bodies, nested, reads
 from graphopt.rewrite.builder import detach
 from graphopt.rewrite.change import Change, can_become_output, is_draft, is_used
 from graphopt.rewrite.order import Order
@@ -29,7 +30,7 @@ class Editor:
         self.on_replace: list[OnReplace] = [self.shapes.replaced]
         self._keep = keep
         self._serial = itertools.count()
-        graphs = list(all_graphs(model))
+        graphs = walk.graphs(model)
         values = [value for graph in graphs for value in _values_of(graph)]
         self._names = {value.name for value in values}
         self._node_names = {node.name for graph in graphs for node in graph}
@@ -201,7 +202,9 @@ def _constant_key(value: ir.Value) -> ConstantKey | None:
     tensor = constant_tensor(value)
     if tensor is None or tensor.dtype.is_string() or tensor.nbytes > _SHARED_CONSTANT_BYTES:
         return None
-    return None if value.is_graph_output() else (tensor.dtype, tensor.shape.numpy(), tensor.tobytes())
+    return (
+        None if value.is_graph_output() else (tensor.dtype, tensor.shape.numpy(), tensor.tobytes())
+    )
 
 
 def _constant_node(tensor: ir.TensorProtocol) -> ir.Node:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from graphopt.model.walk import all_graphs, bodies, reads
+from graphopt.model import walk
+from graphopt.model.dataflow import bodies, reads
 from graphopt.rewrite.change import Change, is_draft
 from graphopt.rewrite.proposal import InvalidRewrite
 
@@ -22,7 +23,7 @@ class Order:
         self.owner: dict[ir.Graph, ir.Node] = {}
         self._position: dict[ir.Node, Position] = {}
         self._insertions = itertools.count()
-        for graph in all_graphs(model):
+        for graph in walk.graphs(model):
             self._number(graph)
 
     def scopes(self, graph: ir.Graph | None) -> Iterator[ir.Graph]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.model.walk import has_references
+from graphopt.model.dataflow import has_references
 from graphopt.rewrite.proposal import Decline
 from graphopt.rewrite.reader import Reader
 

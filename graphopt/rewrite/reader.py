@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from graphopt.model.constants import constant_tensor
-from graphopt.model.walk import has_references, is_deterministic
+from graphopt.model.dataflow import has_references, is_deterministic
 from graphopt.rewrite.proposal import Array, Decline
 from graphopt.rewrite.schemas import Signature, signature
 from graphopt.shapes import Dim, Shapes
