@@ -1,5 +1,6 @@
 """What is known about one value."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -56,6 +57,10 @@ def static(shape: Sequence[Dim | None] | None) -> tuple[int, ...] | None:
         return None
     constants = tuple(dim for dim in shape if isinstance(dim, int))
     return constants if len(constants) == len(shape) else None
+
+
+def is_small(shape: tuple[int, ...]) -> bool:
+    return all(0 <= dim <= MAX_ELEMENTS for dim in shape) and math.prod(shape) <= MAX_ELEMENTS
 
 
 def simplest(*dims: Dim) -> Dim:

@@ -15,6 +15,7 @@ from graphopt.shapes.facts import (
     Facts,
     Shape,
     holds_sizes,
+    is_small,
     static,
 )
 from graphopt.shapes.size import Dim, Size
@@ -72,7 +73,7 @@ class Call:
         if facts.elements is not None or not holds_sizes(facts.dtype):
             return facts.elements
         shape = static(facts.shape)
-        if shape is None or min(shape, default=0) < 0 or np.prod(shape) > MAX_ELEMENTS:
+        if shape is None or not is_small(shape):
             return None
         return np.full(shape, None, dtype=object)
 

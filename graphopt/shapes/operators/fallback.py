@@ -51,8 +51,10 @@ def _type_proto(facts: Facts, sizes: dict[str, Dim]) -> onnx.TypeProto:
         ir.serde.serialize_type_into(proto, facts.container)
     elif facts.dtype is not None:
         sizes.update({str(dim): dim for dim in facts.shape or ()})
-        dims = facts.shape and [dim if isinstance(dim, int) else str(dim) for dim in facts.shape]
-        proto = onnx.helper.make_tensor_type_proto(facts.dtype, dims)
+        dims = [dim if isinstance(dim, int) else str(dim) for dim in facts.shape or ()]
+        proto = onnx.helper.make_tensor_type_proto(
+            facts.dtype, None if facts.shape is None else dims
+        )
     return proto
 
 

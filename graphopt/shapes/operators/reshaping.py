@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt.shapes.arithmetic import at_least, is_zero_with, nonzero_or
-from graphopt.shapes.facts import Facts, Shape, simplest, static
+from graphopt.shapes.facts import Facts, Shape, is_small, simplest, static
 from graphopt.shapes.operators.call import Call, Underivable, known, normalize_axis, rule
 from graphopt.shapes.operators.elementwise import broadcast_shapes
-from graphopt.shapes.operators.sources import is_small
 from graphopt.shapes.size import Dim, product
 
 

@@ -4,7 +4,15 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.shapes.arithmetic import at_least, maximum
-from graphopt.shapes.facts import MAX_ELEMENTS, UNKNOWN, Facts, as_elements, of_constant, static
+from graphopt.shapes.facts import (
+    MAX_ELEMENTS,
+    UNKNOWN,
+    Facts,
+    as_elements,
+    is_small,
+    of_constant,
+    static,
+)
 from graphopt.shapes.operators.call import Call, Underivable, known, rule
 from graphopt.shapes.size import product
 
@@ -51,10 +59,6 @@ def constant_of_shape(call: Call) -> Facts:
     if fill.elements is not None and constants is not None and is_small(constants):
         elements = np.full(constants, fill.elements.item(), dtype=object)
     return call.result(dims, elements, fill.dtype or ir.DataType.FLOAT)
-
-
-def is_small(dims: tuple[int, ...]) -> bool:
-    return all(0 <= dim <= MAX_ELEMENTS for dim in dims) and np.prod(dims) <= MAX_ELEMENTS
 
 
 @rule("Range")
