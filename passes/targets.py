@@ -1,6 +1,8 @@
 """The built-in targets."""
 
-from graphopt import Target
+from graphopt import DataType, Target
+
+from .limits import at_most_inputs, element_types, input_rank, opset_up_to
 
 _EVERYWHERE = (
     "clean-up",
@@ -8,9 +10,47 @@ _EVERYWHERE = (
     "fold-batch-norm",
 )
 
-TARGETS = [
-    Target("portable", "The smallest, cleanest graph in standard operators", _EVERYWHERE),
-    Target("ort-cpu", "The lowest latency in ONNX Runtime on a CPU", _EVERYWHERE),
-    Target("ort-cuda", "The fused kernels of ONNX Runtime's CUDA provider", _EVERYWHERE),
-    Target("tensorrt", "Standard operators that TensorRT's parser supports", _EVERYWHERE),
-]
+_SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)
+_SLOW_GROUP_NORM = (
+    "ONNX Runtime's CPU provider runs GroupNormalization at half the speed of the "
+    "InstanceNormalization pattern, and less accurately where the mean is large"
+)
+
+PORTABLE = Target(
+    "portable",
+    "The smallest, cleanest graph in standard operators",
+    _EVERYWHERE,
+    notes={"GroupNormalization": f"{_SLOW_GROUP_NORM}; `--target ort-cpu` keeps the pattern"},
+)
+
+ORT_CPU = Target(
+    "ort-cpu",
+    "The lowest latency in ONNX Runtime on a CPU",
+    _EVERYWHERE,
+    opset=23,
+    operators={
+        "Attention": [opset_up_to(24, "Attention has no kernel from opset 25 on")],
+    },
+    avoids={"GroupNormalization": _SLOW_GROUP_NORM},
+)
+
+ORT_CUDA = Target(
+    "ort-cuda",
+    "The fused kernels of ONNX Runtime's CUDA provider",
+    _EVERYWHERE,
+    opset=23,
+)
+
+# The limits are those of docs/operators.md in onnx-tensorrt, for TensorRT 10.15.
+TENSORRT = Target(
+    "tensorrt",
+    "Standard operators that TensorRT's parser supports",
+    _EVERYWHERE,
+    operators={
+        "Attention": [input_rank(4), at_most_inputs(4, "Attention takes no key-value cache")],
+        "Mish": [_SINGLE_OR_HALF],
+        "RotaryEmbedding": [_SINGLE_OR_HALF],
+    },
+)
+
+TARGETS = [PORTABLE, ORT_CPU, ORT_CUDA, TENSORRT]
