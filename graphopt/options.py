@@ -28,6 +28,7 @@ class Options:
     strict: bool = False
     allow_unchecked: bool = False
     plugins: Sequence[object] = ()
+    pass_options: Mapping[str, Any] = field(default_factory=dict)
     fold_limit: int | None = None
     reproducers: StrPath | None = None
 

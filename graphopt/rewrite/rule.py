@@ -46,6 +46,8 @@ class Pass:
     _: KW_ONLY
     description: str = ""
     phase: Phase = Phase.FUSE
+    before: Sequence[str] = ()
+    after: Sequence[str] = ()
 
 
 def rule(pattern: Pattern) -> Callable[[Callable[..., Replacement]], Rule]:
@@ -53,11 +55,13 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Replacement]], Rule]:
 
     The function takes a `Rewriter`, and then any of the pattern's names. It returns what replaces
     the outputs of the pattern's root, a mapping or a `Rewrite` for anything wider, or a `Decline`.
+    Keyword-only parameters with defaults are the options of the pass.
     """
     roots(pattern)
 
     def decorate(function: Callable[..., Replacement]) -> Rule:
-        parameters = tuple(inspect.signature(function).parameters)[1:]
+        formals = list(inspect.signature(function).parameters.values())[1:]
+        parameters = tuple(each.name for each in formals if each.kind is not each.KEYWORD_ONLY)
         if unknown := [name for name in parameters if name not in pattern.names]:
             raise TypeError(f"{function.__name__} takes {unknown}, which its pattern does not bind")
         return Rule(function.__name__, pattern, function, parameters)

@@ -1,0 +1,1 @@
+"""Hooks, the discovery of plugins, and the choice and order of passes."""

@@ -1,0 +1,37 @@
+"""The hooks that a plugin may implement."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from graphopt.checking.definitions import Definition
+    from graphopt.gate import Gate
+    from graphopt.rewrite.rule import Pass
+    from graphopt.target import Target
+
+PROJECT = "graphopt"
+
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+@_hookspec
+def graphopt_passes() -> "Iterable[Pass] | None":
+    """Passes. Within a phase they run in this order, after those of earlier plugins."""
+
+
+@_hookspec
+def graphopt_targets() -> "Iterable[Target] | None":
+    """Targets for `--target`."""
+
+
+@_hookspec
+def graphopt_definitions() -> "Iterable[Definition] | None":
+    """Custom operators spelled in standard ones, for checking where there is no kernel."""
+
+
+@_hookspec
+def graphopt_gates() -> "Iterable[Gate] | None":
+    """Gates for `graphopt build`."""

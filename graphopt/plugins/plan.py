@@ -1,0 +1,94 @@
+"""Which passes a run uses, and in what order."""
+
+import graphlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from graphopt.errors import InputError
+from graphopt.options import Options
+from graphopt.plugins.registry import Registry
+from graphopt.plugins.settings import configured, group_by_pass
+from graphopt.rewrite.rule import Pass
+from graphopt.spelling import unknown
+from graphopt.target import Target
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    passes: list[Pass]
+
+
+def make_plan(registry: Registry, options: Options) -> Plan:
+    """The passes of the target and of `--plugin`, or `--passes`; then `--enable` and `--skip`."""
+    _require(registry, "target", [options.target], registry.targets)
+    target = registry.targets[options.target]
+    settings = group_by_pass(options.pass_options)
+    if options.passes is None:
+        wanted = [*target.passes, *filter(registry.is_requested, registry.passes)]
+    else:
+        wanted = list(options.passes)
+    wanted += options.enable
+    _require(registry, "pass", [*wanted, *options.skip, *settings], registry.passes)
+    chosen = {
+        name: configured(found, settings.get(name, {}))
+        for name, found in registry.passes.items()
+        if name in wanted and name not in options.skip
+    }
+    return Plan(target, _in_running_order(chosen))
+
+
+def _require(
+    registry: Registry, kind: str, names: Iterable[str], known: Mapping[str, object]
+) -> None:
+    for name in names:
+        if name not in known:
+            causes = "".join(f" ({problem})" for problem in registry.problems)
+            raise InputError(unknown(kind, name, known) + causes)
+
+
+def _in_running_order(passes: dict[str, Pass]) -> list[Pass]:
+    """By phase and then as registered, except where `before` and `after` say otherwise."""
+    earlier = {
+        name: [
+            other
+            for other in passes
+            if other in _names(passes[name].after) or name in _names(passes[other].before)
+        ]
+        for name in passes
+    }
+    try:
+        graphlib.TopologicalSorter(earlier).prepare()
+    except graphlib.CycleError as error:
+        circle = " before ".join(error.args[1])
+        raise InputError(f"passes ask for an impossible order, {circle}; skip one") from None
+    ordered: dict[str, None] = {}
+
+    def place(name: str) -> None:
+        if name not in ordered:
+            for other in earlier[name]:
+                place(other)
+            ordered[name] = None
+
+    phased = _with_agreeing_phases(passes)
+    for name in sorted(phased, key=lambda name: phased[name].phase):
+        place(name)
+    return [phased[name] for name in ordered]
+
+
+def _with_agreeing_phases(passes: dict[str, Pass]) -> dict[str, Pass]:
+    """Move each pass to a phase in which its own `before` and `after` can hold."""
+    phases = {name: found.phase for name, found in passes.items()}
+    for _ in passes:
+        for name, found in passes.items():
+            first = [phases[other] for other in _names(found.after) if other in phases]
+            last = [phases[other] for other in _names(found.before) if other in phases]
+            phases[name] = max([min([phases[name], *last]), *first])
+    return {
+        name: found if found.phase is phases[name] else replace(found, phase=phases[name])
+        for name, found in passes.items()
+    }
+
+
+def _names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

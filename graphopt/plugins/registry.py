@@ -1,0 +1,134 @@
+"""Everything that the plugins of one run supply, and where each thing came from."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pluggy
+
+from graphopt.errors import InputError
+from graphopt.gate import Gate
+from graphopt.plugins import hooks
+from graphopt.plugins.discovery import Plugin, discover
+from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
+from graphopt.target import Target
+
+if TYPE_CHECKING:
+    from graphopt.checking.definitions import Definition
+
+_Named = TypeVar("_Named", Pass, Target, Gate)
+_PASS_NAME = re.compile(r"[^\s,=]+")
+
+
+class _Junk(Exception):
+    """A plugin supplied something that it should not."""
+
+
+@dataclass(frozen=True)
+class _Supplies:
+    passes: list[Pass]
+    targets: list[Target]
+    gates: list[Gate]
+    definitions: "list[Definition]"
+
+
+@dataclass
+class Registry:
+    """`problems` has a line for each plugin that was left out; `plugins` are the others."""
+
+    passes: dict[str, Pass] = field(default_factory=dict)
+    targets: dict[str, Target] = field(default_factory=dict)
+    gates: dict[str, Gate] = field(default_factory=dict)
+    definitions: "list[Definition]" = field(default_factory=list)
+    plugins: list[Plugin] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    _suppliers: dict[tuple[str, str], Plugin] = field(default_factory=dict)
+
+    def origin(self, pass_name: str) -> str:
+        return self._suppliers["pass", pass_name].origin
+
+    def is_builtin(self, pass_name: str) -> bool:
+        return self._suppliers["pass", pass_name].builtin
+
+    def is_requested(self, pass_name: str) -> bool:
+        """Whether the pass came by `--plugin`, and so runs without being named."""
+        return self._suppliers["pass", pass_name].requested
+
+    def add(self, plugin: Plugin) -> None:
+        """Take all that `plugin` supplies, or nothing if it is faulty."""
+        try:
+            supplies = _supplies(plugin.load())
+        except (Exception, SystemExit) as error:
+            if plugin.builtin:
+                raise
+            self.problems.append(f"the plugin {plugin.origin} was left out: {_describe(error)}")
+            return
+        self._enter("pass", self.passes, supplies.passes, plugin)
+        self._enter("target", self.targets, supplies.targets, plugin)
+        self._enter("gate", self.gates, supplies.gates, plugin)
+        self.definitions += supplies.definitions
+        self.plugins.append(plugin)
+
+    def _enter(
+        self, kind: str, table: dict[str, _Named], items: list[_Named], plugin: Plugin
+    ) -> None:
+        for item in items:
+            if table.setdefault(item.name, item) is not item:
+                first = self._suppliers[kind, item.name]
+                raise InputError(
+                    f"both {first.origin} and {plugin.origin} supply a {kind} named "
+                    f"{item.name!r}; rename one, or remove one of the plugins"
+                )
+            self._suppliers[kind, item.name] = plugin
+
+
+def load_registry(plugins: Sequence[object] = ()) -> Registry:
+    """Load the installed plugins, then `plugins`: files, objects with hooks, or bare passes."""
+    registry = Registry()
+    for plugin in discover(plugins):
+        registry.add(plugin)
+    return registry
+
+
+def _supplies(plugin: object) -> _Supplies:
+    # A manager for each plugin, since pluggy stops at the first fault and does not say whose.
+    manager = pluggy.PluginManager(hooks.PROJECT)
+    manager.add_hookspecs(hooks)
+    manager.register(plugin, name="plugin")
+    manager.check_pending()
+    if not manager.get_hookcallers(plugin):
+        raise _Junk("it has no function marked @graphopt.hookimpl")
+    return _Supplies(
+        passes=[_sound(found) for found in _call(manager.hook.graphopt_passes, Pass)],
+        targets=_call(manager.hook.graphopt_targets, Target),
+        gates=_call(manager.hook.graphopt_gates, Gate),
+        definitions=_call(manager.hook.graphopt_definitions, object),
+    )
+
+
+def _call(hook: pluggy.HookCaller, kind: type) -> list[Any]:
+    found = []
+    for answer in hook():
+        found += answer if isinstance(answer, Iterable) else [answer]
+    for item in found:
+        if not isinstance(item, kind):
+            raise _Junk(f"{hook.name} returned a {type(item).__name__}, not a {kind.__name__}")
+    return found
+
+
+def _sound(found: Pass) -> Pass:
+    if not isinstance(found.name, str) or not _PASS_NAME.fullmatch(found.name):
+        raise _Junk(f"the pass name {found.name!r} must be one word, without ',' or '='")
+    if not isinstance(found.phase, Phase):
+        raise _Junk(f"the phase of {found.name} must be a graphopt.Phase")
+    if not isinstance(found.rules, Sequence) or not all(
+        isinstance(rule, Rule | GraphRule) for rule in found.rules
+    ):
+        raise _Junk(f"{found.name} needs a list of functions marked @rule or @graph_rule")
+    return found
+
+
+def _describe(error: BaseException) -> str:
+    message = " ".join(str(error).split())
+    return message if isinstance(error, _Junk) else f"{type(error).__name__}: {message}"

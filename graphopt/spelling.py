@@ -1,0 +1,16 @@
+"""Messages about names that are not known."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), n=1)), None)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that there is no such `kind`, and give the nearest name or else all of them."""
+    names = list(known)
+    if close := nearest(name, names):
+        return f"there is no {kind} {name!r}; did you mean {close!r}?"
+    return f"there is no {kind} {name!r}; the choices are: {', '.join(names) or 'none'}"
