@@ -1,0 +1,1 @@
+"""Identities of tensor algebra that leave fewer nodes."""
