@@ -37,6 +37,8 @@ def resolve(
     tensor: ir.TensorProtocol, origin: Origin, weights: Sequence[ir.TensorProtocol]
 ) -> ir.TensorProtocol:
     """The tensor that a reference stands for. Any other tensor is returned as it is."""
+    if isinstance(tensor, ir.serde.TensorProtoTensor):
+        tensor.raw.ClearField("metadata_props")  # onnx-ir has a copy, and would write both
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     if tensor.location == wire.IN_LIST and (tensor.offset or 0) < len(weights):

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from graphopt.errors import InputError
 from graphopt.model import limits, wire
 from graphopt.model.tensors import Stamp, stamp_of
-from graphopt.model.text import decode_text
+from graphopt.model.text import decode_text, mend_strings
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 
@@ -64,7 +64,8 @@ def _check_is_file(path: Path) -> None:
 
 def _parse(data: mmap.mmap, suffix: str) -> onnx.ModelProto:
     head = data[:4096]
-    is_binary = head.startswith(b"\x08")  # field 1, the IR version, is written first
+    # A model starts with field 1, the IR version. A safetensors header length may look like that.
+    is_binary = head.startswith(b"\x08") and head[4:8] != bytes(4)
     if not is_binary:
         for pattern, description in _OTHER_FORMATS:
             if re.match(pattern, head, re.DOTALL):
@@ -76,11 +77,13 @@ def _parse(data: mmap.mmap, suffix: str) -> onnx.ModelProto:
     limits.enforce("bytes in one model file", len(data), limits.MAX_FILE_BYTES, remedy)
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(wire.strip_weights(data))
+        stripped = wire.strip_weights(data)
+        model.ParseFromString(stripped)
     except DecodeError as error:
         if is_binary:
             raise InputError(f"the file is truncated or corrupt ({error}); {_DOWNLOAD}") from error
         raise InputError("this is not an ONNX model; give an .onnx or .onnxtxt file") from error
+    mend_strings(model, stripped)
     return model
 
 

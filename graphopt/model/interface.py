@@ -8,6 +8,7 @@ from numbers import Integral
 import onnx_ir as ir
 
 from graphopt.errors import InputError
+from graphopt.model.dataflow import nested
 
 _MAX_SIZE = 2**63 - 1
 
@@ -180,7 +181,7 @@ def keep_outputs(model: ir.Model, names: Iterable[str]) -> None:
     graph.outputs.extend(outputs[name] for name in kept)
     for node in reversed(graph):
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
+            for inner in nested([node]):
                 for index in range(len(inner.inputs)):
                     inner.replace_input_with(index, None)
             graph.remove(node)

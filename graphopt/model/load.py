@@ -8,9 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.errors import InputError
-from graphopt.model import external, formats, normalize, standins, validate, walk
+from graphopt.model import external, formats, normalize, signatures, standins, validate, walk
 from graphopt.model.external import Origin
 from graphopt.model.skeleton import Skeleton, to_skeleton
+from graphopt.model.tensors import SparseTensor
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -63,12 +64,14 @@ def _prepare(proto: onnx.ModelProto, weights: list[ir.TensorProtocol]) -> bool:
     bodies = walk.bodies(proto)
     normalize.shorten_default_domain(proto, bodies)
     validate.check_versions(proto)
+    signatures.check_nodes(proto)
     for body in bodies:
         standins.hide_maps(body)
         standins.hide_sparse(body, weights)
     orders = [validate.check_values(body) for body in (proto.graph, *proto.functions)]
     for tensor in walk.tensor_protos(proto):
         validate.check_tensor(tensor)
+    validate.check_sparse([weight.proto for weight in weights if isinstance(weight, SparseTensor)])
     normalize.separate_weights_from_inputs(proto, bodies)
     for body in bodies:
         if isinstance(body, onnx.GraphProto):

@@ -1,6 +1,6 @@
 """Brings a model into the one form that the rest of graphopt relies on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import onnx
@@ -84,7 +84,7 @@ def _remove_if(repeated: Any, unwanted: Callable[[Any], bool]) -> None:
 
 def make_names_unique(model: ir.Model) -> None:
     """Rename values that share a name across scopes. The main graph's keep theirs."""
-    values = [value for graph in walk.graphs(model) for value in _values(graph) if value.name]
+    values = [value for graph in walk.graphs(model) for value in walk.values(graph) if value.name]
     taken = {value.name for value in values}
     owners: dict[str | None, ir.Value] = {}
     suffixes: dict[str | None, int] = {}
@@ -99,10 +99,3 @@ def make_names_unique(model: ir.Model) -> None:
         value.name = f"{name}_{suffix}"
         taken.add(value.name)
         owners[value.name] = value
-
-
-def _values(graph: ir.Graph) -> Iterator[ir.Value]:
-    yield from graph.inputs
-    yield from graph.initializers.values()
-    for node in graph:
-        yield from node.outputs

@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import onnx
@@ -87,27 +87,37 @@ def _save_pair(skeleton: Skeleton, target: Path, origin: Origin) -> None:
             wire.set_reference(tensor, data.name, offset, length)
         _write([skeleton.proto.SerializeToString()], draft)
 
-    with ExitStack() as stack:
-        model_draft, data_draft, bridge_draft, bridge_data_draft = (
-            stack.enter_context(atomic.draft_for(target)) for _ in range(4)
-        )
+    with atomic.draft_for(target) as model_draft, atomic.draft_for(target) as data_draft:
         _write(pieces, data_draft)
         write_model(model_draft, data_path)
         moves = _moves(pieces, [target, data_path])
-        stack.enter_context(atomic.writing_alone(target))
-        # An earlier model may still read `data_path`, so first a whole pair with another data file
-        # takes its place. That file is a copy, since onnx refuses data with two hard links.
-        bridge_data = atomic.unique_name(target, ".data")
-        if target.exists() and data_path.exists():
-            with data_draft.open("rb") as source, atomic.open_draft(bridge_data_draft) as copy:
-                shutil.copyfileobj(source, copy, _LARGE_BYTES)
-            write_model(bridge_draft, bridge_data)
-            atomic.publish(bridge_data_draft, bridge_data)
-            atomic.publish(bridge_draft, target)
-        atomic.publish(data_draft, data_path)
-        atomic.publish(model_draft, target)
-        bridge_data.unlink(missing_ok=True)
-        _follow(moves, data_path)
+        with atomic.writing_alone(target), ExitStack() as stack:
+            if target.exists() and data_path.exists():
+                stack.enter_context(_bridged(target, data_draft, write_model))
+            with atomic.uninterrupted():
+                atomic.publish(data_draft, data_path)
+                atomic.publish(model_draft, target)
+                _follow(moves, data_path)
+
+
+@contextmanager
+def _bridged(
+    target: Path, data_draft: Path, write_model: Callable[[Path, Path], None]
+) -> Iterator[None]:
+    """Put the new model at `target` with a data file of its own, while the usual one is replaced.
+
+    That file is a copy, since onnx refuses data that has two hard links.
+    """
+    bridge = atomic.unique_name(target, ".data")
+    with atomic.draft_for(target) as model_draft, atomic.draft_for(target) as copy_draft:
+        with data_draft.open("rb") as source, atomic.open_draft(copy_draft) as copy:
+            shutil.copyfileobj(source, copy, _LARGE_BYTES)
+        write_model(model_draft, bridge)
+        with atomic.uninterrupted():
+            atomic.publish(copy_draft, bridge)
+            atomic.publish(model_draft, target)
+            yield
+            bridge.unlink()
 
 
 def _lay_out(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from graphopt.model import wire
+from graphopt.model import validate, wire
 from graphopt.model.tensors import SparseTensor
 from graphopt.model.walk import Body
 
@@ -34,6 +34,7 @@ def hide_sparse(body: Body, weights: list[ir.TensorProtocol]) -> None:
     """Turn sparse tensors into references to entries that are appended to `weights`."""
 
     def refer(tensor: onnx.TensorProto, sparse: onnx.SparseTensorProto, constant: bool) -> None:
+        validate.check_tensor(sparse.values)
         tensor.name, tensor.data_type = sparse.values.name, sparse.values.data_type
         tensor.dims.extend(sparse.dims)
         wire.set_reference(tensor, wire.IN_LIST, len(weights), 0)

@@ -3,7 +3,7 @@
 import graphlib
 import math
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -81,6 +81,7 @@ def check_values(body: walk.Body, outer: ChainMap[str, bool] | None = None) -> b
     if isinstance(body, onnx.GraphProto):
         inputs, outputs = [i.name for i in body.input], [o.name for o in body.output]
         weights = [tensor.name for tensor in body.initializer]
+        _check_ranks([*body.input, *body.output])
     else:
         inputs, outputs, weights = list(body.input), list(body.output), []
     results = [name for node in body.node for name in node.output if name]
@@ -106,11 +107,17 @@ def check_values(body: walk.Body, outer: ChainMap[str, bool] | None = None) -> b
     return in_order
 
 
+def _check_ranks(interface: Iterable[onnx.ValueInfoProto]) -> None:
+    for info in interface:
+        rank = len(info.type.tensor_type.shape.dim)
+        limits.enforce(f"dimensions in '{info.name}'", rank, limits.MAX_RANK, "reshape it")
+
+
 def _check_distinct(names: Iterable[str]) -> None:
     seen = set()
     for name in names:
-        if not name or not isinstance(name, str):  # protobuf gives bytes for what is not UTF-8
-            raise invalid("a value's name is empty or is not text")
+        if not name:
+            raise invalid("an input or a weight has no name")
         if name in seen:
             raise invalid(f"the value '{name}' is defined twice")
         seen.add(name)
@@ -127,6 +134,26 @@ def check_tensor(tensor: onnx.TensorProto) -> None:
         raise invalid(f"tensor '{tensor.name}' has a negative size")
     if tensor.data_location != onnx.TensorProto.EXTERNAL and not _is_filled(tensor):
         raise invalid(f"the data of tensor '{tensor.name}' does not fit its shape {tensor.dims}")
+
+
+def check_sparse(tensors: Sequence[onnx.SparseTensorProto]) -> None:
+    dense_bytes = 0
+    for sparse in tensors:
+        name = sparse.values.name
+        for part in (sparse.values, sparse.indices):
+            check_tensor(part)
+            if part.data_location == onnx.TensorProto.EXTERNAL or part.string_data:
+                raise InputError(
+                    f"the sparse tensor '{name}' holds strings or external data, which graphopt "
+                    "cannot keep; make it dense"
+                )
+        try:
+            onnx.checker.check_sparse_tensor(sparse)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise invalid(f"the indices of the sparse tensor '{name}' do not fit it") from error
+        dense_bytes += math.prod(sparse.dims) * ir.DataType(sparse.values.data_type).bitwidth // 8
+    remedy = "save them as dense external data"
+    limits.enforce("bytes in sparse tensors", dense_bytes, limits.MAX_DENSE_BYTES, remedy)
 
 
 def _is_filled(tensor: onnx.TensorProto) -> bool:

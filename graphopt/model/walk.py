@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_ir as ir
 
+from graphopt.model import dataflow
+
 Body = onnx.GraphProto | onnx.FunctionProto
 
 
@@ -42,12 +44,16 @@ def graphs(model: ir.Model) -> list[ir.Graph]:
     found = [model.graph, *(function.graph for function in model.functions.values())]
     for graph in found:  # grows as it is read
         for node in graph:
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-                    found.append(attribute.as_graph())
-                elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-                    found.extend(attribute.as_graphs())
+            found.extend(dataflow.bodies(node))
     return found
+
+
+def values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The values that `graph` itself defines. An input with a default comes twice."""
+    yield from graph.inputs
+    yield from graph.initializers.values()
+    for node in graph:
+        yield from node.outputs
 
 
 def replace_tensors(
