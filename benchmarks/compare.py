@@ -105,13 +105,15 @@ def print_figures(
     baselines: dict[str, list[str]],
 ) -> None:
     """One figure for each tool, then graphopt's over the least of each baseline's tools."""
+    baselines = baselines if "graphopt" in columns else {}
     rows, ratios = [], {}
     for name, outcomes in results.items():
         figures = {tool: figure(outcomes[tool]) for tool in columns if tool in outcomes}
         ratios[name] = [_ratio(figures, tools) for tools in baselines.values()]
         cells = [_number(figures[tool]) if tool in figures else "failed" for tool in columns]
         rows.append([name, *cells, *(f"{ratio:.2f}" if ratio else "" for ratio in ratios[name])])
-    rows += [[label, *[""] * len(columns), *means] for label, *means in mean_rows(ratios)]
+    if baselines:
+        rows += [[label, *[""] * len(columns), *means] for label, *means in mean_rows(ratios)]
     print_table(title, ["Model", *columns, *(f"Over {label}" for label in baselines)], rows)
 
 

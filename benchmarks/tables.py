@@ -17,7 +17,8 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 
 
 def print_setting(tools: Iterable[str]) -> None:
-    distributions = [*tools, *packages_distributions()["onnxruntime"]]
+    optimizers = [tool for tool in tools if tool != "onnxruntime"]
+    distributions = [*optimizers, *packages_distributions()["onnxruntime"]]
     versions = ", ".join(f"{name} {version(name)}" for name in distributions)
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     print(f"{machine}; Python {platform.python_version()}, {versions}")
