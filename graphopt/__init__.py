@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from graphopt.rewrite.rule import rule as rule
     from graphopt.shapes import Dim as Dim
     from graphopt.shapes import Size as Size
+    from graphopt.shapes import at_least as at_least
     from graphopt.target import Target as Target
 
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
@@ -46,7 +47,7 @@ _MODULES = {
     "graphopt.rewrite.proposal": ["Array", "Decline", "Replacement", "Rewrite"],
     "graphopt.rewrite.rewriter": ["Rewriter"],
     "graphopt.rewrite.rule": ["Pass", "Phase", "graph_rule", "rule"],
-    "graphopt.shapes": ["Dim", "Size"],
+    "graphopt.shapes": ["Dim", "Size", "at_least"],
     "graphopt.target": ["Target"],
     "onnx_ir": ["DataType", "Node", "Value"],
 }

@@ -4,7 +4,9 @@ from graphopt import Pass, Target, hookimpl
 
 from .batch_norm import BATCH_NORM
 from .clean_up import CLEAN_UP
+from .control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
 from .fold_constants import FOLD_CONSTANTS
+from .shapes import FOLD_SHAPES, SHARE_SIZES
 from .targets import TARGETS
 
 
@@ -12,8 +14,13 @@ from .targets import TARGETS
 def graphopt_passes() -> list[Pass]:
     """Within a phase, passes run in this order."""
     return [
+        INLINE_FUNCTIONS,
+        INLINE_BRANCHES,
+        UNPACK_SEQUENCES,
         CLEAN_UP,
+        FOLD_SHAPES,
         FOLD_CONSTANTS,
+        SHARE_SIZES,
         BATCH_NORM,
     ]
 

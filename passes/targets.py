@@ -5,8 +5,12 @@ from graphopt import DataType, Target
 from .limits import at_most_inputs, element_types, input_rank, opset_up_to
 
 _EVERYWHERE = (
+    "inline-branches",
+    "unpack-sequences",
     "clean-up",
+    "fold-shapes",
     "fold-constants",
+    "share-sizes",
     "fold-batch-norm",
 )
 

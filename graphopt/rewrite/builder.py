@@ -82,12 +82,21 @@ class Builder(Reader):
         _omit_like(node, twin)
         return twin
 
-    def inline(self, graph: ir.Graph, inputs: Sequence[ir.Value | None] = ()) -> list[ir.Value]:
-        """Draft the nodes of `graph` on `inputs`, and return what stands for its outputs."""
+    def inline(
+        self,
+        graph: ir.Graph,
+        inputs: Sequence[ir.Value | None] = (),
+        attributes: Mapping[str, ir.Attr] | None = None,
+    ) -> list[ir.Value]:
+        """Draft the nodes of `graph` on `inputs`, and return what stands for its outputs.
+
+        For a function's graph, `attributes` are those of the call.
+        """
         twins: dict[ir.Value, Any] = dict.fromkeys(graph.inputs)
         twins.update(zip(graph.inputs, inputs, strict=False))
-        for node in self._cloned_nodes(graph, twins):
-            self._draft(node)
+        nodes = [self._draft(node) for node in self._cloned_nodes(graph, twins)]
+        if attributes is not None:
+            _bind_references(nodes, attributes)
         return [twins.get(output, output) for output in graph.outputs]
 
     def value(self, data: Input | ir.TensorProtocol) -> ir.Value:
@@ -161,6 +170,16 @@ def detach(nodes: Sequence[ir.Node]) -> None:
     for node in nested(nodes):
         for position in range(len(node.inputs)):
             node.replace_input_with(position, None)
+
+
+def _bind_references(nodes: Sequence[ir.Node], attributes: Mapping[str, ir.Attr]) -> None:
+    for node in nested(nodes):
+        for name, attribute in list(node.attributes.items()):
+            if attribute.ref_attr_name is None:
+                continue
+            del node.attributes[name]
+            if given := attributes.get(attribute.ref_attr_name):
+                node.attributes[name] = ir.Attr(name, given.type, given.value)
 
 
 def _omit_like(node: ir.Node, twin: ir.Node) -> None:

@@ -23,6 +23,7 @@ _MAX_PROOF_DEPTH = 6
 _EVALUATORS: dict[str, Callable[..., int]] = {
     "div": lambda a, b: a // b,
     "relu": lambda a: max(a, 0),
+    "positive": lambda a: int(a > 0),
     "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
     "nonzero_or": lambda a, b: a or b,
 }
@@ -100,7 +101,7 @@ def _holds_by_cases(size: Size, atom: Operation, depth: int) -> bool:
             return False
         # An integer that is above -1 is not negative.
         return _is_nonnegative(slope * dividend + rest * divisor + divisor - 1, depth)
-    cases = (*atom.arguments, 0) if atom.kind == "relu" else atom.arguments
+    cases = {"relu": (*atom.arguments, 0), "positive": (0, 1)}.get(atom.kind, atom.arguments)
     proofs = (_is_nonnegative(slope * case + rest, depth) for case in cases)
     return any(proofs) if atom.kind == "relu" and bounds(slope)[0] >= 0 else all(proofs)
 
@@ -203,7 +204,12 @@ def is_less(a: Dim, b: Dim) -> Dim:
     """1 where `a < b`, else 0."""
     if at_least(a, b) or at_least(b, a + 1):
         return int(not at_least(a, b))
-    return _relu(b - a) - _relu(b - a - 1)
+    excess = b - a
+    if at_least(excess, 0) and at_least(1, excess):
+        return excess
+    if terms_of(excess)[0][1] < 0:
+        return 1 - is_less(b, a + 1)
+    return Size.of(Operation("positive", (excess,), 0, 1))
 
 
 def is_equal(a: Dim, b: Dim) -> Dim:

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from graphopt.model.dataflow import reads
 from graphopt.shapes.annotations import annotate
-from graphopt.shapes.bodies import captured_values, subgraphs
 from graphopt.shapes.facts import combined, says_the_same
+from graphopt.shapes.failures import path_to_failure
 from graphopt.shapes.scope import Scope
 from graphopt.shapes.size import Dim
 from graphopt.shapes.symbols import Symbols
@@ -48,6 +49,13 @@ class Shapes:
     def minimum(self, symbol: str) -> int:
         """The value below which `symbol` is known to make the model fail. Facts rest on it."""
         return self._symbols.minimums.get(symbol, 0)
+
+    def failure_after(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node] | None:
+        """Whether the model is certain to fail once the If `node` takes `branch`.
+
+        If so, the later nodes that lead to the failure; none where the branch itself fails.
+        """
+        return path_to_failure(self._scope, node, branch)
 
     def replaced(self, old: ir.Value, new: ir.Value) -> None:
         """Note that the uses of `old` have moved to `new`, which has the same value."""
@@ -107,10 +115,10 @@ def _is_captured(value: ir.Value) -> bool:
 
 def _live_nodes(graph: ir.Graph) -> list[ir.Node]:
     """The nodes that the outputs depend on, in order."""
-    needed: set[ir.Value | None] = set(graph.outputs)
+    needed: set[ir.Value] = set(graph.outputs)
     live = []
     for node in reversed(graph):
         if not needed.isdisjoint(node.outputs):
             live.append(node)
-            needed.update(node.inputs, *map(captured_values, subgraphs(node)))
+            needed.update(reads(node))
     return live[::-1]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphopt.shapes import bodies
+from graphopt.model.dataflow import bodies, reads
+from graphopt.shapes import nesting
 from graphopt.shapes.facts import UNKNOWN, Facts, combined, of_constant
 from graphopt.shapes.operators import RULES, Call, Underivable, infer_with_onnx
 from graphopt.shapes.size import Dim, Size
@@ -29,6 +30,8 @@ class Scope:
     body: ir.Graph | None = None
     # The attributes of the call, when the body is a function's.
     arguments: Mapping[str, ir.Attr] | None = None
+    # When set, the other nodes of the body have the facts that the parent gives them.
+    affected: Container[ir.Node] | None = None
     known: dict[ir.Value, Facts] = field(default_factory=dict)
     # Facts that are still true, but may be bettered by deriving them again.
     outdated: dict[ir.Value, Facts] = field(default_factory=dict)
@@ -48,7 +51,7 @@ class Scope:
                 self.known[top] = self.parent.facts(top)
             elif node is None:
                 self.known[top] = self._source(top)
-            elif missing := [each for each in _dependencies(node) if each not in self.known]:
+            elif missing := [each for each in reads(node) if each not in self.known]:
                 pending += missing
             else:
                 self._derive(node)
@@ -63,7 +66,7 @@ class Scope:
         """A scope in which the inputs of `body` have the facts given."""
         known = dict.fromkeys(body.inputs, UNKNOWN) | dict(zip(body.inputs, inputs, strict=False))
         arguments = self.arguments if arguments is None else arguments
-        return Scope(self.model, self.symbols, self, body, arguments, known)
+        return Scope(self.model, self.symbols, self, body, arguments, known=known)
 
     def call(self, node: ir.Node) -> Call:
         inputs = [None if value is None else self.facts(value) for value in node.inputs]
@@ -76,6 +79,8 @@ class Scope:
 
     def _holds(self, value: ir.Value) -> bool:
         graph = value.graph
+        if self.affected is not None and graph is self.body:
+            return value.producer() in self.affected
         return graph is self.body or graph in self.owners
 
     def _attributes(self, node: ir.Node) -> Mapping[str, ir.Attr]:
@@ -105,9 +110,9 @@ class Scope:
             if body not in (self._call_sites or ()):
                 self._index_bodies()
             if sites := (self._call_sites or {}).get(body):
-                return bodies.function_inputs(self, body, sites)
+                return nesting.function_inputs(self, body, sites)
         try:
-            return bodies.body_inputs(self, self.call(self.owners[body]))
+            return nesting.body_inputs(self, self.call(self.owners[body]))
         except (Underivable, *_MALFORMED):
             return ()
 
@@ -116,7 +121,7 @@ class Scope:
         self._call_sites = {function.graph: [] for function in functions.values()}
         for graph in (self.model.graph, *self._call_sites):
             for node in graph.all_nodes():
-                self.owners.update(dict.fromkeys(bodies.subgraphs(node), node))
+                self.owners.update(dict.fromkeys(bodies(node), node))
                 if node.op_identifier() in functions:
                     self._call_sites[functions[node.op_identifier()].graph].append(node)
 
@@ -135,9 +140,9 @@ class Scope:
 
     def _apply(self, call: Call) -> Sequence[Facts]:
         node = call.node
-        if graphs := bodies.subgraphs(node):
+        if graphs := bodies(node):
             self.owners.update(dict.fromkeys(graphs, node))
-            return bodies.control_flow_outputs(self, call)
+            return nesting.control_flow_outputs(self, call)
         if rule := RULES.get((node.domain, node.op_type)):
             try:
                 outputs = rule(call)
@@ -145,7 +150,7 @@ class Scope:
             except (Underivable, *_MALFORMED):
                 call.requirements.clear()
         if function := self.model.functions.get(node.op_identifier()):
-            return bodies.function_outputs(self, function, call)
+            return nesting.function_outputs(self, function, call)
         inferred = infer_with_onnx(call)
         if inferred is not None:
             return inferred
@@ -154,12 +159,6 @@ class Scope:
 
 def _annotated_dtype(value: ir.Value) -> ir.DataType | None:
     return value.dtype if isinstance(value.type, ir.TensorType) else None
-
-
-def _dependencies(node: ir.Node) -> Iterator[ir.Value]:
-    yield from (value for value in node.inputs if value is not None)
-    for graph in bodies.subgraphs(node):
-        yield from bodies.captured_values(graph)
 
 
 def _bounded(call: Call, facts: Facts) -> Facts:

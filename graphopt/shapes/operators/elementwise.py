@@ -3,8 +3,10 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
 from graphopt.shapes import arithmetic
@@ -148,11 +150,22 @@ def cast(call: Call) -> Facts:
     source = call.input(0)
     if target is None or not holds_sizes(dtype := ir.DataType(target)):
         return Facts(None if target is None else ir.DataType(target), source.shape)
-    if dtype == ir.DataType.BOOL:
+    if source.elements is None and source.constant is not None:
+        elements = _map(lambda item: fitted(item, dtype), _whole_numbers(call.array(0), dtype))
+    elif dtype == ir.DataType.BOOL:
         elements = _map(lambda item: 1 - arithmetic.is_equal(item, 0), source.elements)
     else:
         elements = _map(lambda item: fitted(item, dtype), source.elements)
     return Facts(dtype, source.shape, elements)
+
+
+def _whole_numbers(array: npt.NDArray[Any], dtype: ir.DataType) -> Elements | None:
+    """The elements of a float constant after a cast to `dtype`."""
+    if array.dtype.kind != "f" or not np.isfinite(array).all():
+        return None
+    return as_elements(
+        map(int, (array != 0 if dtype == ir.DataType.BOOL else array).flat), array.shape
+    )
 
 
 @rule(

@@ -75,11 +75,15 @@ def _slice_span(
         first, stop = _clamp(start, length, 0, length - 1), _clamp(end, length, -1, length - 1)
     if first is None or stop is None:
         return None
-    distance = maximum(stop - first if step > 0 else first - stop, 0)
+    distance = stop - first if step > 0 else first - stop
+    if distance != length:
+        distance = maximum(distance, 0)
     return first, (distance + abs(step) - 1) // abs(step)
 
 
 def _clamp(index: Dim, length: Dim, low: int, high: Dim) -> Dim | None:
+    if index == length or (index == 0 and high == length):
+        return high if index == length else 0
     if isinstance(index, int) and abs(index) >= _ENDLESS and not isinstance(length, int):
         return high if index > 0 else minimum(low, high)
     if at_least(index, 0):

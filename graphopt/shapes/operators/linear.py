@@ -1,4 +1,4 @@
-"""Reductions, matrix products and attention."""
+"""Reductions, matrix products, attention and recurrent layers."""
 
 import functools
 from collections.abc import Callable
@@ -124,3 +124,15 @@ def _by_head(call: Call, index: int, attribute: str) -> Shape:
         raise Underivable
     heads = known(call.attribute(attribute))
     return shape[0], heads, shape[1], shape[2] // heads
+
+
+@rule("GRU LSTM RNN")
+def recurrent(call: Call) -> list[Facts]:
+    is_batch_first = bool(call.attribute("layout"))
+    first, second, _ = call.input(0).shape or (call.fresh(), call.fresh(), 0)
+    directions, _, width = call.shape(2)
+    if is_batch_first:
+        state = call.result([first, directions, width])
+        return [call.result([first, second, directions, width]), state, state]
+    state = call.result([directions, second, width])
+    return [call.result([first, directions, second, width]), state, state]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -13,21 +13,6 @@ from graphopt.shapes.size import Dim, Size
 
 if TYPE_CHECKING:
     from graphopt.shapes.scope import Scope
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [
-        attribute.value
-        for attribute in node.attributes.values()
-        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None
-    ]
-
-
-def captured_values(body: ir.Graph) -> Iterator[ir.Value]:
-    """The values of enclosing graphs that `body` reads."""
-    inner = {body, *body.subgraphs()}
-    for node in body.all_nodes():
-        yield from (value for value in node.inputs if value and value.graph not in inner)
 
 
 def control_flow_outputs(scope: Scope, call: Call) -> list[Facts]:

@@ -1,0 +1,38 @@
+"""Values that are computed from sizes, yet are the same in every run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphopt import Array, Node, Rewrite, Rewriter, Value, graph_rule
+
+
+@graph_rule
+def fold_known_sizes(rw: Rewriter) -> Iterator[Rewrite]:
+    """Fold the last value of each chain; the rest of the chain goes with it."""
+    foldable: dict[Value, Array] = {}
+    from_constants: set[Value] = set()
+    for node in rw.graph:
+        inputs = [value for value in node.inputs if value is not None]
+        is_constant = all(v in from_constants or rw.tensor(v) is not None for v in inputs)
+        if is_constant and node.op_type not in ("Shape", "Size"):
+            from_constants.update(node.outputs)
+        elif not rw.is_kept(node):
+            arrays = {value: _known_array(rw, value) for value in node.outputs}
+            foldable |= {value: array for value, array in arrays.items() if array is not None}
+
+    def goes_too(node: Node) -> bool:
+        return all(value in foldable for value in node.outputs)
+
+    for value, array in reversed(foldable.items()):
+        is_last = value.is_graph_output() or not all(map(goes_too, value.consumers()))
+        if value.graph is rw.graph and is_last:
+            yield Rewrite({value: array})
+
+
+def _known_array(rw: Rewriter, value: Value) -> Array | None:
+    contents = rw.shapes.contents(value)
+    if contents is None or not all(isinstance(item, int) for item in contents):
+        return None
+    shape = [dim for dim in rw.shape(value) if isinstance(dim, int)]
+    return np.array(contents, rw.dtype(value).numpy()).reshape(shape)
