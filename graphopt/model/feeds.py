@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.errors import InputError
-from graphopt.model.interface import describe, fits, required_inputs, unknown_name
+from graphopt.model.interface import describe, fits, required_inputs
+from graphopt.spelling import unknown
 
 Feeds = dict[str, Any]
 """One sample by input name: arrays, lists for sequences, dicts for maps, None for no optional."""
@@ -34,7 +35,7 @@ def fit_feeds(sample: Any, model: ir.Model) -> Feeds:
         sample = {required[0].name: sample}
     for name in sample:
         if name not in inputs:
-            raise unknown_name("input", str(name), inputs)
+            raise InputError(unknown("input", str(name), inputs))
     missing = [f"'{v.name}' ({describe(v)})" for v in required if v.name not in sample]
     if missing:
         raise InputError(f"there is no value for input {', '.join(missing)}; add it")

@@ -1,14 +1,14 @@
 """A model's inputs and outputs: comparing them, and the changes that a user may ask for."""
 
-import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
 import onnx_ir as ir
 
 from graphopt.errors import InputError
 from graphopt.model.dataflow import nested
+from graphopt.spelling import unknown
 
 _MAX_SIZE = 2**63 - 1
 
@@ -32,16 +32,6 @@ def describe(value: ir.Value) -> str:
         return f"{name}[...]"
     sizes = (str(dim) if is_fixed(dim) else _name(dim) or "?" for dim in value.shape)
     return f"{name}[{','.join(sizes)}]"
-
-
-def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
-    """The error for a name that is not among the `known` ones of its kind."""
-    if not known:
-        return InputError(f"the model has no {kind} '{name}', nor any other; leave it out")
-    close = difflib.get_close_matches(name, known, n=1)
-    listed = ", ".join(list(known)[:12]) + (", ..." if len(known) > 12 else "")
-    hint = f"did you mean '{close[0]}'?" if close else f"choose from: {listed}"
-    return InputError(f"the model has no {kind} '{name}'; {hint}")
 
 
 def parse_dims(arguments: Iterable[str]) -> dict[str, int]:
@@ -91,7 +81,7 @@ def fix_sizes(
     )
     for name, size in dims.items():
         if name not in symbols:
-            raise unknown_name("input dimension", name, symbols)
+            raise InputError(unknown("input dimension", name, symbols))
         _check_size(f"--dim {name}", size)
     whole = {_input_named(model, name, inputs): sizes for name, sizes in shapes.items()}
     implied: dict[str, set[int]] = {}
@@ -125,7 +115,7 @@ def _input_named(model: ir.Model, name: str, inputs: Mapping[str, ir.Value]) -> 
     if not name:
         raise InputError("--shape needs a name when there are several inputs; write INPUT=SIZES")
     if name not in inputs:
-        raise unknown_name("input", name, inputs)
+        raise InputError(unknown("input", name, inputs))
     return inputs[name]
 
 
@@ -176,7 +166,7 @@ def keep_outputs(model: ir.Model, names: Iterable[str]) -> None:
         raise InputError(f"--outputs names no output; choose from: {', '.join(outputs)}")
     for name in kept:
         if name not in outputs:
-            raise unknown_name("output", name, outputs)
+            raise InputError(unknown("output", name, outputs))
     graph.outputs.clear()
     graph.outputs.extend(outputs[name] for name in kept)
     for node in reversed(graph):

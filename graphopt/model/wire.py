@@ -33,6 +33,13 @@ _CHILDREN = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
 }
+_TENSOR_HOLDERS = (
+    onnx.AttributeProto.TENSOR,
+    onnx.AttributeProto.TENSORS,
+    onnx.AttributeProto.GRAPH,
+    onnx.AttributeProto.GRAPHS,
+)
+_CHEAP_TO_PARSE = 1 << 16
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 # Packed floats are laid out exactly as raw data is.
 _PACKED_FLOATS: dict[int, int] = {
@@ -50,11 +57,15 @@ class _Field(NamedTuple):
 
 def strip_weights(data: _Buffer) -> bytes:
     """The serialized model `data`, its large tensors turned into IN_MODEL_FILE references."""
-    editor = _Editor(
-        data,
-        wanted=lambda field: field.end - field.payload > SMALL_TENSOR_BYTES,
-        edit_tensor=lambda field: [_strip_tensor(data, field)],
-    )
+
+    def may_hold_weight(kind: str, field: _Field) -> bool:
+        size = field.end - field.payload
+        if kind == "node" and SMALL_TENSOR_BYTES < size < _CHEAP_TO_PARSE:  # often just metadata
+            node = onnx.NodeProto.FromString(data[field.payload : field.end])
+            return any(attribute.type in _TENSOR_HOLDERS for attribute in node.attribute)
+        return size > SMALL_TENSOR_BYTES
+
+    editor = _Editor(data, may_hold_weight, lambda field: [_strip_tensor(data, field)])
     return b"".join(piece for piece in editor.edit() if isinstance(piece, bytes))
 
 
@@ -71,9 +82,10 @@ def embed_weights(data: bytes, weights: Sequence[ir.TensorProtocol]) -> list[Pie
         weight = weights[index]
         return [tensor.SerializeToString(), _header(_RAW_DATA, weight.nbytes), weight]
 
-    return _Editor(
-        data, lambda field: data.find(marker, field.payload, field.end) >= 0, embed
-    ).edit()
+    def has_reference(_kind: str, field: _Field) -> bool:
+        return data.find(marker, field.payload, field.end) >= 0
+
+    return _Editor(data, has_reference, embed).edit()
 
 
 def size_of(pieces: Sequence[Piece]) -> int:
@@ -102,7 +114,7 @@ class _Editor(NamedTuple):
     """Copies a model, entering only the `wanted` fields and replacing the tensors found there."""
 
     data: _Buffer
-    wanted: Callable[[_Field], bool]
+    wanted: Callable[[str, _Field], bool]
     edit_tensor: Callable[[_Field], list[Piece]]
 
     def edit(self) -> list[Piece]:
@@ -117,7 +129,7 @@ class _Editor(NamedTuple):
         pieces: list[Piece] = []
         copied = message.payload
         for field in _sized_fields(self.data, message):
-            if field.number in children and self.wanted(field):
+            if field.number in children and self.wanted(children[field.number], field):
                 inner = self._edit(children[field.number], field, depth + 1)
                 pieces += [self.data[copied : field.start], _header(field.number, size_of(inner))]
                 pieces += inner

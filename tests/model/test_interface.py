@@ -58,7 +58,7 @@ def test_a_shape_without_a_name_is_for_the_only_input(make_model):
     [
         ({"bach": 1}, {}, "did you mean 'batch'"),
         ({"batch": -1}, {}, "not a size"),
-        ({}, {"image": (1,)}, "choose from: x:0, m, c"),
+        ({}, {"image": (1,)}, "choices are: x:0, m, c"),
         ({}, {"x:0": (1, 3)}, "keep its rank"),
         ({}, {"x:0": (1, 4, 9)}, "fixed sizes"),
         ({"batch": 2}, {"m": (1, 4)}, "contradicts --dim batch"),
