@@ -5,7 +5,7 @@ Operators that onnx does not know are left alone, and so are attributes that it 
 
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -82,13 +82,14 @@ def _signature(domain: str, op_type: str, version: int) -> _Signature | None:
     if not 0 < version < 2**31 or not onnx.defs.has(op_type, version, domain):
         return None
     schema = onnx.defs.get_schema(op_type, version, domain)
+    attributes: Mapping[str, Any] = schema.attributes
     single = onnx.defs.OpSchema.FormalParameterOption.Single
     return _Signature(
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         [index for index, formal in enumerate(schema.inputs) if formal.option == single],
-        [name for name, attribute in schema.attributes.items() if attribute.required],
-        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
+        [name for name, attribute in attributes.items() if attribute.required],
+        {name: int(attribute.type) for name, attribute in attributes.items()},
     )
 
 

@@ -33,6 +33,8 @@ _CHILDREN = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
 }
+# Lists of numbers or strings. A message that has one holds no raw data, and is slow to scan.
+_LONG_LISTS = {"attribute": (7, 8, 9), "tensor": (5, 6, 7, 11)}
 _TENSOR_HOLDERS = (
     onnx.AttributeProto.TENSOR,
     onnx.AttributeProto.TENSORS,
@@ -128,7 +130,7 @@ class _Editor(NamedTuple):
         children = _CHILDREN[kind]
         pieces: list[Piece] = []
         copied = message.payload
-        for field in _sized_fields(self.data, message):
+        for field in _sized_fields(self.data, message, kind):
             if field.number in children and self.wanted(children[field.number], field):
                 inner = self._edit(children[field.number], field, depth + 1)
                 pieces += [self.data[copied : field.start], _header(field.number, size_of(inner))]
@@ -140,7 +142,7 @@ class _Editor(NamedTuple):
 def _strip_tensor(data: _Buffer, message: _Field) -> bytes:
     fields = [
         field
-        for field in _sized_fields(data, message)
+        for field in _sized_fields(data, message, "tensor")
         if field.number == _RAW_DATA or field.number in _PACKED_FLOATS
     ]
     if len(fields) == 1:
@@ -155,12 +157,17 @@ def _strip_tensor(data: _Buffer, message: _Field) -> bytes:
     return data[message.payload : message.end]
 
 
-def _sized_fields(data: _Buffer, message: _Field) -> Iterator[_Field]:
-    """The length-prefixed fields of a message."""
+def _sized_fields(data: _Buffer, message: _Field, kind: str) -> Iterator[_Field]:
+    """The length-prefixed fields of a message, up to the first of its long lists."""
+    long_lists = _LONG_LISTS.get(kind, ())
     position, count = message.payload, 0
     while position < message.end:
-        start = position
+        start, count = position, count + 1
+        if count > limits.MAX_ENTRIES:
+            limits.enforce("entries in one graph", count, limits.MAX_ENTRIES, "split the model")
         tag, position = _read_varint(data, position, message.end)
+        if tag >> 3 in long_lists:
+            return
         wire_type = tag & 7
         if tag < 8 or wire_type not in (_VARINT, _FIXED64, _SIZED, _FIXED32):
             raise DecodeError(f"no protobuf field starts at byte {start:,}")
@@ -171,9 +178,6 @@ def _sized_fields(data: _Buffer, message: _Field) -> Iterator[_Field]:
         if wire_type == _SIZED:
             if position + number > message.end:
                 raise DecodeError(f"{position + number - message.end:,} bytes are missing")
-            count += 1
-            if count > limits.MAX_ENTRIES:
-                limits.enforce("entries in one graph", count, limits.MAX_ENTRIES, "split the model")
             yield _Field(tag >> 3, start, position, position + number)
             position += number
 
