@@ -15,6 +15,9 @@ from graphopt.spelling import unknown
 Feeds = dict[str, Any]
 """One sample by input name: arrays, lists for sequences, dicts for maps, None for no optional."""
 
+SAMPLE_AXES = "graphopt.sample_axes"
+"""Key in an input's `meta`: the permutation that `--io-layout` has applied to that input."""
+
 _UNNAMED = "arr_0"  # numpy.savez's key for an array passed without a name
 
 
@@ -55,7 +58,7 @@ def _fit(content: Any, value: ir.Value, declared: Any) -> Any:
         return [_fit(item, value, declared.elem_type) for item in content]
     if not isinstance(declared, ir.TensorType):
         return content
-    array = _as_array(content, value, declared.dtype)
+    array = _in_layout_of(value, _as_array(content, value, declared.dtype))
     if isinstance(value.type, ir.TensorType) and not fits(value, array.shape):
         lacks_batch = fits(value, (1, *array.shape))
         raise InputError(
@@ -63,6 +66,14 @@ def _fit(content: Any, value: ir.Value, declared: Any) -> Any:
             f"{describe(value)}; {'add the batch axis' if lacks_batch else 'give it that shape'}"
         )
     return array
+
+
+def _in_layout_of(value: ir.Value, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """A sample may have the layout that the input had in the file, or the one it was given."""
+    axes = value.meta.get(SAMPLE_AXES)
+    if axes is None or array.ndim != len(axes) or not fits(value, array.transpose(axes).shape):
+        return array
+    return np.ascontiguousarray(array.transpose(axes))
 
 
 def _as_array(content: Any, value: ir.Value, dtype: ir.DataType) -> npt.NDArray[Any]:
