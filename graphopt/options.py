@@ -5,6 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphopt.errors import InputError
+
+LAYOUTS = ("nchw", "nhwc")
+
 StrPath = str | os.PathLike[str]
 Samples = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
@@ -22,6 +26,8 @@ class Options:
     dim: Mapping[str, int] = field(default_factory=dict)
     shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
     outputs: Sequence[str] = ()
+    layout: str | None = None
+    io_layout: str | None = None
     inputs: Samples | None = None
     provider: str = "auto"
     seed: int = 0
@@ -39,3 +45,12 @@ class Options:
         for name in ("keep", "plugins"):
             if isinstance(single := getattr(self, name), str | os.PathLike):
                 object.__setattr__(self, name, [single])
+        for name in ("layout", "io_layout"):
+            if (layout := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _layout_named(layout, name.replace("_", "-")))
+
+
+def _layout_named(name: str, flag: str) -> str:
+    if (layout := str(name).lower()) not in LAYOUTS:
+        raise InputError(f"--{flag} {name} is not a layout; choose nhwc or nchw")
+    return layout

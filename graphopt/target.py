@@ -28,6 +28,7 @@ class Target:
         drafted node, and answers why the runtime cannot take the node, or None. A standard
         operator that is not listed has no limits; any other may not be written.
     avoids: standard operators that are not written, each with the reason.
+    layouts: the values of `--layout` that it has kernels for. The first is the default.
     notes: what the report says when an operator is written.
     """
 
@@ -38,6 +39,7 @@ class Target:
     opset: int | None = None
     operators: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
     avoids: Mapping[str, str] = field(default_factory=dict)
+    layouts: Sequence[str] = ("nchw",)
     notes: Mapping[str, str] = field(default_factory=dict)
 
     def writes(self, operator: str) -> bool:

@@ -5,7 +5,10 @@ from graphopt import Pass, Target, hookimpl
 from .batch_norm import BATCH_NORM
 from .clean_up import CLEAN_UP
 from .control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
+from .cuda.skip_norm import SKIP_NORM
+from .cuda.split_gelu import SPLIT_GELU
 from .fold_constants import FOLD_CONSTANTS
+from .layout import CHANNELS_LAST
 from .shapes import FOLD_SHAPES, SHARE_SIZES
 from .targets import TARGETS
 
@@ -22,6 +25,9 @@ def graphopt_passes() -> list[Pass]:
         FOLD_CONSTANTS,
         SHARE_SIZES,
         BATCH_NORM,
+        CHANNELS_LAST,
+        SKIP_NORM,
+        SPLIT_GELU,
     ]
 
 

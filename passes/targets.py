@@ -2,6 +2,7 @@
 
 from graphopt import DataType, Target
 
+from .cuda.limits import CUDA_OPERATORS
 from .limits import at_most_inputs, element_types, input_rank, opset_up_to
 
 _EVERYWHERE = (
@@ -41,8 +42,10 @@ ORT_CPU = Target(
 ORT_CUDA = Target(
     "ort-cuda",
     "The fused kernels of ONNX Runtime's CUDA provider",
-    _EVERYWHERE,
+    (*_EVERYWHERE, "channels-last", "fuse-skip-norm", "fuse-split-gelu"),
     opset=23,
+    operators=CUDA_OPERATORS,
+    layouts=("nhwc", "nchw"),
 )
 
 # The limits are those of docs/operators.md in onnx-tensorrt, for TensorRT 10.15.

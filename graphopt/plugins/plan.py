@@ -23,6 +23,7 @@ def make_plan(registry: Registry, options: Options) -> Plan:
     """The passes of the target and of `--plugin`, or `--passes`; then `--enable` and `--skip`."""
     _require(registry, "target", [options.target], registry.targets)
     target = registry.targets[options.target]
+    _require_layout(target, options.layout)
     settings = group_by_pass(options.pass_options)
     if options.passes is None:
         wanted = [*target.passes, *filter(registry.is_requested, registry.passes)]
@@ -45,6 +46,15 @@ def _require(
         if name not in known:
             causes = "".join(f" ({problem})" for problem in registry.problems)
             raise InputError(unknown(kind, name, known) + causes)
+
+
+def _require_layout(target: Target, layout: str | None) -> None:
+    if layout is not None and layout not in target.layouts:
+        raise InputError(
+            f"--layout {layout}: the target {target.name} has no convolution in that layout; use "
+            f"--target ort-cuda for such kernels, or --io-layout {layout} for the inputs and "
+            "outputs alone"
+        )
 
 
 def _in_running_order(passes: dict[str, Pass]) -> list[Pass]:

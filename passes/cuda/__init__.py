@@ -1,0 +1,1 @@
+"""The fused kernels of ONNX Runtime's CUDA provider, and their limits."""

@@ -1,0 +1,69 @@
+"""A normalization fused with the residual sum before it. The sum stays available to others."""
+
+from graphopt import (
+    Decline,
+    Node,
+    Pass,
+    Phase,
+    Replacement,
+    Rewriter,
+    Value,
+    const,
+    op,
+    optional,
+    rule,
+)
+
+_ORT = "com.microsoft"
+_SUM = op.Add("x", "skip", name="add")
+
+
+@rule(op("GroupNorm", domain=_ORT)(_SUM, const(), const(), name="norm"))
+def skip_group_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) -> Replacement:
+    total = add.outputs[0]
+    batch, *_, channels = shape = rw.shape(total)
+    if rw.shape(x) != shape or rw.shape(skip) not in (shape, (batch, 1, 1, channels)):
+        return Decline("the sum broadcasts in a way that the kernel does not")
+    is_shared = rw.sole_consumer(total) is not norm
+    inputs = [x, *norm.inputs[1:], skip]
+    outputs = 2 if is_shared else 1
+    fused = rw.node("SkipGroupNorm", *inputs, domain=_ORT, outputs=outputs, **norm.attributes)
+    return dict(zip([norm.outputs[0], total], fused.outputs, strict=False))
+
+
+@rule(
+    op.LayerNormalization(_SUM, const(), optional(const()), name="norm")
+    | op.RMSNormalization(_SUM, const(), name="norm")
+)
+def skip_layer_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) -> Replacement:
+    total = add.outputs[0]
+    shape = rw.shape(total)
+    if rw.shape(x) != shape or rw.shape(skip) != shape:
+        return Decline("the sum broadcasts")
+    if rw.attribute(norm, "axis") not in (-1, len(shape) - 1) or len(norm.outputs) > 1:
+        return Decline("it normalizes more than the last axis, or its statistics are used")
+    affine = [value for value in norm.inputs[1:] if value is not None]
+    if any((rw.shape(value), rw.dtype(value)) != (shape[-1:], rw.dtype(x)) for value in affine):
+        return Decline("its scale or shift is not a vector of the data's type")
+    is_rms = norm.op_type == "RMSNormalization"
+    is_shared = rw.sole_consumer(total) is not norm
+    fused = rw.node(
+        "SkipSimplifiedLayerNormalization" if is_rms else "SkipLayerNormalization",
+        x,
+        skip,
+        *affine,
+        domain=_ORT,
+        outputs=4 if is_shared else 1,
+        epsilon=float(rw.attribute(norm, "epsilon")),
+    )
+    for statistic in fused.outputs[1:3]:
+        statistic.name = ""
+    return dict(zip([norm.outputs[0], total], fused.outputs[::3], strict=False))
+
+
+SKIP_NORM = Pass(
+    "fuse-skip-norm",
+    [skip_group_norm, skip_layer_norm],
+    description="Fuse a residual Add into the GroupNorm, LayerNorm or RMSNorm after it",
+    phase=Phase.LAYOUT,
+)

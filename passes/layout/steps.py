@@ -1,0 +1,161 @@
+"""How standard operators work on values whose channels, axis 1, have been moved to the end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphopt import Decline, Node, Rewriter, Value
+
+from ..algebra.axes import from_front, operand
+from ..algebra.permutation import Perm, inverse, is_identity, passage, perm_of, permute
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A way to compute the outputs of the last of `nodes` with the channels last.
+
+    draft: takes the inputs of the first node at the positions `data`, with their channels last.
+    restores: whether the results are the old outputs as they were, not with their channels last.
+    """
+
+    nodes: Sequence[Node]
+    draft: Callable[..., Sequence[Value]]
+    data: Sequence[int] = (0,)
+    restores: bool = False
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [operand(self.nodes[0], position) for position in self.data]
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        return self.nodes[-1].outputs
+
+
+def to_last(rank: int) -> Perm:
+    return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
+
+
+def to_first(rank: int) -> Perm:
+    return inverse(to_last(rank))
+
+
+def transposed(rw: Rewriter, value: Value, perm: Perm) -> Value:
+    return value if is_identity(perm) else rw.op.Transpose(value, perm=perm)
+
+
+def step_for(rw: Rewriter, node: Node) -> Step | None:
+    """How `node` can do its work with the channels last, or None."""
+    if node.domain or rw.is_kept(node):
+        return None
+    try:
+        return _SPECIAL.get(node.op_type, _by_passage)(rw, node)
+    except Decline:
+        return None
+
+
+def _by_passage(rw: Rewriter, node: Node) -> Step | None:
+    rank = max((rw.rank(value) for value in node.inputs if value is not None), default=0)
+    if (way := passage(rw, node, to_last(rank))) is None:
+        return None
+    restores = is_identity(way.outgoing)
+    if not restores and way.outgoing != to_last(len(way.outgoing)):
+        return None
+    return Step([node], lambda *data: way.draft(rw, data).outputs, way.data, restores)
+
+
+def _transpose(rw: Rewriter, node: Node) -> Step:
+    perm = perm_of(rw, node)
+    merged = permute(to_first(len(perm)), perm)
+    return Step([node], lambda x: [transposed(rw, x, merged)], restores=True)
+
+
+def _shape(rw: Rewriter, node: Node) -> Step:
+    start, end = rw.attribute(node, "start"), rw.attribute(node, "end")
+    axes = np.array(to_first(rw.rank(operand(node)))[start:end], np.int64)
+    return Step([node], lambda x: [rw.op.Gather(rw.op.Shape(x), rw.value(axes))], restores=True)
+
+
+def _global_pool(rw: Rewriter, node: Node) -> Step:
+    reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
+    axes = list(range(1, rw.rank(operand(node)) - 1))
+    return Step([node], lambda x: rw.node(reduction, x, axes=axes).outputs)
+
+
+def _batch_norm(rw: Rewriter, node: Node) -> Step | None:
+    arrays = [rw.constant(value) for value in node.inputs[1:]]
+    known = [array.astype(np.float64) for array in arrays if array is not None and array.ndim == 1]
+    if len(known) != 4 or len(node.outputs) > 1 or rw.attribute(node, "training_mode"):
+        return None
+    scale, shift, mean, variance = known
+    dtype = rw.dtype(operand(node)).numpy()
+    with np.errstate(all="ignore"):
+        factor = scale / np.sqrt(variance + rw.attribute(node, "epsilon"))
+        stored = np.array([factor, shift - mean * factor]).astype(dtype)
+    if not np.isfinite(stored).all():
+        return None
+    return Step([node], lambda x: [rw.op.Add(rw.op.Mul(x, stored[0]), stored[1])])
+
+
+def _spatial_squeeze(rw: Rewriter, node: Node) -> Step | None:
+    """A Squeeze or Unsqueeze that leaves the batch and the channels where they are."""
+    wider = operand(node) if node.op_type == "Squeeze" else node.outputs[0]
+    axes = from_front(rw, rw.attribute(node, "axes", ()), wider)
+    if not axes or min(axes) < 2:
+        return _by_passage(rw, node)
+    moved = [axis - 1 for axis in axes]
+    return Step([node], lambda x: rw.copy(node, x, axes=moved).outputs)
+
+
+def _spatial_reshape(rw: Rewriter, node: Node) -> Step | None:
+    """A Reshape that only regroups positions, as on the way into attention and out of it."""
+    before, after = rw.shape(operand(node)), rw.shape(node.outputs[0])
+    if min(len(before), len(after)) < 3 or before[:2] != after[:2]:
+        return None
+    perm = to_last(len(after))
+    sizes = [size if isinstance(size, int) else -1 for size in permute(after, perm)[1:]]
+    if sizes.count(-1) <= 1 and 0 not in sizes:
+        return Step([node], lambda x: [rw.op.Reshape(x, [0, *sizes])])
+    # A 0 copies the size at its own position, which is another one afterwards.
+    asked = rw.shapes.contents(operand(node, 1))
+    if asked is None or 0 in asked[1:]:
+        return None
+    return Step([node], lambda x: rw.copy(node, x, _reordered(rw, node, 1, perm)).outputs)
+
+
+def _resize(rw: Rewriter, node: Node) -> Step | None:
+    """CUDA interpolates only over the last axes, so the channels can be last only for "nearest"."""
+    crops = rw.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if rw.attribute(node, "mode") != "nearest" or crops:
+        return None
+    perm = to_last(rw.rank(operand(node)))
+    if axes := rw.attribute(node, "axes"):
+        moved = [perm.index(axis) for axis in from_front(rw, axes, operand(node))]
+        return Step([node], lambda x: rw.copy(node, x, axes=moved).outputs)
+    has_sizes = len(node.inputs) == 4 and node.inputs[3] is not None
+    name, position = ("sizes", 3) if has_sizes else ("scales", 2 if rw.opset > 10 else 1)
+    return Step(
+        [node], lambda x: rw.copy(node, x, **{name: _reordered(rw, node, position, perm)}).outputs
+    )
+
+
+def _reordered(rw: Rewriter, node: Node, position: int, perm: Perm) -> Value:
+    """An input that has one element for each axis."""
+    per_axis = operand(node, position)
+    if (array := rw.constant(per_axis)) is not None:
+        return rw.value(array[list(perm)])
+    return rw.op.Gather(per_axis, rw.value(perm))
+
+
+_SPECIAL: Mapping[str, Callable[[Rewriter, Node], Step | None]] = {
+    "BatchNormalization": _batch_norm,
+    "GlobalAveragePool": _global_pool,
+    "GlobalMaxPool": _global_pool,
+    "Reshape": _spatial_reshape,
+    "Resize": _resize,
+    "Shape": _shape,
+    "Squeeze": _spatial_squeeze,
+    "Transpose": _transpose,
+    "Unsqueeze": _spatial_squeeze,
+}
