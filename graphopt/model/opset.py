@@ -14,7 +14,7 @@ from graphopt.model.load import load
 from graphopt.model.opset_adapters import ADAPTERS
 from graphopt.model.opset_step import DependsOnCaller, Step, Upgrade
 
-OLDEST_OPSET = 7  # ONNX Runtime runs nothing older, so no upgrade from there could be checked
+OLDEST_OPSET = 7  # ONNX Runtime need not run older forms, so their upgrade could not be checked
 
 
 def upgrade_opset(model: ir.Model, version: int) -> ir.Model:
@@ -52,11 +52,6 @@ def _check_range(current: int, version: int) -> None:
             f"--opset {version} is newer than onnx {onnx.__version__} knows; "
             f"choose {newest} or lower"
         )
-    if current < min(OLDEST_OPSET, version):
-        raise InputError(
-            f"opset {current} is too old to upgrade; bring the model to opset {OLDEST_OPSET} with "
-            "onnx.version_converter first"
-        )
 
 
 def _adapt_graph(
@@ -66,10 +61,17 @@ def _adapt_graph(
         if node.domain:
             continue
         step = Step(node, upgrade, function)
+        if current < OLDEST_OPSET and _changed_between(node.op_type, current, OLDEST_OPSET):
+            raise step.refusal(f"its form at opset {current} is too old")
         for version in range(current + 1, upgrade.version + 1):
             if adapter := ADAPTERS.get((node.op_type, version)):
                 adapter(step)
         node.version = None
+
+
+def _changed_between(op_type: str, older: int, newer: int) -> bool:
+    known = onnx.defs.has(op_type, newer)
+    return known and onnx.defs.get_schema(op_type, newer).since_version > older
 
 
 def _inlined(model: ir.Model, identifier: ir.OperatorIdentifier) -> ir.Model:

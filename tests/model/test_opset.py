@@ -12,6 +12,7 @@ from graphopt.model.tensors import FileTensor
 X = np.random.default_rng(0).standard_normal((2, 4, 5, 6)).astype(np.float32)
 
 BODIES = [
+    (6, "y = Relu(x)"),
     (7, "y = Upsample<scales=[1.0,1.0,2.5,1.5]>(x)"),
     (7, 'y = Upsample<scales=[1.0,1.0,2.0,3.0], mode="linear">(x)'),
     (7, "s = Constant<value=float[4]{1,2,3,4}>() y = BatchNormalization<spatial=1>(x,s,s,s,s)"),
@@ -147,7 +148,7 @@ def test_weights_stay_in_their_file_and_the_argument_is_unchanged(make_model, tm
     [
         (13, "y = Relu(x)", 11, "only upgrades"),
         (13, "y = Relu(x)", 999, "newer than onnx"),
-        (6, "y = Relu(x)", 13, "too old"),
+        (6, "y = Add(x, x)", 13, "too old"),
         (7, "d, y = Dropout(x)", 13, "Dropout node 'd' cannot be brought to opset 13"),
     ],
 )
