@@ -28,6 +28,10 @@ class Options:
     outputs: Sequence[str] = ()
     layout: str | None = None
     io_layout: str | None = None
+    int8: str | None = None
+    calibration: Samples | None = None
+    min_sqnr: float | None = None
+    reduce_range: bool = False
     inputs: Samples | None = None
     provider: str = "auto"
     seed: int = 0

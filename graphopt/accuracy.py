@@ -1,0 +1,161 @@
+"""How far lossy results are from exact ones: the measure behind `--min-sqnr`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+DEFAULT_MIN_SQNR = 20.0
+# Equal outputs have an infinite ratio, which JSON cannot hold.
+SQNR_LIMIT = 200.0
+
+
+@dataclass(frozen=True)
+class OutputAccuracy:
+    """One output, pooled over all samples.
+
+    sqnr: its power over the power of its error, in dB, within ±200. None unless it is a float.
+    cosine: the cosine between the two sides. None unless it is a float.
+    agreement: for a float, the share of rows whose largest element along the last axis is the
+        same (None where that axis has one element); for other types, the share of equal elements.
+    """
+
+    name: str
+    sqnr: float | None
+    cosine: float | None
+    agreement: float | None
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """What a lossy pass did with one layer.
+
+    form: how the layer is written. "float" means that it was left alone, for `reason`.
+    sqnr: the worst output's SQNR with only this layer changed, where that was measured.
+    techniques: what was done to lower its error.
+    """
+
+    name: str
+    operator: str
+    form: str = "float"
+    reason: str = ""
+    sqnr: float | None = None
+    techniques: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The accuracy section of a report.
+
+    source: "held-out" (calibration samples that nothing was fitted to), "calibration" (there was
+        only one sample), "inputs" or "synthetic".
+    """
+
+    min_sqnr: float
+    source: str
+    samples: int
+    outputs: list[OutputAccuracy]
+    layers: list[LayerChoice] = field(default_factory=list)
+
+    @property
+    def worst(self) -> OutputAccuracy | None:
+        floats = [output for output in self.outputs if output.sqnr is not None]
+        return min(floats, key=lambda output: output.sqnr or 0.0, default=None)
+
+    @property
+    def is_met(self) -> bool:
+        return all(out.sqnr is None or out.sqnr >= self.min_sqnr for out in self.outputs)
+
+
+def decibels(noise: float) -> float:
+    """The SQNR at which the error has the share `noise` of the signal's power."""
+    if noise == 0:
+        return SQNR_LIMIT
+    return max(-SQNR_LIMIT, min(SQNR_LIMIT, -10 * math.log10(noise)))
+
+
+class AccuracyMeter:
+    """Pools the differences between two sets of outputs, sample by sample."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._sums = [_Sums(name) for name in names]
+
+    def add(self, expected: Sequence[Any], actual: Sequence[Any]) -> None:
+        for sums, exact, lossy in zip(self._sums, expected, actual, strict=True):
+            sums.add(exact, lossy)
+
+    def noise(self) -> NDArray[np.float64]:
+        """For each output, the power of its error as a share of its own. 0 unless it is a float."""
+        return np.array([sums.noise() for sums in self._sums])
+
+    def outputs(self) -> list[OutputAccuracy]:
+        return [sums.accuracy() for sums in self._sums]
+
+
+@dataclass
+class _Sums:
+    name: str
+    is_float: bool = False
+    signal: float = 0.0
+    echo: float = 0.0
+    product: float = 0.0
+    error: float = 0.0
+    agreeing: int = 0
+    compared: int = 0
+
+    def add(self, expected: Any, actual: Any) -> None:
+        if isinstance(expected, dict) and isinstance(actual, dict):
+            expected, actual = list(expected.values()), list(actual.values())
+        if _are_sequences_alike(expected, actual):
+            for exact, lossy in zip(expected, actual, strict=True):
+                self.add(exact, lossy)
+        elif isinstance(expected, list) or isinstance(actual, list):
+            self.is_float, self.error = True, math.inf
+        else:
+            self._add_arrays(np.asarray(expected), np.asarray(actual))
+
+    def noise(self) -> float:
+        if not self.is_float or self.error == 0:
+            return 0.0
+        return self.error / self.signal if self.signal else math.inf
+
+    def accuracy(self) -> OutputAccuracy:
+        agreement = self.agreeing / self.compared if self.compared else None
+        if not self.is_float:
+            return OutputAccuracy(self.name, None, None, agreement)
+        norms = math.sqrt(self.signal * self.echo)
+        cosine = self.product / norms if norms else float(self.error == 0)
+        return OutputAccuracy(self.name, decibels(self.noise()), cosine, agreement)
+
+    def _add_arrays(self, expected: NDArray[Any], actual: NDArray[Any]) -> None:
+        self.is_float |= expected.dtype.kind == "f" or "float" in expected.dtype.name
+        if expected.shape != actual.shape:
+            self.error = math.inf
+            self.compared += 0 if self.is_float else max(expected.size, actual.size)
+        elif self.is_float:
+            self._add_floats(expected.astype(np.float64), actual.astype(np.float64))
+        else:
+            self._count(expected == actual)
+
+    def _add_floats(self, expected: NDArray[np.float64], actual: NDArray[np.float64]) -> None:
+        if expected.size and expected.ndim and expected.shape[-1] > 1:
+            self._count(expected.argmax(-1) == actual.argmax(-1))
+        finite = np.isfinite(expected) & np.isfinite(actual)
+        if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+            self.error = math.inf
+        exact, lossy = expected[finite], actual[finite]
+        self.signal += float(exact @ exact)
+        self.echo += float(lossy @ lossy)
+        self.product += float(exact @ lossy)
+        self.error += float(np.square(exact - lossy).sum())
+
+    def _count(self, equal: NDArray[np.bool_]) -> None:
+        self.agreeing += int(np.sum(equal))
+        self.compared += int(np.size(equal))
+
+
+def _are_sequences_alike(expected: Any, actual: Any) -> bool:
+    return isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual)
