@@ -157,7 +157,7 @@ class Builder(Reader):
         nodes = self._cloned_nodes(body, twins)
         outputs = [twins[value] for value in body.outputs]
         for value, twin in zip(body.outputs, outputs, strict=True):
-            twin.type = value.type
+            twin.type, twin.shape = value.type, value.shape
         weights = [twins[value] for value in body.initializers.values()]
         for name, weight in zip(body.initializers, weights, strict=True):
             weight.name = name

@@ -236,7 +236,7 @@ def _is_never_stretched(dim: Dim, other: Dim) -> bool:
         return True
     if isinstance(dim, int) or isinstance(other, int):
         return False
-    if type(dim.atom) is Atom and other.symbols == dim.symbols:
+    if dim.name is not None and other.symbols == dim.symbols:
         with contextlib.suppress(ZeroDivisionError):
             return other.evaluate(dict.fromkeys(dim.symbols, 1)) == 1
     return at_least(other, 1) and at_least(dim, other)

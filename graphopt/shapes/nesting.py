@@ -26,8 +26,9 @@ def control_flow_outputs(scope: Scope, call: Call) -> list[Facts]:
     results = [inner.facts(value) for value in body.outputs]
     if call.node.op_type == "Loop":
         states = [_forget_iteration(facts, call) for facts in inputs[2:]]
-        # With no iteration, the stacked outputs have the shape that the body declares.
-        return states + [Facts(facts.dtype) for facts in results[1 + len(states) :]]
+        steps = call.fresh()
+        collected = list(zip(results, body.outputs, strict=True))[1 + len(states) :]
+        return states + [_stacked(_as_declared(*pair, call), steps, 0) for pair in collected]
     count = len(call.inputs) - call.attribute("num_scan_inputs")
     states = [_forget_iteration(facts, call) for facts in inputs[:count]]
     axes = call.attribute("scan_output_axes") or [0] * (len(results) - count)
@@ -43,6 +44,15 @@ def _if_outputs(scope: Scope, call: Call) -> list[Facts]:
         branches = [branches[condition.item()]]
     alternatives = zip(*(branch.outputs for branch in branches), strict=True)
     return [shared([scope.facts(value) for value in each], call.fresh) for each in alternatives]
+
+
+def _as_declared(facts: Facts, value: ir.Value, call: Call) -> Facts:
+    """What also holds if a Loop never runs, when its results take the body's declared shapes."""
+    if facts.shape is None or value.shape is None or value.shape.rank() != len(facts.shape):
+        return Facts(facts.dtype)
+    pairs = zip(facts.shape, value.shape, strict=True)
+    dims = (dim if isinstance(dim, int) and dim == declared else None for dim, declared in pairs)
+    return Facts(facts.dtype, call.result(dims).shape)
 
 
 def _stacked(facts: Facts, steps: Dim, axis: int) -> Facts:

@@ -67,6 +67,11 @@ class Size:
         return monomial[0] if is_bare else None
 
     @property
+    def name(self) -> str | None:
+        """The symbol's name, if this size is nothing more than a symbol."""
+        return min(self.symbols) if type(self.atom) is Atom else None
+
+    @property
     def atoms(self) -> list[Atom]:
         return list(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
 

@@ -3,12 +3,13 @@
 import numpy as np
 import onnx
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from graphopt.model.load import load
 from graphopt.model.save import to_proto
 from graphopt.shapes import Shapes, Size
 
-ort.set_default_logger_severity(4)
+REFUSALS = (errors.Fail, errors.InvalidArgument, errors.InvalidGraph, errors.RuntimeException)
 
 
 def session(proto):
@@ -18,6 +19,21 @@ def session(proto):
     options.log_severity_level = 4
     options.enable_mem_reuse = False
     return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def runs(model, samples):
+    """An observer and its arrays, for each sample on which the model runs."""
+    try:
+        observer = Observer(model)
+    except REFUSALS:
+        return
+    for feeds in samples:
+        try:
+            arrays = observer.run(feeds)
+        except REFUSALS:
+            continue
+        if not observer.reshapes_ambiguously(arrays):
+            yield observer, arrays
 
 
 class Observer:
@@ -33,16 +49,36 @@ class Observer:
         self.session = session(proto)
 
     def run(self, feeds):
-        arrays = {value: feeds[value.name] for value in self.model.graph.inputs if value.name in feeds}
+        arrays = {
+            value: feeds[value.name] for value in self.model.graph.inputs if value.name in feeds
+        }
         return arrays | dict(zip(self.values, self.session.run(None, feeds), strict=True))
+
+    def reshapes_ambiguously(self, arrays):
+        """Whether a Reshape of this run is one of the two kinds that docs/shapes.md sets aside."""
+        targets = (
+            (arrays[node.inputs[1]].tolist(), node.attributes.get_int("allowzero"))
+            for node in self.model.graph
+            if node.op_type == "Reshape" and node.inputs[1] in arrays
+        )
+        return any(
+            0 in target and -1 in target if allow_zero else target.count(0) > 1
+            for target, allow_zero in targets
+        )
 
     def false_facts(self, arrays):
         """A description of each fact that the arrays of one run contradict."""
         sizes, wrong = {}, []
         for value, array in arrays.items():
             if isinstance(array, np.ndarray) and not self._holds(value, array, sizes):
-                facts = self.shapes.dtype(value), self.shapes.shape(value), self.shapes.contents(value)
-                wrong.append(f"{value.producer()}: {facts} is {array.dtype}{array.shape} at {sizes}")
+                facts = (
+                    self.shapes.dtype(value),
+                    self.shapes.shape(value),
+                    self.shapes.contents(value),
+                )
+                wrong.append(
+                    f"{value.producer()}: {facts} is {array.dtype}{array.shape} at {sizes}"
+                )
         least = self.shapes.minimum
         return wrong + [f"{name} < {least(name)}" for name in sizes if sizes[name] < least(name)]
 
@@ -65,8 +101,8 @@ def _fit(dims, numbers, sizes):
             if dim != number:
                 return False
         elif unseen := dim.symbols - sizes.keys():
-            if repr(dim).strip("'") in unseen:
-                sizes[min(unseen)] = number
+            if dim.name in unseen:
+                sizes[dim.name] = number
         elif dim.evaluate(sizes) != number:
             return False
     return True

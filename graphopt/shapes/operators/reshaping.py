@@ -25,7 +25,8 @@ def reshape(call: Call) -> Facts:
     dims = [_target_dim(call, target, axis) for axis in range(len(target))]
     open_axes = [axis for axis, dim in enumerate(dims) if dim is None]
     others = [dim for dim in dims if dim is not None]
-    if -1 in target:
+    # With allowzero the standard forbids -1 beside 0 too, but ONNX Runtime lets it pass.
+    if -1 in target and not call.attribute("allowzero"):
         for dim in others:
             call.require(dim, 1)
     # The count of elements settles one open axis, unless the other axes may be empty.
