@@ -1,5 +1,7 @@
 """Computed targets and bounds that a constant can stand for at every size."""
 
+import math
+
 import numpy as np
 
 from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, at_least, op, rule
@@ -13,12 +15,37 @@ def constant_reshape_target(rw: Rewriter, node: Node, x: Value, target: Value) -
     if 0 in result and all(isinstance(dim, int) for dim in result) and rw.opset >= 14:
         return rw.op.Reshape(x, np.array(result, np.int64), allowzero=1)
     entries = [_target_entry(dim, source[axis : axis + 1]) for axis, dim in enumerate(result)]
-    if entries.count(-1) > 1:
-        return Decline("more than one size is neither constant nor copied from the input")
     others = (dim for dim, entry in zip(result, entries, strict=True) if entry != -1)
-    if -1 in entries and not all(at_least(dim, 1) for dim in others):
-        return Decline("-1 has no meaning beside a size that may be 0")
-    return rw.op.Reshape(x, np.array(entries, np.int64))
+    # Beside a size that may be 0, -1 has no meaning.
+    if -1 not in entries or (entries.count(-1) == 1 and all(at_least(dim, 1) for dim in others)):
+        return rw.op.Reshape(x, np.array(entries, np.int64))
+    return _without_target(rw, x, result)
+
+
+def _without_target(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Replacement:
+    """The same reshaping by an operator that is told axes, not sizes."""
+    source = rw.shape(x)
+    if axes := _extra_ones(result, source):
+        return rw.op.Unsqueeze(x, axes=axes)
+    if axes := _extra_ones(source, result):
+        return rw.op.Squeeze(x, axes=axes)
+    for axis in range(len(source) + 1):
+        if rw.opset >= 9 and result == (math.prod(source[:axis]), math.prod(source[axis:])):
+            return rw.op.Flatten(x, axis=axis)
+    return Decline("no constant target is right at every size")
+
+
+def _extra_ones(longer: tuple[Dim, ...], shorter: tuple[Dim, ...]) -> list[int] | None:
+    """The axes of length 1 without which `longer` is `shorter`."""
+    rest, extra = list(shorter), []
+    for axis, dim in enumerate(longer):
+        if rest and rest[0] == dim:
+            del rest[0]
+        elif dim == 1:
+            extra.append(axis)
+        else:
+            return None
+    return None if rest else extra
 
 
 def _target_entry(dim: Dim, same_axis: tuple[Dim, ...]) -> int:

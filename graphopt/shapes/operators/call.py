@@ -97,7 +97,7 @@ class Call:
         return tensor.numpy()
 
     def require(self, size: Dim, least: int) -> None:
-        if size != least:
+        if isinstance(size, Size):
             self.requirements.append((size, least))
 
     def result(

@@ -7,9 +7,6 @@ from graphopt.shapes.facts import MAX_ELEMENTS, UNKNOWN, Facts
 from graphopt.shapes.operators.call import Call
 from graphopt.shapes.size import Dim
 
-# Here onnx predicts lengths that ONNX Runtime does not always give, so only the rank is taken.
-_RANK_ONLY = {"AveragePool", "LpPool", "MaxPool", "MaxUnpool", "Resize", "STFT", "Upsample"}
-
 
 def infer_with_onnx(call: Call) -> list[Facts] | None:
     """The facts of the outputs, or None if onnx does not know the operator."""
@@ -74,6 +71,4 @@ def _facts(call: Call, proto: onnx.TypeProto | None, sizes: dict[str, Dim]) -> F
         dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param)
         for dim in tensor.shape.dim
     ]
-    if call.node.op_type in _RANK_ONLY:
-        dims = [None] * len(dims)
     return Facts(dtype, call.result(dims).shape)

@@ -18,11 +18,12 @@ def gather(call: Call) -> Facts:
     axis = call.axis(len(source))
     dims = source[:axis] + call.shape(1) + source[axis + 1 :]
     indices = call.input(1).elements
-    constants = None if indices is None else static(list(indices.flat))
-    if indices is None or not constants:
-        return call.result(dims)
-    call.require(source[axis], max(max(constants) + 1, -min(constants)))
-    if elements is None:
+    items = [] if indices is None else list(indices.flat)
+    for index in dict.fromkeys(item for item in items if item is not None):
+        call.require(source[axis], 1)
+        call.require(source[axis] - index, 1)
+        call.require(source[axis] + index, 0)
+    if elements is None or indices is None or static(items) is None:
         return call.result(dims)
     taken = elements.take(indices.astype(np.int64), axis)
     return call.result(dims, np.asarray(taken, dtype=object))
