@@ -1,0 +1,51 @@
+"""Arrays that pass between processes: small ones by value, large ones by their place in a file."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Stored: TypeAlias = Any
+"""An array, a `Mapped`, or what else ONNX Runtime takes and gives: a list, a dict or None."""
+
+INLINE_BYTES = 16 << 10
+_ALIGNMENT = 64
+
+
+class Mapped(NamedTuple):
+    path: str
+    offset: int
+    dtype: np.dtype[Any]
+    shape: Shape
+
+
+def fetch(stored: Stored) -> Any:
+    if not isinstance(stored, Mapped):
+        return stored
+    if stored.offset % stored.dtype.itemsize:
+        flat = np.fromfile(stored.path, stored.dtype, math.prod(stored.shape), offset=stored.offset)
+        return flat.reshape(stored.shape)
+    return np.asarray(np.memmap(stored.path, stored.dtype, "r", stored.offset, stored.shape))
+
+
+def store(content: Any, path: Path) -> Stored:
+    """Append `content` to the file at `path` if it is a large array of numbers."""
+    if not is_numeric(content) or content.nbytes <= INLINE_BYTES:
+        return content
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset = file.tell()
+        file.write(np.ascontiguousarray(content).data)
+    return Mapped(str(path), offset, content.dtype, content.shape)
+
+
+def is_numeric(content: Any) -> bool:
+    return isinstance(content, np.ndarray) and content.dtype.kind in "fiub"
+
+
+def is_float(content: Any) -> bool:
+    return isinstance(content, np.ndarray) and content.dtype.kind == "f"

@@ -1,0 +1,220 @@
+"""Deciding whether two sets of outputs agree.
+
+Floats may differ by a few ulps of the output's scale, plus a multiple of how far the reference
+itself moves when its inputs and weights are jittered by a few ulps. All else is exact, except as
+far as that jitter changes it too, which happens downstream of a float near-tie.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphopt.runtime.arrays import Array, is_float
+
+ULPS = 4
+NOISE_FACTOR = 4
+JITTER_ULPS = 2
+JITTER_TRIALS = 12
+
+_JITTER_PERIOD = 4093
+_HASH_FACTOR = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The place at which two outputs differ most."""
+
+    output: int
+    expected: str
+    actual: str
+    index: tuple[int, ...] | None = None
+    tolerance: float | None = None
+
+    def __str__(self) -> str:
+        place = "" if self.index is None else f" at {list(self.index)}"
+        allowed = "" if self.tolerance is None else f" (tolerance {self.tolerance:.3g})"
+        return f"{self.actual} instead of {self.expected}{place}{allowed}"
+
+
+class Judge:
+    """Compares `actual` with `expected`, under a tolerance that jittered runs may widen."""
+
+    def __init__(self, expected: Sequence[Any], actual: Sequence[Any]) -> None:
+        self._expected = expected
+        self._gaps = [_Gap(*pair) for pair in zip(expected, actual, strict=True)]
+        self._noise = [_Distance()] * len(expected)
+
+    def widen(self, jittered: Sequence[Any]) -> None:
+        for at, (expected, moved) in enumerate(zip(self._expected, jittered, strict=True)):
+            if not self._gaps[at].within(self._noise[at]):
+                self._noise[at] = self._noise[at].join(_Gap(expected, moved).distance)
+
+    @property
+    def agrees(self) -> bool:
+        return all(map(_Gap.within, self._gaps, self._noise))
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        for at, (gap, noise) in enumerate(zip(self._gaps, self._noise, strict=True)):
+            if not gap.within(noise):
+                return gap.describe(at, noise)
+        return None
+
+    @property
+    def error(self) -> float:
+        """The largest float difference, relative to its output's scale."""
+        return max((gap.relative(gap.distance) for gap in self._gaps), default=0.0)
+
+    @property
+    def noise(self) -> float:
+        """How far jitter moved the reference, on the same scale. Zero if none was needed."""
+        return max(map(_Gap.relative, self._gaps, self._noise), default=0.0)
+
+
+@dataclass(frozen=True)
+class _Distance:
+    amount: float = 0.0
+    """The largest difference between ordinary floats."""
+    unequal: int = 0
+    """How many places differ that should be exact."""
+    reshaped: bool = False
+
+    def join(self, other: "_Distance") -> "_Distance":
+        return _Distance(
+            max(self.amount, other.amount),
+            max(self.unequal, other.unequal),
+            self.reshaped or other.reshaped,
+        )
+
+
+class _Gap:
+    """The difference between one output of each side."""
+
+    def __init__(self, expected: Any, actual: Any) -> None:
+        self._forms = _form(expected), _form(actual)
+        self._pairs: list[tuple[Array, Array]] = []
+        self.distance = _Distance(reshaped=self._forms[0] != self._forms[1])
+        self._scale = self._allowed = 0.0
+        if not self.distance.reshaped:
+            self._pairs = list(zip(_arrays(expected), _arrays(actual), strict=True))
+            for pair in self._pairs:
+                self._measure(*pair)
+
+    def _measure(self, expected: Array, actual: Array) -> None:
+        if np.array_equal(expected, actual):
+            return
+        if not is_float(expected):
+            self.distance = self.distance.join(_Distance(unequal=int((expected != actual).sum())))
+            return
+        limits = np.finfo(expected.dtype)
+        scale, amount, unequal = _magnitude(expected), _magnitude(expected - actual), 0
+        if not (scale < _huge(expected) and math.isfinite(amount)):
+            differences, wrong = _differences(expected, actual)
+            scale = _magnitude(np.where(np.abs(expected) < _huge(expected), expected, 0))
+            amount, unequal = _magnitude(differences), int(wrong.sum())
+        floor = float(limits.smallest_subnormal if expected.itemsize == 2 else limits.tiny)
+        self._scale = max(self._scale, scale)
+        self._allowed = max(self._allowed, ULPS * (float(limits.eps) * scale + floor))
+        self.distance = self.distance.join(_Distance(amount, unequal))
+
+    def within(self, noise: _Distance) -> bool:
+        if self.distance.reshaped:
+            return noise.reshaped
+        return (
+            self.distance.amount <= self._tolerance(noise)
+            and self.distance.unequal <= NOISE_FACTOR * noise.unequal
+        )
+
+    def relative(self, distance: _Distance) -> float:
+        return distance.amount / self._scale if self._scale else 0.0
+
+    def describe(self, output: int, noise: _Distance) -> Mismatch:
+        if self.distance.reshaped:
+            return Mismatch(output, *self._forms)
+        exactly = self.distance.amount <= self._tolerance(noise)
+        worst = []
+        for expected, actual in self._pairs:
+            if expected.size:
+                badness = _differences(expected, actual)[exactly]
+                index = tuple(map(int, np.unravel_index(np.argmax(badness), expected.shape)))
+                worst.append((badness[index], str(expected[index]), str(actual[index]), index))
+        _, *found = max(worst)
+        return Mismatch(output, *found, None if exactly else self._tolerance(noise))  # type: ignore[call-arg,arg-type]
+
+    def _tolerance(self, noise: _Distance) -> float:
+        return self._allowed + NOISE_FACTOR * noise.amount
+
+
+def _differences(expected: Array, actual: Array) -> tuple[Array, Array]:
+    """Element by element: how far ordinary floats are apart, and where anything else differs.
+
+    Huge values, such as those of a mask, are compared one by one so that they hide nothing.
+    """
+    if not is_float(expected):
+        return np.zeros(expected.shape), np.asarray(expected != actual)
+    ordinary = (np.abs(expected) < _huge(expected)) & np.isfinite(actual)
+    close = np.isclose(actual, expected, ULPS * np.finfo(expected.dtype).eps, 0, equal_nan=True)
+    apart = np.where(ordinary, np.abs(expected.astype(np.float64) - actual), 0)
+    return apart, np.asarray(~ordinary & ~close)
+
+
+def _huge(array: Array) -> float:
+    return 6e4 if array.itemsize == 2 else 1e30
+
+
+def _magnitude(array: Array) -> float:
+    return float(np.maximum(array.max(), -array.min())) if array.size else 0.0
+
+
+def _form(content: Any) -> str:
+    """All about an output but its elements."""
+    if isinstance(content, np.ndarray):
+        return f"{content.dtype}{list(content.shape)}"
+    if isinstance(content, list):
+        return f"[{', '.join(map(_form, content))}]"
+    return f"a map with keys {sorted(content)}" if isinstance(content, dict) else "no value"
+
+
+def _arrays(content: Any) -> Iterator[Array]:
+    if isinstance(content, np.ndarray):
+        yield content
+    elif isinstance(content, list):
+        for item in content:
+            yield from _arrays(item)
+    elif isinstance(content, dict):
+        values = np.array([content[key] for key in sorted(content)])
+        yield values.astype(np.float32) if is_float(values) else values
+
+
+def overflows(outputs: Sequence[Any], kind: str) -> bool:
+    """Whether a probe of `kind` drove the reference beyond the range of its floats."""
+    if kind not in ("large", "offset", "wide", "tiny"):
+        return False
+    arrays = [array for output in outputs for array in _arrays(output) if is_float(array)]
+    return not all(math.isfinite(_magnitude(np.where(a == -np.inf, 0, a))) for a in arrays)
+
+
+def jitter(content: Any, rng: np.random.Generator, salt: int | None) -> Any:
+    """Move each float by a few ulps. Zeros and huge values stay.
+
+    With a `salt`, the move depends on the magnitude alone, so that exact ties stay ties.
+    """
+    if not is_float(content) or not content.size:
+        return content
+    bits = np.ascontiguousarray(content).view(f"i{content.itemsize}")
+    choices = 2 * JITTER_ULPS + 1
+    magnitude = np.abs(content).reshape(bits.shape)
+    if salt is None:
+        drawn = rng.integers(choices, size=min(content.size, _JITTER_PERIOD), dtype=np.int8)
+        steps = np.resize(drawn, bits.shape)
+    else:
+        keys = magnitude.view(f"u{content.itemsize}").astype(np.uint32) + np.uint32(salt)
+        keys *= np.uint32(_HASH_FACTOR >> 32)
+        keys ^= keys >> 15
+        keys *= np.uint32(_HASH_FACTOR & 0xFFFFFFFF)
+        steps = ((keys >> 24).astype(np.uint8) % choices).astype(np.int8)
+    movable = (magnitude > np.finfo(content.dtype).tiny) & (magnitude < _huge(content))
+    return (bits + (steps - JITTER_ULPS) * movable).view(content.dtype).reshape(content.shape)

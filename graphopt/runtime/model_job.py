@@ -1,0 +1,136 @@
+"""The jobs that run whole models, and large parts of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphopt.runtime.arrays import Stored, fetch, store
+from graphopt.runtime.compare import JITTER_TRIALS, Judge, overflows
+from graphopt.runtime.judging import Failure, Jitter, Rounding
+from graphopt.runtime.session import Backend, LoadError, Program, RunError, Session
+
+Feeds = Mapping[str, Stored]
+
+_held: list[Session] = []
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Inputs on which the reference runs, and what it gave."""
+
+    kind: str
+    feeds: Feeds
+    outputs: Sequence[Stored]
+
+
+@dataclass(frozen=True)
+class ModelJob:
+    """`shaken` is the reference with its weights as inputs; `renames` gives its input names."""
+
+    candidate: Program
+    backend: Backend
+    samples: Sequence[Sample]
+    outputs: Sequence[str] | None
+    shaken: Program
+    renames: Mapping[str, str]
+    reference_backend: Backend
+    rounding: Rounding
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    error: float = 0.0
+    noise: float = 0.0
+    failures: Sequence[Failure] = ()
+
+
+def run_each(
+    program: Program, backend: Backend, feeds: Sequence[Feeds], scratch: Path, *, rewind: bool
+) -> list[list[Stored] | None]:
+    """The outputs for each of `feeds`, or None where the program fails."""
+    session = Session(program, backend)
+    results: list[list[Stored] | None] = []
+    for given in feeds:
+        if rewind and results:
+            session.rewind()
+        try:
+            results.append([store(output, scratch) for output in session.run(given)])
+        except RunError:
+            results.append(None)
+    return results
+
+
+def try_inputs(
+    program: Program, backend: Backend, kind: str, feeds: Feeds, scratch: Path
+) -> list[Stored]:
+    """Run `program` in a session that is held for the next try, until `release`."""
+    if not _held or (_held[0].program.model, _held[0].backend) != (program.model, backend):
+        release()
+        _held.append(Session(program, backend))
+    outputs = _held[0].run(feeds)
+    if overflows(outputs, kind):
+        raise RunError("the inputs overflow")
+    return [store(output, scratch) for output in outputs]
+
+
+def release() -> None:
+    _held.clear()
+
+
+def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
+    try:
+        outputs = _candidate_outputs(job, scratch)
+    except LoadError as error:
+        return ModelResult(failures=[Failure(job.samples[0].kind, job.samples[0].feeds, str(error))])
+    if isinstance(outputs, Failure):
+        return ModelResult(failures=[outputs])
+    judges = [
+        Judge(list(map(fetch, sample.outputs)), list(map(fetch, actual)))
+        for sample, actual in zip(job.samples, outputs, strict=True)
+    ]
+    if job.rounding is not Rounding.NONE and not all(judge.agrees for judge in judges):
+        _widen(job, judges)
+    natural = [j for s, j in zip(job.samples, judges, strict=True) if s.kind == "given"] or judges[:1]
+    return ModelResult(
+        error=max(judge.error for judge in natural),
+        noise=max(judge.noise for judge in natural),
+        failures=[
+            Failure(sample.kind, sample.feeds, mismatch)
+            for sample, judge in zip(job.samples, judges, strict=True)
+            if (mismatch := judge.mismatch)
+        ],
+    )
+
+
+def _candidate_outputs(job: ModelJob, scratch: Path) -> list[list[Stored]] | Failure:
+    session = Session(job.candidate, job.backend)
+    results = []
+    for sample in job.samples:
+        try:
+            outputs = session.run(sample.feeds, job.outputs)
+        except RunError as error:
+            return Failure(sample.kind, sample.feeds, str(error))
+        results.append([store(output, scratch) for output in outputs])
+    return results
+
+
+def _widen(job: ModelJob, judges: Sequence[Judge]) -> None:
+    try:
+        session = Session(job.shaken, job.reference_backend)
+    except RunError:
+        return
+    for trial in range(JITTER_TRIALS):
+        jitter = Jitter(job.rounding, trial)
+        weights = jitter.weights(job.shaken)
+        for sample, judge in zip(job.samples, judges, strict=True):
+            # Random operators must draw for every sample, to stay in step with the reference.
+            if not judge.agrees or job.shaken.random:
+                feeds = {job.renames[name]: item for name, item in jitter.of(sample.feeds).items()}
+                try:
+                    judge.widen(session.run(weights | feeds))
+                except RunError:
+                    continue
+        del weights
+        if all(judge.agrees for judge in judges):
+            return
+        session.rewind()

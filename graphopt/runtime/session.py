@@ -1,0 +1,138 @@
+"""Running a model in ONNX Runtime."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from graphopt.runtime.arrays import Stored, fetch
+
+_PROVIDERS: dict[str, list[Any]] = {
+    "cpu": ["CPUExecutionProvider"],
+    "cuda": [("CUDAExecutionProvider", {"use_tf32": "0"}), "CPUExecutionProvider"],
+}
+PROVIDER_NAMES = tuple(_PROVIDERS)
+_EXHAUSTED = re.compile(r"bad_alloc|Failed to allocate|out of memory", re.IGNORECASE)
+_SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|cpp|h):\d+ (?:.*?\) |\w+ )?")
+
+
+class RunError(Exception):
+    """ONNX Runtime refused a model, or the inputs that it was given."""
+
+
+class LoadError(RunError):
+    """ONNX Runtime refused a model."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where and how models run."""
+
+    provider: str = "cpu"
+    optimized: bool = False
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model, as bytes or a path, and the weights that it takes as inputs."""
+
+    model: bytes | str
+    weights: Mapping[str, Stored] = field(default_factory=dict)
+    jitterable: frozenset[str] = frozenset()
+    random: bool = False
+
+
+@cache
+def onnxruntime() -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(4)
+    return onnxruntime
+
+
+class Session:
+    def __init__(self, program: Program, backend: Backend) -> None:
+        self.program, self.backend = program, backend
+        self._session = _open(program.model, backend)
+        self._weights: dict[str, Any] | None = None
+
+    def run(self, feeds: Mapping[str, Stored], outputs: Sequence[str] | None = None) -> list[Any]:
+        """Run on `feeds`, which may stand in for weights too."""
+        if self._weights is None:
+            weights = self.program.weights.items()
+            self._weights = {name: fetch(stored) for name, stored in weights if name not in feeds}
+        given = {name: fetch(stored) for name, stored in feeds.items()}
+        missing = self.program.weights.keys() - self._weights.keys() - given.keys()
+        self._weights.update((name, fetch(self.program.weights[name])) for name in missing)
+        try:
+            return self._session.run(outputs, self._weights | given)  # type: ignore[no-any-return]
+        except Exception as error:
+            raise _explained(error, RunError) from None
+
+    def rewind(self) -> None:
+        """Make random operators start their sequences again."""
+        if self.program.random:
+            self._session = _open(self.program.model, self.backend)
+
+
+def probe_provider(provider: str, model: bytes, feeds: Mapping[str, Any]) -> str | None:
+    """Why `provider` cannot run `model` by itself, or None if it can."""
+    try:
+        _open(model, Backend(provider), alone=True).run(None, feeds)
+    except Exception as error:
+        return str(_explained(error, RunError))
+    return None
+
+
+def _open(model: bytes | str, backend: Backend, *, alone: bool = False) -> Any:
+    ort = onnxruntime()
+    _limit_memory(backend.provider == "cpu")
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = backend.threads
+    options.enable_mem_pattern = False
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not backend.optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if backend.provider == "cpu":
+        # Prepacking keeps a second copy of the weights, and gains nothing over a few runs.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    providers = _PROVIDERS[backend.provider]
+    if backend.provider == "cuda":
+        _preload_cuda()
+    if alone:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        providers = providers[:1]
+    try:
+        return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    except Exception as error:
+        raise _explained(error, LoadError) from None
+
+
+@cache
+def _preload_cuda() -> None:
+    with contextlib.suppress(Exception):
+        onnxruntime().preload_dlls()
+
+
+def _limit_memory(on: bool) -> None:
+    """Cap allocations at half of the machine. GPU drivers reserve far more than they use."""
+    if sys.platform == "linux":
+        import resource
+
+        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+        half = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+        capped = half if ceiling == resource.RLIM_INFINITY else min(half, ceiling)
+        resource.setrlimit(resource.RLIMIT_DATA, (capped if on else ceiling, ceiling))
+
+
+def _explained(error: Exception, kind: type[RunError]) -> Exception:
+    message = _SOURCE_PLACE.sub("", " ".join(str(error).split()))[:400]
+    return MemoryError(message) if _EXHAUSTED.search(message) else kind(message)

@@ -1,0 +1,100 @@
+"""A process that runs functions for this one, so that a crash or a hang in them is survived."""
+
+import atexit
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Started as a program rather than by multiprocessing, so that callers need no `__main__` guard.
+_BOOTSTRAP = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "from graphopt.runtime.server import serve; serve()"
+)
+_ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class WorkerError(Exception):
+    """The job crashed, ran out of time, or ran out of memory."""
+
+
+class Worker:
+    """Starts on demand, and again after a crash. Jobs must not count on what earlier ones left."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._parent = os.getpid()
+        self._lock = threading.RLock()
+
+    def start(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._parent != os.getpid():
+                self._process, self._parent = None, os.getpid()
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOTSTRAP],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=None if os.environ.get("GRAPHOPT_WORKER_LOG") else subprocess.DEVNULL,
+                    env=os.environ | _ENVIRONMENT,
+                )
+                _send(self._process, [os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+            return self._process
+
+    def call(
+        self, seconds: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Run `job` in the worker. Exceptions that it raises are raised here."""
+        with self._lock:
+            process = self.start()
+            watchdog = threading.Timer(seconds, process.kill)
+            watchdog.daemon = True
+            watchdog.start()
+            try:
+                _send(process, (job, args, kwargs))
+                assert process.stdout is not None
+                error, result = pickle.load(process.stdout)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                watchdog.join(0.1)
+                late = not watchdog.is_alive()
+                self.stop()
+                raise WorkerError(
+                    f"ONNX Runtime took more than {seconds:.0f} s"
+                    if late
+                    else f"ONNX Runtime crashed (status {process.returncode})"
+                ) from None
+            except BaseException:
+                self.stop()
+                raise
+            finally:
+                watchdog.cancel()
+        if isinstance(error, MemoryError):
+            raise WorkerError("the check ran out of memory")
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and self._parent == os.getpid():
+            process.kill()
+            with suppress(OSError), process:
+                pass
+
+
+def _send(process: subprocess.Popen[bytes], message: Any) -> None:
+    assert process.stdin is not None
+    pickle.dump(message, process.stdin, pickle.HIGHEST_PROTOCOL)
+    process.stdin.flush()
+
+
+WORKER = Worker()
+atexit.register(WORKER.stop)
