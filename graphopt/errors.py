@@ -1,10 +1,17 @@
 """The errors that graphopt raises on purpose. Each message names a cause and a remedy."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from graphopt.report.data import Report
+
 
 class GraphoptError(Exception):
     """Base class. `exit_code` is what the command line returns for it."""
 
     exit_code = 1
+    report: "Report | None" = None
+    """The report of the run, if it got that far."""
 
 
 class CheckError(GraphoptError):

@@ -1,8 +1,14 @@
 """Which values are constants."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.model.tensors import FileTensor
+
+_FINGERPRINT_BYTES = 512
+_FINGERPRINT_KEY = "graphopt.fingerprint"
 _LITERAL_TYPES = {
     "value_int": np.int64,
     "value_ints": np.int64,
@@ -26,3 +32,21 @@ def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
         if name in _LITERAL_TYPES:
             return ir.Tensor(np.array(attribute.value, _LITERAL_TYPES[name]))
     return None
+
+
+def fingerprint(value: ir.Value) -> Hashable:
+    """The type, the shape and some bytes from the middle of a constant."""
+    if _FINGERPRINT_KEY not in value.meta and (tensor := constant_tensor(value)) is not None:
+        value.meta[_FINGERPRINT_KEY] = tensor.dtype, tensor.shape.numpy(), _middle(tensor)
+    found: Hashable = value.meta.get(_FINGERPRINT_KEY, value)
+    return found
+
+
+def _middle(tensor: ir.TensorProtocol) -> bytes:
+    if tensor.dtype.is_string():
+        return b""
+    count = min(tensor.nbytes, _FINGERPRINT_BYTES)
+    start = (tensor.nbytes - count) // 2
+    if isinstance(tensor, FileTensor):
+        return np.fromfile(tensor.path, np.uint8, count, offset=tensor.offset + start).tobytes()
+    return tensor.tobytes()[start : start + count]

@@ -198,6 +198,25 @@ def interface_differences(a: ir.Model, b: ir.Model) -> list[str]:
     return differences
 
 
+def calling_differences(a: ir.Model, b: ir.Model) -> list[str]:
+    """Why `b` cannot be called in place of `a`: other names, or other element types."""
+    differences = []
+    for kind, old, new in (
+        ("input", required_inputs(a), required_inputs(b)),
+        ("output", a.graph.outputs, b.graph.outputs),
+    ):
+        old_names, new_names = [v.name for v in old], [v.name for v in new]
+        if old_names != new_names:
+            differences.append(f"the {kind}s are {new_names} instead of {old_names}")
+            continue
+        for before, after in zip(old, new, strict=True):
+            if None not in (before.type, after.type) and before.type != after.type:
+                differences.append(
+                    f"{kind} '{before.name}' is {describe(after)} instead of {describe(before)}"
+                )
+    return differences
+
+
 def _change(before: ir.Value, after: ir.Value, is_input: bool) -> str | None:
     retyped = before.type is not None and before.type != after.type
     if retyped or (is_input and _dims(before) != _dims(after)):

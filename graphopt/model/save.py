@@ -35,15 +35,30 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def check_destination(model: ir.Model, path: str | os.PathLike[str]) -> None:
-    """Fail now, rather than after the work, if `model` cannot be saved at `path`."""
+def check_destination(source: ir.Model | Origin, path: str | os.PathLike[str]) -> None:
+    """Fail now, rather than after the work, if a model from `source` cannot be saved at `path`."""
     target = Path(path)
     if target.suffix.lower() in (*TEXT_SUFFIXES, ".ort"):
         raise InputError(f"cannot write {target}: models are written as binary ONNX; use .onnx")
     atomic.check_writable(target)
-    _protect_source(Origin.of(model), target, target)
-    if uses_external_data(model):
-        _protect_source(Origin.of(model), target, _data_path(target))
+    origin = source if isinstance(source, Origin) else Origin.of(source)
+    _protect_source(origin, target, target)
+    if origin.data_files:
+        _protect_source(origin, target, data_path_of(target))
+
+
+def runnable_path(model: ir.Model) -> Path | None:
+    """The file that `model` came from, if that is binary ONNX."""
+    path = Origin.of(model).path
+    return None if path is None or path.suffix.lower() in TEXT_SUFFIXES else path
+
+
+def size_on_disk(model: ir.Model) -> int:
+    """The bytes that `model` took as it came, or would take as binary ONNX."""
+    if (path := runnable_path(model)) is not None:
+        return sum(file.stat().st_size for file in (path, *Origin.of(model).data_files))
+    proto, weights = to_skeleton(model)
+    return wire.size_of(wire.embed_weights(proto.SerializeToString(), weights))
 
 
 def save(
@@ -77,7 +92,7 @@ def _save_single(pieces: Sequence[wire.Piece], target: Path) -> None:
 
 
 def _save_pair(skeleton: Skeleton, target: Path, origin: Origin) -> None:
-    data_path = _data_path(target)
+    data_path = data_path_of(target)
     atomic.check_writable(data_path)
     _protect_source(origin, target, data_path)
     pieces, places = _lay_out(skeleton)
@@ -164,7 +179,7 @@ def _follow(moves: Sequence[tuple[FileTensor, int]], path: Path) -> None:
         tensor.path, tensor.offset, tensor.stamp = path.absolute(), offset, stamp
 
 
-def _data_path(target: Path) -> Path:
+def data_path_of(target: Path) -> Path:
     return target.with_name(f"{target.name}.data")
 
 

@@ -1,10 +1,11 @@
 """A rule's read-only view of the model."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from graphopt.model.constants import constant_tensor
+from graphopt.model.constants import constant_tensor, fingerprint
 from graphopt.model.dataflow import has_references, is_deterministic
 from graphopt.rewrite.proposal import Array, Decline
 from graphopt.rewrite.schemas import Signature, signature
@@ -52,6 +53,10 @@ class Reader:
         array: Array = tensor.numpy().view()
         array.flags.writeable = False
         return array
+
+    def fingerprint(self, value: ir.Value) -> Hashable:
+        """Equal for equal constants, seldom for others, and quick even for large ones."""
+        return fingerprint(value)
 
     def attribute(self, node: ir.Node, name: str, default: Any = None) -> Any:
         """An attribute of `node`, else the standard's default for it, else `default`.

@@ -42,4 +42,4 @@ class Jitter:
         return {name: jitter(fetch(item), self._rng, self._salt) for name, item in feeds.items()}
 
     def weights(self, program: Program) -> dict[str, Any]:
-        return self.of({n: w for n, w in program.weights.items() if n in program.jitterable})
+        return self.of({name: program.weights[name] for name in program.jitterable})

@@ -1,7 +1,7 @@
 """The jobs that run whole models, and large parts of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphopt.runtime.arrays import Stored, fetch, store
@@ -25,15 +25,18 @@ class Sample:
 
 @dataclass(frozen=True)
 class ModelJob:
-    """`shaken` is the reference with its weights as inputs; `renames` gives its input names."""
+    """`shaken` is the reference with its weights as inputs, so that they can be jittered.
+
+    `outputs` are the candidate's, in the reference's order. The names are those of the inputs.
+    """
 
     candidate: Program
+    candidate_names: Mapping[str, str] | None
     backend: Backend
     samples: Sequence[Sample]
-    outputs: Sequence[str] | None
+    outputs: Sequence[int]
     shaken: Program
-    renames: Mapping[str, str]
-    reference_backend: Backend
+    shaken_names: Mapping[str, str]
     rounding: Rounding
 
 
@@ -42,6 +45,10 @@ class ModelResult:
     error: float = 0.0
     noise: float = 0.0
     failures: Sequence[Failure] = ()
+
+
+def renamed(feeds: Feeds, names: Mapping[str, str] | None) -> Feeds:
+    return feeds if names is None else {names[name]: item for name, item in feeds.items()}
 
 
 def run_each(
@@ -81,7 +88,9 @@ def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
     try:
         outputs = _candidate_outputs(job, scratch)
     except LoadError as error:
-        return ModelResult(failures=[Failure(job.samples[0].kind, job.samples[0].feeds, str(error))])
+        return ModelResult(
+            failures=[Failure(job.samples[0].kind, job.samples[0].feeds, str(error))]
+        )
     if isinstance(outputs, Failure):
         return ModelResult(failures=[outputs])
     judges = [
@@ -90,7 +99,9 @@ def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
     ]
     if job.rounding is not Rounding.NONE and not all(judge.agrees for judge in judges):
         _widen(job, judges)
-    natural = [j for s, j in zip(job.samples, judges, strict=True) if s.kind == "given"] or judges[:1]
+    natural = [j for s, j in zip(job.samples, judges, strict=True) if s.kind == "given"] or judges[
+        :1
+    ]
     return ModelResult(
         error=max(judge.error for judge in natural),
         noise=max(judge.noise for judge in natural),
@@ -107,16 +118,16 @@ def _candidate_outputs(job: ModelJob, scratch: Path) -> list[list[Stored]] | Fai
     results = []
     for sample in job.samples:
         try:
-            outputs = session.run(sample.feeds, job.outputs)
+            outputs = session.run(renamed(sample.feeds, job.candidate_names))
         except RunError as error:
             return Failure(sample.kind, sample.feeds, str(error))
-        results.append([store(output, scratch) for output in outputs])
+        results.append([store(outputs[at], scratch) for at in job.outputs])
     return results
 
 
 def _widen(job: ModelJob, judges: Sequence[Judge]) -> None:
     try:
-        session = Session(job.shaken, job.reference_backend)
+        session = Session(job.shaken, replace(job.backend, optimized=False))
     except RunError:
         return
     for trial in range(JITTER_TRIALS):
@@ -125,9 +136,9 @@ def _widen(job: ModelJob, judges: Sequence[Judge]) -> None:
         for sample, judge in zip(job.samples, judges, strict=True):
             # Random operators must draw for every sample, to stay in step with the reference.
             if not judge.agrees or job.shaken.random:
-                feeds = {job.renames[name]: item for name, item in jitter.of(sample.feeds).items()}
+                feeds = renamed(jitter.of(sample.feeds), job.shaken_names)
                 try:
-                    judge.widen(session.run(weights | feeds))
+                    judge.widen(session.run({**weights, **feeds}))
                 except RunError:
                     continue
         del weights

@@ -10,8 +10,19 @@ from numpy.random import Generator
 
 from graphopt.runtime.arrays import Array, Shape
 
-KINDS = ("signed", "positive", "negative", "tiny", "large", "wide", "offset", "ties", "holes", "zeros")
-WELL_CONDITIONED = ("signed", "positive", "negative", "captured", "given")
+KINDS = (
+    "signed",
+    "positive",
+    "negative",
+    "tiny",
+    "large",
+    "wide",
+    "offset",
+    "ties",
+    "holes",
+    "zeros",
+)
+WELL_CONDITIONED = ("signed", "positive", "negative", "captured", "given", "varied")
 
 # Larger arrays repeat, which is much quicker than drawing them. A prime never lines up with an axis.
 _DISTINCT = 16381

@@ -86,7 +86,12 @@ class _Trial:
 
     def run(self) -> RegionResult:
         working = []
+        first_with: dict[tuple[Shape, ...], int] = {}
         for number, case in enumerate(self.job.cases):
+            twin = first_with.setdefault(case.shapes, number)
+            if case.values is None and twin != number and twin in self.result.inner_shapes:
+                self.result.inner_shapes[number] = self.result.inner_shapes[twin]
+                continue
             before = self.result.probes
             self._last_shapes = None
             for kind in self._first_kinds(case):
@@ -159,11 +164,12 @@ class _Trial:
         feeds = {}
         for at, (slot, shape) in enumerate(zip(self._slots, case.shapes, strict=True)):
             pinned = slot.domain is None or slot.domain.is_size
-            if case.values is not None and (pinned or kind == "captured"):
-                feeds[slot.name] = fetch(case.values[at])
-            elif slot.domain is not None and slot.shape_only:
+            real = None if case.values is None else case.values[at]
+            if slot.domain is None or (real is not None and (pinned or kind == "captured")):
+                feeds[slot.name] = fetch(real)
+            elif slot.shape_only and slot.domain.dtype != object:
                 feeds[slot.name] = np.zeros(shape, slot.domain.dtype)
-            elif slot.domain is not None:
+            else:
                 feeds[slot.name] = draw(slot.domain, shape, kind, self._rng)
         return feeds
 
@@ -179,8 +185,12 @@ class _Trial:
     def _judge(self, expected: list[Any], actual: list[Any], feeds: dict[str, Any]) -> Judge:
         judge = Judge(expected, actual)
         # Sizes that are computed by way of floats have no near-ties to be excused.
-        floats = any(map(is_float, expected)) or (self._has_data and any(map(is_float, feeds.values())))
-        for trial in range(JITTER_TRIALS if floats and self.job.rounding is not Rounding.NONE else 0):
+        floats = any(map(is_float, expected)) or (
+            self._has_data and any(map(is_float, feeds.values()))
+        )
+        for trial in range(
+            JITTER_TRIALS if floats and self.job.rounding is not Rounding.NONE else 0
+        ):
             if judge.agrees:
                 break
             jitter = Jitter(self.job.rounding, trial)

@@ -4,12 +4,12 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from graphopt.runtime.arrays import Stored, fetch
+from graphopt.runtime.arrays import Mapped, Stored, fetch
 
 _PROVIDERS: dict[str, list[Any]] = {
     "cpu": ["CPUExecutionProvider"],
@@ -43,8 +43,13 @@ class Program:
 
     model: bytes | str
     weights: Mapping[str, Stored] = field(default_factory=dict)
-    jitterable: frozenset[str] = frozenset()
+    jitterable: tuple[str, ...] = ()
     random: bool = False
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is worth starting threads for."""
+        return any(isinstance(weight, Mapped) for weight in self.weights.values())
 
 
 @cache
@@ -60,18 +65,15 @@ class Session:
     def __init__(self, program: Program, backend: Backend) -> None:
         self.program, self.backend = program, backend
         self._session = _open(program.model, backend)
-        self._weights: dict[str, Any] | None = None
+        self._weights: dict[str, Any] = {}
 
-    def run(self, feeds: Mapping[str, Stored], outputs: Sequence[str] | None = None) -> list[Any]:
+    def run(self, feeds: Mapping[str, Stored]) -> list[Any]:
         """Run on `feeds`, which may stand in for weights too."""
-        if self._weights is None:
-            weights = self.program.weights.items()
-            self._weights = {name: fetch(stored) for name, stored in weights if name not in feeds}
+        for name in self.program.weights.keys() - self._weights.keys() - feeds.keys():
+            self._weights[name] = fetch(self.program.weights[name])
         given = {name: fetch(stored) for name, stored in feeds.items()}
-        missing = self.program.weights.keys() - self._weights.keys() - given.keys()
-        self._weights.update((name, fetch(self.program.weights[name])) for name in missing)
         try:
-            return self._session.run(outputs, self._weights | given)  # type: ignore[no-any-return]
+            return list(self._session.run(None, self._weights | given))
         except Exception as error:
             raise _explained(error, RunError) from None
 

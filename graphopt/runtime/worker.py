@@ -49,9 +49,7 @@ class Worker:
                 _send(self._process, [os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
             return self._process
 
-    def call(
-        self, seconds: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R:
+    def call(self, seconds: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run `job` in the worker. Exceptions that it raises are raised here."""
         with self._lock:
             process = self.start()

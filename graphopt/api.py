@@ -1,0 +1,106 @@
+"""`optimize` and `verify`."""
+
+import shutil
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from graphopt.checking.lab import Lab, Scratch
+from graphopt.checking.outcome import Comparison, Verdict
+from graphopt.checking.reference import Reference
+from graphopt.errors import CheckError, GraphoptError, UncheckedError
+from graphopt.model import atomic
+from graphopt.model.external import Origin
+from graphopt.model.interface import calling_differences
+from graphopt.model.load import ModelSource, load
+from graphopt.model.samples import read_samples
+from graphopt.model.save import check_destination, data_path_of, runnable_path, save, to_proto
+from graphopt.options import Options, Samples, StrPath
+from graphopt.pipeline import Pipeline
+from graphopt.plugins.registry import load_registry
+from graphopt.report.data import Report
+from graphopt.runtime.worker import WORKER
+
+
+class Result:
+    """An optimized model and the report of how it was checked."""
+
+    def __init__(self, path: Path, report: Report, staging: Scratch, origin: Origin) -> None:
+        self.report = report
+        self._path, self._staging, self._origin = path, staging, origin
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The model with its weights in memory. `save` does not need it, whatever the size."""
+        return to_proto(load(self._path))
+
+    def save(self, path: StrPath) -> None:
+        """Write the model as it was checked. An earlier file at `path` is whole at every moment."""
+        target = Path(path)
+        check_destination(self._origin, target)
+        if data_path_of(self._path).exists():
+            save(load(self._path), target)
+            return
+        with atomic.explaining_failure(target), atomic.draft_for(target) as draft:
+            with self._path.open("rb") as staged, atomic.open_draft(draft) as file:
+                shutil.copyfileobj(staged, file, 1 << 20)
+            with atomic.writing_alone(target):
+                atomic.publish(draft, target)
+
+
+def optimize(model: ModelSource, **options: Any) -> Result:
+    """Optimize a model, given as a path or an `onnx.ModelProto`, which is left as it is.
+
+    The options are those of `graphopt optimize`. Raises a `GraphoptError` for bad input, and under
+    `strict` for anything that was rejected or could not be checked; the error has the `report`.
+    """
+    settings = Options(**options)
+    WORKER.start()
+    pipeline = Pipeline(model, settings)
+    path, report = pipeline.run()
+    if settings.strict and (error := _strict_error(report)):
+        error.report = report
+        raise error
+    return Result(path, report, pipeline.staging, Origin.of(pipeline.original))
+
+
+def verify(
+    a: ModelSource,
+    b: ModelSource,
+    *,
+    inputs: Samples | None = None,
+    provider: str = "auto",
+    seed: int = 0,
+    plugins: Sequence[object] = (),
+) -> Comparison:
+    """Check that `b` computes what `a` does. The answer is true only if that was verified."""
+    WORKER.start()
+    original, other = load(a), load(b)
+    given = [] if inputs is None else read_samples(inputs, original)
+    lab = Lab(provider, seed, load_registry(plugins).definitions)
+    try:
+        if differences := calling_differences(original, other):
+            return Comparison(Verdict.REJECTED, lab.provider, "; ".join(differences))
+        reference = Reference(original, runnable_path(original), given, lab)
+        return reference.compare(other, runnable_path(other), optimized=True)
+    finally:
+        lab.scratch.close()
+
+
+def _strict_error(report: Report) -> GraphoptError | None:
+    remedy = "skip that pass, or leave out --strict"
+    if report.problems:
+        return CheckError(f"{report.problems[0]}; mend or remove it, or leave out --strict")
+    for verdict, kind in ((Verdict.REJECTED, CheckError), (Verdict.UNCHECKED, UncheckedError)):
+        for record in report.rewrites:
+            if record.verdict is verdict and record.reason:
+                where = f" (see {record.reproducer})" if record.reproducer else ""
+                return kind(
+                    f"a rewrite of {record.pass_name} was {verdict}: {record.reason}{where}; {remedy}"
+                )
+    if not report.model_check:
+        return UncheckedError(f"the whole model was not checked: {report.model_check.reason}")
+    return None

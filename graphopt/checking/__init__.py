@@ -1,0 +1,1 @@
+"""Checking rewrites and whole models in ONNX Runtime."""

@@ -1,0 +1,273 @@
+"""Writing part of a model as a model of its own.
+
+Values are numbered as they are met, so equal fragments give equal bytes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.checking.definitions import Definition
+from graphopt.checking.lab import Lab
+from graphopt.model.constants import constant_tensor
+from graphopt.model.dataflow import upstream
+from graphopt.model.save import to_proto
+from graphopt.rewrite.builder import Builder, detach
+from graphopt.rewrite.proposal import Decline
+from graphopt.runtime.arrays import INLINE_BYTES, Stored
+from graphopt.runtime.session import Program
+from graphopt.shapes import Shapes
+
+_NEWEST_IR_VERSION = 13
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
+# Their constant operands are weights. Those of other operators are settings, and stay exact.
+_ARITHMETIC = frozenset(
+    ["Add", "BatchNormalization", "Conv", "ConvTranspose", "Div", "Einsum", "GRU", "Gather", "Gemm", "GroupNormalization", "InstanceNormalization", "LSTM", "LayerNormalization", "MatMul", "Mul", "PRelu", "RMSNormalization", "RNN", "Sub", "Sum"]
+)  # fmt: skip
+
+
+class Unwritable(Exception):
+    """The nodes cannot run outside their model."""
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """`nodes`, from `inputs` to `outputs`; then the shapes of `measured` as further outputs."""
+
+    inputs: Mapping[ir.Value, onnx.TypeProto]
+    nodes: Sequence[ir.Node]
+    outputs: Sequence[ir.Value]
+    measured: Sequence[ir.Value] = ()
+    spelled: Mapping[ir.Node, Definition] = field(default_factory=dict)
+    seeds: Mapping[ir.Node, int] = field(default_factory=dict)
+
+
+def input_name(position: int) -> str:
+    return f"x{position}"
+
+
+def is_plain(dtype: ir.DataType | None) -> bool:
+    """Whether numpy has the type, so that values of it can be fed and fetched."""
+    return dtype is not None and dtype.numpy().kind in "fiub" and dtype.numpy().isbuiltin == 1
+
+
+def tensor_type(dtype: ir.DataType) -> onnx.TypeProto:
+    proto = onnx.TypeProto()
+    proto.tensor_type.elem_type = int(dtype)
+    return proto
+
+
+def declared_type(value: ir.Value) -> onnx.TypeProto:
+    """The type of an input, without its sizes."""
+    proto = onnx.TypeProto()
+    if value.type is not None:
+        ir.serde.serialize_type_into(proto, value.type)
+    return proto
+
+
+class Fragments:
+    """Writes fragments of one model."""
+
+    def __init__(self, model: ir.Model, shapes: Shapes, lab: Lab) -> None:
+        self.model, self.shapes, self.lab = model, shapes, lab
+        self.functions = list(to_proto(model).functions) if model.functions else []
+
+    def program(self, fragment: Fragment) -> Program:
+        """The fragment with its weights as inputs, to be mapped rather than copied."""
+        writer = _Writer(self, fragment, feed_weights=True)
+        serialized = writer.write().SerializeToString()
+        return Program(serialized, writer.weights, tuple(writer.jitterable), bool(fragment.seeds))
+
+    def standalone(self, fragment: Fragment, feeds: Mapping[str, Stored]) -> onnx.ModelProto:
+        """The fragment with its weights inside, for inputs of the shapes of `feeds`."""
+        model = _Writer(self, fragment, feed_weights=False).write()
+        graph = model.graph
+        for info in graph.input:
+            if info.type.HasField("tensor_type"):
+                dtype = info.type.tensor_type.elem_type
+                info.type.CopyFrom(
+                    onnx.helper.make_tensor_type_proto(dtype, feeds[info.name].shape)
+                )
+        for position, (info, value) in enumerate(zip(graph.output, fragment.outputs, strict=True)):
+            graph.node.add(op_type="Identity", input=[info.name], output=[f"y{position}"])
+            info.name = f"y{position}"
+            if (dtype := self.shapes.dtype(value)) is not None:
+                shape = self.shapes.shape(value)
+                sizes = None if shape is None else [None] * len(shape)
+                info.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, sizes))
+        return model
+
+    def whole(
+        self,
+        spelled: Mapping[ir.Node, Definition],
+        seeds: Mapping[ir.Node, int],
+        measured: Sequence[ir.Value] | None = None,
+    ) -> Program:
+        """The main graph, or with `measured` only the shapes of those values."""
+        graph = self.model.graph
+        inputs = {value: declared_type(value) for value in graph.inputs}
+        outputs = list(graph.outputs) if measured is None else []
+        nodes = [node for node in graph if constant_tensor(node.outputs[0]) is None]
+        program = self.program(Fragment(inputs, nodes, outputs, measured or (), spelled, seeds))
+        defaults = {
+            input_name(at): self.lab.store_weight(value, value.const_value)
+            for at, value in enumerate(graph.inputs)
+            if value.const_value is not None
+        }
+        jitterable = (*program.jitterable, *defaults)
+        return Program(program.model, {**program.weights, **defaults}, jitterable, program.random)
+
+    def input_names(self) -> dict[str, str]:
+        """What `whole` calls each input of the model."""
+        return {
+            value.name or "": input_name(at) for at, value in enumerate(self.model.graph.inputs)
+        }
+
+
+class _Writer:
+    def __init__(self, source: Fragments, fragment: Fragment, *, feed_weights: bool) -> None:
+        self.weights: dict[str, Stored] = {}
+        self.jitterable: list[str] = []
+        self._source, self._fragment, self._feed_weights = source, fragment, feed_weights
+        self._proto = onnx.ModelProto()
+        self._names: dict[ir.Value, str] = {}
+        self._constants: dict[tuple[ir.Value, bool], str] = {}
+        self._count = 0
+        self._domains = {""}
+
+    def write(self) -> onnx.ModelProto:
+        fragment, graph = self._fragment, self._proto.graph
+        graph.name = "fragment"
+        for position, (value, type_) in enumerate(fragment.inputs.items()):
+            self._names[value] = input_name(position)
+            graph.input.add(name=input_name(position), type=type_)
+        self._nodes(graph, fragment.nodes)
+        self._outputs(graph, fragment.outputs, fragment.nodes)
+        for value in fragment.measured:
+            graph.output.add(name=self._emit(graph, "Shape", self._read(value)))
+        self._header()
+        return self._proto
+
+    def _header(self) -> None:
+        model = self._source.model
+        self._proto.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
+        if any(function.domain in self._domains for function in self._source.functions):
+            self._proto.functions.extend(self._source.functions)
+            self._domains.update(model.opset_imports)
+        for domain in sorted(self._domains):
+            version = model.opset_imports.get(domain, 1 if domain else 13)
+            self._proto.opset_import.add(domain=domain, version=version)
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    def _emit(self, graph: onnx.GraphProto, op_type: str, source: str) -> str:
+        name = self._fresh()
+        graph.node.add(op_type=op_type, input=[source], output=[name])
+        return name
+
+    def _outputs(
+        self, graph: onnx.GraphProto, values: Iterable[ir.Value], nodes: Iterable[ir.Node]
+    ) -> None:
+        unclaimed = {v for n in nodes if n not in self._fragment.spelled for v in n.outputs}
+        for value in values:
+            name = self._read(value)
+            graph.output.add(
+                name=name if value in unclaimed else self._emit(graph, "Identity", name)
+            )
+            unclaimed.discard(value)
+
+    def _nodes(self, graph: onnx.GraphProto, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            if node in self._fragment.spelled:
+                self._spell(graph, node, self._fragment.spelled[node])
+            else:
+                self._node(graph, node)
+
+    def _node(self, graph: onnx.GraphProto, node: ir.Node) -> None:
+        is_weight = node.op_type in _ARITHMETIC
+        inputs = ["" if value is None else self._read(value, is_weight) for value in node.inputs]
+        proto = graph.node.add(op_type=node.op_type, input=inputs)
+        if node.domain:
+            proto.domain, proto.overload = node.domain, node.overload
+            self._domains.add(node.domain)
+        for attribute in node.attributes.values():
+            self._attribute(proto.attribute.add(), attribute)
+        if node in self._fragment.seeds and "seed" not in node.attributes:
+            seed = self._fragment.seeds[node]
+            proto.attribute.append(
+                onnx.helper.make_attribute(
+                    "seed", seed if node.op_type == "Dropout" else float(seed)
+                )
+            )
+        for value in node.outputs:
+            self._names[value] = "" if value.name == "" else self._fresh()
+            proto.output.append(self._names[value])
+
+    def _attribute(self, proto: onnx.AttributeProto, attribute: ir.Attr) -> None:
+        if attribute.is_ref():
+            raise Unwritable(f"{attribute.name} is set by the function's caller")
+        if attribute.type is ir.AttributeType.GRAPH:
+            proto.name, proto.type = attribute.name, onnx.AttributeProto.GRAPH
+            self._body(proto.g, attribute.as_graph())
+        else:
+            ir.serde.serialize_attribute_into(proto, attribute)
+            if attribute.type is ir.AttributeType.TENSOR:
+                proto.t.ClearField("name")
+
+    def _body(self, proto: onnx.GraphProto, body: ir.Graph) -> None:
+        proto.name = "body"
+        for value in body.inputs:
+            self._names[value] = self._fresh()
+            info = proto.input.add(name=self._names[value])
+            if value.type is not None:
+                ir.serde.serialize_type_into(info.type, value.type)
+                if value.shape is not None:
+                    ir.serde.serialize_shape_into(info.type, value.shape)
+        self._nodes(proto, body)
+        self._outputs(proto, body.outputs, body)
+
+    def _spell(self, graph: onnx.GraphProto, node: ir.Node, known: Definition) -> None:
+        builder = Builder(self._source.model, self._source.shapes)
+        try:
+            results = list(known.function(builder, node))
+            drafts = set(builder._drafts)
+            spelled, _ = upstream(filter(None, results), lambda value: value.producer() in drafts)
+            self._nodes(graph, spelled)
+            for output, result in zip(node.outputs, results, strict=False):
+                if result is not None:
+                    self._names[output] = self._read(result)
+        except Decline as decline:
+            raise Unwritable(f"the definition of {known.name} declined: {decline}") from None
+        finally:
+            detach(builder._drafts)
+
+    def _read(self, value: ir.Value, is_weight: bool = False) -> str:
+        if value in self._names:
+            return self._names[value]
+        tensor = constant_tensor(value)
+        if tensor is None:
+            raise Unwritable(f"nothing computes {value.name!r}")
+        large = tensor.nbytes > INLINE_BYTES
+        is_weight = tensor.dtype in _FLOATS and (is_weight or large)
+        if (value, is_weight) not in self._constants:
+            name = self._constants[value, is_weight] = self._fresh()
+            if self._feed_weights and (is_weight or large) and is_plain(tensor.dtype):
+                self._proto.graph.input.add(name=name, type=tensor_type(tensor.dtype))
+                self.weights[name] = self._source.lab.store_weight(value, tensor)
+                if is_weight:
+                    self.jitterable.append(name)
+            else:
+                self._embed(name, tensor)
+        return self._constants[value, is_weight]
+
+    def _embed(self, name: str, tensor: ir.TensorProtocol) -> None:
+        proto = self._proto.graph.initializer.add(name=name, data_type=int(tensor.dtype))
+        proto.dims.extend(tensor.shape.numpy())
+        if tensor.dtype is ir.DataType.STRING:
+            proto.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
+        else:
+            proto.raw_data = tensor.tobytes()

@@ -1,0 +1,85 @@
+"""Where checks run: a provider, the worker, and a scratch folder."""
+
+import itertools
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+import onnx_ir as ir
+
+from graphopt.checking.definitions import Definition, Definitions
+from graphopt.checking.providers import choose_provider
+from graphopt.model import atomic
+from graphopt.model.tensors import FileTensor
+from graphopt.runtime.arrays import INLINE_BYTES, Mapped, Stored, store
+from graphopt.runtime.session import Backend
+from graphopt.runtime.worker import WORKER
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_BASE_SECONDS = 60.0
+_SECONDS_PER_MEGABYTE = 2.0
+_MAX_THREADS = 8
+
+
+class Scratch:
+    """A temporary folder that goes when it is closed, or when nothing refers to it."""
+
+    def __init__(self) -> None:
+        with atomic.explaining_failure(Path(tempfile.gettempdir())):
+            self.folder = Path(tempfile.mkdtemp(prefix="graphopt-"))
+        self.close = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        self._serial = itertools.count()
+
+    def file(self, suffix: str) -> Path:
+        return self.folder / f"{next(self._serial)}{suffix}"
+
+    def discard(self, file: Path) -> None:
+        """Remove `file`, and its external data."""
+        for path in self.folder.glob(f"{file.name}*"):
+            path.unlink()
+
+
+class Lab:
+    def __init__(self, provider: str, seed: int, definitions: Sequence[Definition] = ()) -> None:
+        self.provider, self.provider_note = choose_provider(provider)
+        self.seed = seed
+        self.definitions = Definitions(definitions, self.provider)
+        self.scratch = Scratch()
+        self.arrays = self.scratch.file(".bin")
+        self._seconds = _BASE_SECONDS
+
+    def allow_time_for(self, weight_bytes: int) -> None:
+        self._seconds = _BASE_SECONDS + _SECONDS_PER_MEGABYTE * weight_bytes / 1e6
+
+    def backend(self, *, large: bool = False, optimized: bool = False) -> Backend:
+        threads = min(os.cpu_count() or 1, _MAX_THREADS) if large else 1
+        return Backend(self.provider, optimized, threads)
+
+    def call(self, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with atomic.explaining_failure(self.scratch.folder):
+            return WORKER.call(self._seconds, job, *args, **kwargs)
+
+    def store(self, content: object) -> Stored:
+        with atomic.explaining_failure(self.scratch.folder):
+            return store(content, self.arrays)
+
+    def store_weight(self, value: ir.Value, tensor: ir.TensorProtocol) -> Stored:
+        """Make a weight reachable for the worker. A large one leaves this process's memory."""
+        if tensor.nbytes <= INLINE_BYTES:
+            return tensor.numpy()
+        if isinstance(tensor, FileTensor):
+            return Mapped(
+                str(tensor.path), tensor.offset, tensor.dtype.numpy(), tensor.shape.numpy()
+            )
+        stored: Mapped = self.store(tensor.numpy())
+        if type(tensor) is ir.Tensor and value.const_value is tensor:
+            value.const_value = FileTensor(
+                stored.path, stored.offset, tensor.dtype, stored.shape, tensor.name
+            )
+        return stored

@@ -1,0 +1,67 @@
+"""Choosing the execution provider, by really running something on it."""
+
+import ctypes
+import sys
+from functools import cache
+
+import numpy as np
+import onnx
+
+from graphopt.errors import InputError, UncheckedError
+from graphopt.runtime.session import PROVIDER_NAMES, probe_provider
+from graphopt.runtime.worker import WORKER, WorkerError
+from graphopt.spelling import unknown
+
+_PROBE_SECONDS = 120
+_REMEDIES = {
+    "cuda": "it needs an NVIDIA GPU, its driver, and graphopt's `cuda` extra "
+    "(pip install '.[cuda]' in graphopt's folder)",
+}
+
+
+def choose_provider(requested: str) -> tuple[str, str]:
+    """The provider to check on, and a note if `auto` had to fall back."""
+    if requested not in ("auto", *PROVIDER_NAMES):
+        raise InputError(unknown("provider", requested, ["auto", *PROVIDER_NAMES]))
+    if requested == "auto":
+        if _has_cuda_driver() and _obstacle("cuda") is None:
+            return "cuda", ""
+        return "cpu", "CUDA does not run here, so the checks ran on the CPU"
+    if requested != "cpu" and (obstacle := _obstacle(requested)):
+        raise UncheckedError(
+            f"the {requested} provider does not run here: {_REMEDIES[requested]}; "
+            f"or use --provider cpu. ONNX Runtime said: {obstacle[:200]}"
+        )
+    return requested, ""
+
+
+def require_opset(version: int) -> None:
+    if (obstacle := _obstacle("cpu", version)) is not None:
+        raise InputError(
+            f"the installed ONNX Runtime cannot load opset {version}, so nothing could be checked; "
+            f"choose a lower --opset. It said: {obstacle[-200:]}"
+        )
+
+
+def _has_cuda_driver() -> bool:
+    """Without the driver a probe can only fail, after loading large libraries."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+@cache
+def _obstacle(provider: str, opset: int = 17) -> str | None:
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": {opset}]>'
+        "probe (float[1,1,4,4] x, float[1,1,2,2] w) => (float[1,1,3,3] y) { y = Conv(x, w) }"
+    )
+    feeds = {"x": np.ones((1, 1, 4, 4), np.float32), "w": np.ones((1, 1, 2, 2), np.float32)}
+    try:
+        return WORKER.call(
+            _PROBE_SECONDS, probe_provider, provider, model.SerializeToString(), feeds
+        )
+    except WorkerError as error:
+        return str(error)

@@ -1,0 +1,100 @@
+"""What a check must know about a set of nodes: whether they round, and whether they are random."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from graphopt.model.dataflow import is_random, nested
+from graphopt.runtime.judging import Rounding
+
+_COMPARING = frozenset(
+    [
+        "ArgMax",
+        "ArgMin",
+        "Equal",
+        "Greater",
+        "GreaterOrEqual",
+        "Hardmax",
+        "Less",
+        "LessOrEqual",
+        "TopK",
+    ]
+)
+_WITHOUT_ROUNDING = _COMPARING | frozenset(
+    [
+        "Abs",
+        "And",
+        "Cast",
+        "CastLike",
+        "Ceil",
+        "Clip",
+        "Concat",
+        "Constant",
+        "ConstantOfShape",
+        "DepthToSpace",
+        "Expand",
+        "Flatten",
+        "Floor",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Identity",
+        "If",
+        "IsInf",
+        "IsNaN",
+        "Max",
+        "MaxPool",
+        "Min",
+        "Neg",
+        "NonZero",
+        "Not",
+        "Or",
+        "Pad",
+        "ReduceMax",
+        "ReduceMin",
+        "Relu",
+        "Reshape",
+        "Round",
+        "Shape",
+        "Sign",
+        "Size",
+        "Slice",
+        "SpaceToDepth",
+        "Split",
+        "Squeeze",
+        "ThresholdedRelu",
+        "Tile",
+        "Transpose",
+        "Trilu",
+        "Unsqueeze",
+        "Where",
+        "Xor",
+    ]
+)
+
+
+def rounding_of(nodes: Iterable[ir.Node]) -> Rounding:
+    operators = {node.op_type for node in nested(nodes)}
+    if operators <= _WITHOUT_ROUNDING:
+        return Rounding.NONE
+    return Rounding.TIES if operators & _COMPARING else Rounding.SMOOTH
+
+
+def random_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    return [node for node in nested(nodes) if is_random(node)]
+
+
+def paired_seeds(old: Sequence[ir.Node], new: Sequence[ir.Node]) -> dict[ir.Node, int]:
+    """A seed of its own for each random node, which its counterpart on the other side shares.
+
+    Counterparts have the same output, or else the same name, or else the same turn.
+    """
+    seeds = {node: seed for seed, node in enumerate(old, start=1)}
+    unpaired = [node for node in old if node not in new]
+    for label in (lambda n: n.outputs[0].name, lambda n: n.name, lambda n: n.op_type):
+        for node in new:
+            twin = next((o for o in unpaired if label(o) and label(o) == label(node)), None)
+            if node not in seeds and twin is not None:
+                seeds[node] = seeds[twin]
+                unpaired.remove(twin)
+    return seeds | {node: len(old) + at for at, node in enumerate(new, 1) if node not in seeds}

@@ -1,0 +1,209 @@
+"""One run of the optimizer: load, plan, rewrite, check the whole model, and bisect if it differs."""
+
+import bisect
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphopt.checking.lab import Lab, Scratch
+from graphopt.checking.outcome import Comparison, Outcome, Verdict
+from graphopt.checking.providers import require_opset
+from graphopt.checking.reference import Reference
+from graphopt.checking.reproducer import Reproducers
+from graphopt.checking.rewrites import RewriteChecker
+from graphopt.checking.structure import structural_fault
+from graphopt.errors import CheckError, InputError
+from graphopt.model.interface import fix_sizes, keep_outputs
+from graphopt.model.load import ModelSource, load
+from graphopt.model.opset import upgrade_opset
+from graphopt.model.samples import read_samples
+from graphopt.model.save import data_path_of, runnable_path, save, size_on_disk
+from graphopt.options import Options
+from graphopt.plugins.plan import make_plan
+from graphopt.plugins.registry import load_registry
+from graphopt.report.data import Report, RewriteRecord, Summary
+from graphopt.rewrite.driver import Driver, Restrictions, Unsettled
+from graphopt.rewrite.editor import Editor
+from graphopt.rewrite.journal import Identity, Journal
+from graphopt.rewrite.rewriter import Rewriter
+
+log = logging.getLogger("graphopt")
+
+_MAX_CULPRITS = 20
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The model after one go of the passes, saved at `path`."""
+
+    model: ir.Model
+    path: Path
+    journal: Journal
+
+
+class Pipeline:
+    def __init__(self, source: ModelSource, options: Options) -> None:
+        self.options = options
+        self.registry = load_registry(options.plugins)
+        self.plan = make_plan(self.registry, options)
+        self.original = load(source)
+        self.before = Summary.of(self.original, size_on_disk(self.original))
+        self._narrowed = self._narrow_interface()
+        self.lab = Lab(options.provider, options.seed, self.registry.definitions)
+        self.staging = Scratch()
+        self._reproducers = Reproducers(options.reproducers)
+        self._banned: dict[Identity, Outcome] = {}
+        self._stopped: dict[str, str] = {}
+        self._notes = [self.lab.provider_note] if self.lab.provider_note else []
+
+    def run(self) -> tuple[Path, Report]:
+        """The result's file, which lasts as long as `staging`, and the report."""
+        try:
+            inputs = self.options.inputs
+            given = [] if inputs is None else read_samples(inputs, self.original)
+            self._start = self._at_requested_opset()
+            log.info("running the original")
+            path = None if self._narrowed else runnable_path(self.original)
+            self.reference = Reference(self.original, path, given, self.lab)
+            self._start = self._at_targets_opset()
+            attempt, comparison = self._first_right_attempt()
+            return attempt.path, self._report(attempt, comparison)
+        finally:
+            self.lab.scratch.close()
+
+    def _narrow_interface(self) -> bool:
+        options = self.options
+        if options.dim or options.shape:
+            fix_sizes(self.original, options.dim, options.shape)
+        if options.outputs:
+            keep_outputs(self.original, options.outputs)
+        return bool(options.dim or options.shape or options.outputs)
+
+    def _at_requested_opset(self) -> ir.Model:
+        if (version := self.options.opset) in (None, self.before.opset):
+            return self.original
+        assert version is not None
+        upgraded = upgrade_opset(self.original, version)
+        require_opset(version)
+        return upgraded
+
+    def _at_targets_opset(self) -> ir.Model:
+        """Raise the opset unasked only where the result can be checked."""
+        version, current = self.plan.target.opset, self.before.opset
+        wanted = version and current and version > current and self.options.opset is None
+        if not version or not wanted or not self.reference.samples:
+            return self._start
+        try:
+            return upgrade_opset(self.original, version)
+        except InputError as error:
+            self._notes.append(f"the opset stays {current}: {error}")
+            return self.original
+
+    def _first_right_attempt(self) -> tuple[Attempt, Comparison]:
+        for _ in range(_MAX_CULPRITS):
+            attempt = self._settled_attempt()
+            log.info("checking the whole model")
+            comparison = self._compare(attempt)
+            if comparison.verdict is not Verdict.REJECTED:
+                return attempt, comparison
+            log.info("the whole model differs (%s); looking for the cause", comparison.reason)
+            self._ban_culprit(attempt, comparison)
+        raise CheckError(
+            f"the result still differs from the original after {_MAX_CULPRITS} rewrites were "
+            f"taken back ({comparison.reason}); skip the pass {list(self._banned)[-1][0]}"
+        )
+
+    def _settled_attempt(self) -> Attempt:
+        while True:
+            try:
+                return self._attempt(None)
+            except Unsettled as unsettled:
+                strangers = [n for n in unsettled.suspects if not self.registry.is_builtin(n)]
+                culprit = (strangers or unsettled.suspects)[0]
+                self._stopped[culprit] = "never settles, so the run was repeated without it"
+
+    def _attempt(self, limit: int | None) -> Attempt:
+        editor = Editor(load(self._start), self.options.keep)
+        reference = self.reference
+        valued_runs = len(reference.samples) if reference.light else 1
+        checker = RewriteChecker(
+            editor, self.lab, reference.ordinary_feeds(), valued_runs, self._reproducers
+        )
+        rewriter = Rewriter(editor, self.plan.target, self.options, checker.evaluate)
+        driver = Driver(editor, rewriter, checker.check, Restrictions(self._banned, limit))
+        driver.run([found for found in self.plan.passes if found.name not in self._stopped])
+        editor.shapes.annotate()
+        path = self.staging.file(".onnx")
+        save(editor.model, path)
+        return Attempt(editor.model, path, driver.journal)
+
+    def _compare(self, attempt: Attempt) -> Comparison:
+        if fault := structural_fault(self.original, attempt.model):
+            return Comparison(Verdict.REJECTED, self.lab.provider, fault)
+        return self.reference.compare(attempt.model, attempt.path, optimized=True)
+
+    def _ban_culprit(self, attempt: Attempt, comparison: Comparison) -> None:
+        """Find the first commit after which the whole model differs."""
+        commits = attempt.journal.commits
+        wrong = {len(commits): comparison}
+
+        def differs(limit: int) -> bool:
+            partial = self._attempt(limit)
+            wrong[limit] = self._compare(partial)
+            self.staging.discard(partial.path)
+            return wrong[limit].verdict is Verdict.REJECTED
+
+        self.staging.discard(attempt.path)
+        count = bisect.bisect_left(range(len(commits)), True, key=differs)
+        if count == 0:
+            self._give_up_opset(wrong[0])
+            return
+        culprit, difference = commits[count - 1], wrong[count].difference
+        reason = f"with it, the whole model is wrong: {wrong[count].reason}"
+        sides = self.original, self._attempt(count).model
+        inputs = difference.inputs if difference else {}
+        folder = self._reproducers.write("/".join(culprit[:2]), reason, sides, inputs)
+        self._banned[culprit] = Outcome(Verdict.REJECTED, reason, reproducer=folder)
+
+    def _give_up_opset(self, comparison: Comparison) -> None:
+        if self._start is self.original:
+            raise CheckError(
+                f"the model differs from itself before any rewrite: {comparison.reason}; "
+                "if its results are not repeatable, give --inputs on which they are"
+            )
+        if self.options.opset is not None:
+            raise CheckError(
+                f"at opset {self.options.opset} the model differs from the original: "
+                f"{comparison.reason}; choose another opset, or leave out --opset"
+            )
+        self._notes.append(f"the opset stays {self.before.opset}: raised, {comparison.reason}")
+        self._start = self.original
+
+    def _report(self, attempt: Attempt, comparison: Comparison) -> Report:
+        journal = attempt.journal
+        files = (file for file in (attempt.path, data_path_of(attempt.path)) if file.exists())
+        after = Summary.of(attempt.model, sum(file.stat().st_size for file in files))
+        records, notes = journal.records, [*self._notes, *journal.notes]
+        if after.opset != self.before.opset and self._start is not self.original:
+            step = f"opset {self.before.opset} to {after.opset}"
+            upgrade = RewriteRecord(0, "upgrade-opset", step, comparison.verdict, committed=True)
+            records = [replace(r, id=r.id + 1) for r in (upgrade, *records)]
+            notes.append(f"the model was raised from {step}")
+        problems = [
+            f"pass {name} ({self.registry.origin(name)}) {problem}"
+            for name, problem in (self._stopped | journal.problems).items()
+        ]
+        return Report(
+            target=self.plan.target.name,
+            provider=self.lab.provider,
+            passes=[found.name for found in self.plan.passes],
+            before=self.before,
+            after=after,
+            rewrites=records,
+            model_check=comparison,
+            hints=journal.hints,
+            notes=notes,
+            problems=[*self.registry.problems, *problems],
+        )

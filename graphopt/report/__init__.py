@@ -1,0 +1,1 @@
+"""What a run did, as data and in each format."""

@@ -1,0 +1,122 @@
+"""The report of a run, and its JSON form."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.checking.outcome import Comparison, Verdict
+from graphopt.model import walk
+
+SCHEMA_VERSION = 1
+
+_SHOWN_ELEMENTS = 64
+
+
+@dataclass(frozen=True)
+class NodeSketch:
+    operator: str
+    inputs: list[str]
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """The nodes that went and came. `outputs` maps each old value to what stands for it."""
+
+    before: list[NodeSketch]
+    after: list[NodeSketch]
+    outputs: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RewriteRecord:
+    """One proposal. The first of each rule and verdict has a `drawing`."""
+
+    id: int
+    pass_name: str
+    rule: str
+    verdict: Verdict
+    committed: bool
+    nodes: list[str] = field(default_factory=list)
+    removed: dict[str, int] = field(default_factory=dict)
+    added: dict[str, int] = field(default_factory=dict)
+    probes: int = 0
+    error: float = 0.0
+    reason: str = ""
+    definitions: list[str] = field(default_factory=list)
+    reproducer: str | None = None
+    drawing: Drawing | None = None
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Something that was found and left alone, at `count` places."""
+
+    pass_name: str
+    count: int
+    message: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A model in figures. Nodes of bodies and functions count, and Constant nodes do not."""
+
+    nodes: int
+    bytes: int
+    opset: int | None
+    operators: dict[str, int]
+
+    @staticmethod
+    def of(model: ir.Model, size: int) -> "Summary":
+        nodes = (node for graph in walk.graphs(model) for node in graph)
+        counts = Counter(f"{n.domain}::{n.op_type}" if n.domain else n.op_type for n in nodes)
+        del counts["Constant"]
+        return Summary(
+            counts.total(), size, model.opset_imports.get(""), dict(counts.most_common())
+        )
+
+
+@dataclass
+class Report:
+    """`problems` names each plugin or pass that failed; the run went on without it."""
+
+    target: str
+    provider: str
+    passes: list[str]
+    before: Summary
+    after: Summary
+    rewrites: list[RewriteRecord]
+    model_check: Comparison
+    hints: list[Hint] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    schema_version: int = SCHEMA_VERSION
+
+    def count(self, verdict: str) -> int:
+        return sum(record.verdict == verdict for record in self.rewrites)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema_version": self.schema_version} | plain(asdict(self))
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1) + "\n"
+
+
+def plain(content: Any) -> Any:
+    """`content` in the types that strict JSON has."""
+    if isinstance(content, dict):
+        return {"pass" if k == "pass_name" else k: plain(v) for k, v in content.items()}
+    if isinstance(content, list | tuple):
+        return [plain(item) for item in content]
+    if isinstance(content, np.ndarray):
+        values = plain(content.ravel()[:_SHOWN_ELEMENTS].tolist())
+        return {"dtype": str(content.dtype), "shape": list(content.shape), "first_values": values}
+    if isinstance(content, float) and not math.isfinite(content):
+        return str(content)
+    return str(content) if isinstance(content, Verdict) else content

@@ -1,0 +1,245 @@
+"""Running passes to a fixed point: propose, check, commit."""
+
+import itertools
+import logging
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import onnx_ir as ir
+
+from graphopt.checking.outcome import Outcome, Verdict
+from graphopt.errors import GraphoptError
+from graphopt.model import walk
+from graphopt.report.data import Hint
+from graphopt.rewrite.builder import detach
+from graphopt.rewrite.change import Change, resolve
+from graphopt.rewrite.editor import Editor
+from graphopt.rewrite.journal import Identity, Journal, identity_of
+from graphopt.rewrite.pattern import roots
+from graphopt.rewrite.proposal import Decline, InvalidRewrite, as_rewrite
+from graphopt.rewrite.rewriter import Rewriter
+from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
+
+log = logging.getLogger("graphopt")
+
+_MAX_ROUNDS = 40
+_MAX_REPEATS = 12
+_COMMITS_PER_NODE, _SPARE_COMMITS = 10, 200
+_NAMED_PLACES = 8
+
+Check = Callable[[Change, str], Outcome]
+
+
+class Unsettled(Exception):
+    """Passes keep rewriting. `suspects` are those that did so last, the latest first."""
+
+    def __init__(self, suspects: Sequence[str]) -> None:
+        super().__init__(", ".join(suspects))
+        self.suspects = suspects
+
+
+class _LimitReached(BaseException):
+    """Not an `Exception`, so that no rule and no guard around a rule swallows it."""
+
+
+@dataclass(frozen=True)
+class Restrictions:
+    """What a replay does differently: rewrites that it refuses, and the commit that is its last."""
+
+    banned: Mapping[Identity, Outcome] = field(default_factory=dict)
+    limit: int | None = None
+
+
+class Driver:
+    def __init__(
+        self, editor: Editor, rewriter: Rewriter, check: Check, restrictions: Restrictions
+    ) -> None:
+        self.journal = Journal()
+        self._editor, self._rw, self._check = editor, rewriter, check
+        self._restrictions = restrictions
+        self._refused: set[Identity] = set()
+        self._repeats: Counter[Identity] = Counter()
+        self._last_idle: dict[str, int] = {}
+        self._hints: dict[tuple[str, str, object], tuple[str, ir.Node | None]] = {}
+        nodes = sum(len(graph) for graph in walk.graphs(editor.model))
+        self._max_commits = _COMMITS_PER_NODE * nodes + _SPARE_COMMITS
+
+    def run(self, passes: Sequence[Pass]) -> None:
+        try:
+            for phase in Phase:
+                if starting := [found.name for found in passes if found.phase is phase]:
+                    self._settle([found for found in passes if found.phase <= phase])
+                    self._collect_hints(starting)
+        except _LimitReached:
+            pass
+
+    def _settle(self, passes: Sequence[Pass]) -> None:
+        commits = self.journal.commits
+        for _ in range(_MAX_ROUNDS):
+            before_round = len(commits)
+            for found in passes:
+                before = len(commits)
+                if self._last_idle.get(found.name) == before or found.name in self.journal.problems:
+                    continue
+                self._run_pass(found)
+                if len(commits) == before:
+                    self._last_idle[found.name] = before
+                else:
+                    log.info("%s: %d committed", found.name, len(commits) - before)
+            if len(commits) == before_round:
+                return
+        raise self._unsettled()
+
+    def _run_pass(self, found: Pass) -> None:
+        try:
+            for graph in self._live_graphs():
+                self._rw.graph = graph
+                for is_graph_rule, rules in itertools.groupby(found.rules, _is_graph_rule):
+                    if is_graph_rule:
+                        for rule in rules:
+                            self._run_graph_rule(found, rule)  # type: ignore[arg-type]
+                    else:
+                        self._sweep(found, tuple(rules))  # type: ignore[arg-type]
+        except (GraphoptError, Unsettled):
+            raise
+        except (Exception, SystemExit) as error:
+            detach(self._rw._finish_attempt()[1])
+            log.debug("%s failed", found.name, exc_info=True)
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            self.journal.problems[found.name] = (
+                f"raised {type(error).__name__}: {error} (in {place.name}, line {place.lineno})"
+            )
+
+    def _live_graphs(self) -> Iterator[ir.Graph]:
+        order = self._editor.order
+        functions = [function.graph for function in self._editor.model.functions.values()]
+        tops = [self._editor.model.graph, *functions]
+        yield from tops
+        for body in list(order.owner):
+            if list(order.scopes(body))[-1] in tops:
+                yield body
+
+    def _run_graph_rule(self, found: Pass, rule: GraphRule) -> None:
+        try:
+            for answer in rule.function(self._rw):
+                self._consider(found, rule.name, answer, None)
+        except Decline as decline:
+            self._consider(found, rule.name, decline, None)
+        detach(self._rw._finish_attempt()[1])
+
+    def _sweep(self, found: Pass, rules: tuple[Rule, ...]) -> None:
+        """Offer each node to the rules, and again whenever a commit touches it."""
+        graph, by_operator = self._rw.graph, _index(rules)
+        anywhere = by_operator.get(None, [])
+        stack = [node for node in reversed(graph) if anywhere or node.op_type in by_operator]
+        waiting = set(stack)
+        while stack:
+            node = stack.pop()
+            waiting.discard(node)
+            if node.graph is not graph or not node.outputs:
+                continue
+            for rule in by_operator.get(node.op_type, anywhere):
+                if (touched := self._apply(found, rule, node)) is not None:
+                    fresh = [other for other in dict.fromkeys(touched) if other not in waiting]
+                    stack += reversed(fresh)
+                    waiting.update(fresh)
+                    break
+
+    def _apply(self, found: Pass, rule: Rule, node: ir.Node) -> list[ir.Node] | None:
+        rw = self._rw
+        for match in rule.pattern.matches(rw, node.outputs[0]):
+            rw._seen.update(dict.fromkeys(match.nodes))
+            try:
+                answer = rule.function(rw, **{n: match.argument(rw, n) for n in rule.parameters})
+            except Decline as decline:
+                answer = decline
+            if (touched := self._consider(found, rule.name, answer, node)) is not None:
+                return touched
+        return None
+
+    def _consider(
+        self, found: Pass, rule_name: str, answer: object, root: ir.Node | None
+    ) -> list[ir.Node] | None:
+        """Act on a rule's answer. Returns the nodes touched, if it was committed."""
+        seen, drafts = self._rw._finish_attempt()
+        touched = None
+        try:
+            if isinstance(answer, Decline):
+                self._note_decline(found, rule_name, answer, answer.at or root)
+            elif answer is not None:
+                change = resolve(as_rewrite(answer, root), self._rw.graph, self._rw, seen, drafts)
+                self._editor.order.validate(change)
+                touched = self._try(identity_of(found.name, rule_name, change), change)
+        except InvalidRewrite as error:
+            identity = found.name, rule_name, (root.name or "" if root else "",), (str(error),)
+            self._refuse(identity, None, Outcome(Verdict.REJECTED, str(error)))
+        finally:
+            if touched is None:
+                detach(drafts)
+        return touched
+
+    def _try(self, identity: Identity, change: Change) -> list[ir.Node] | None:
+        if change.is_empty or identity in self._refused or self._editor.touches_kept(change):
+            return None
+        if len(self.journal.commits) == self._restrictions.limit:
+            raise _LimitReached
+        outcome = self._restrictions.banned.get(identity) or self._check(
+            change, "/".join(identity[:2])
+        )
+        tolerated = outcome.verdict is Verdict.UNCHECKED and self._rw.options.allow_unchecked
+        if outcome.verdict is not Verdict.VERIFIED and not tolerated:
+            self._refuse(identity, change, outcome)
+            return None
+        self.journal.record(identity, change, outcome, committed=True)
+        touched = self._editor.commit(change)
+        change.rewrite.committed = True
+        self._repeats[identity] += bool(change.replace)
+        if self._repeats[identity] > _MAX_REPEATS or len(self.journal.commits) > self._max_commits:
+            raise self._unsettled()
+        return touched
+
+    def _refuse(self, identity: Identity, change: Change | None, outcome: Outcome) -> None:
+        if identity not in self._refused:
+            self._refused.add(identity)
+            self.journal.record(identity, change, outcome, committed=False)
+            log.info("%s/%s: %s, %s", *identity[:2], outcome.verdict, outcome.reason)
+
+    def _unsettled(self) -> Unsettled:
+        latest = reversed(self.journal.commits[-_MAX_REPEATS:])
+        return Unsettled(list(dict.fromkeys(identity[0] for identity in latest)))
+
+    def _note_decline(
+        self, found: Pass, rule_name: str, decline: Decline, at: ir.Node | None
+    ) -> None:
+        log.debug("%s/%s declined %s: %s", found.name, rule_name, at and at.name, decline.reason)
+        if decline.hint:
+            self._hints[found.name, decline.reason, at] = decline.reason, at
+
+    def _collect_hints(self, pass_names: Sequence[str]) -> None:
+        """Count hints as their phase ends, before later passes take their patterns apart."""
+        places: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for (pass_name, _, _), (reason, node) in self._hints.items():
+            if pass_name in pass_names and (node is None or node.graph is not None):
+                places[pass_name, reason].append((node.name or "") if node else "")
+        for (pass_name, reason), names in places.items():
+            named = list(filter(None, names))[:_NAMED_PLACES]
+            self.journal.hints.append(Hint(pass_name, len(names), f"{len(names)} {reason}", named))
+
+
+def _is_graph_rule(rule: Rule | GraphRule) -> bool:
+    return isinstance(rule, GraphRule)
+
+
+@cache
+def _index(rules: tuple[Rule, ...]) -> dict[str | None, list[Rule]]:
+    """The rules for each operator, in their order. Under None, those for any operator."""
+    starts = {rule: [root.op_types for root in roots(rule.pattern)] for rule in rules}
+    operators = {op_type for choices in starts.values() for types in choices for op_type in types}
+    index = {
+        op_type: [rule for rule in rules if any(not t or op_type in t for t in starts[rule])]
+        for op_type in (*operators, None)
+    }
+    return {op_type: found for op_type, found in index.items() if found}

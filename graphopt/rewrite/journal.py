@@ -1,0 +1,89 @@
+"""The record of what the driver proposed and what became of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from graphopt.checking.outcome import Outcome
+from graphopt.model.constants import constant_tensor
+from graphopt.report.data import Drawing, Hint, NodeSketch, RewriteRecord
+from graphopt.rewrite.change import Change
+
+Identity = tuple[str, str, tuple[str, ...], tuple[str, ...]]
+"""What tells a proposal from all others, in this run and in a replay of it."""
+
+_DRAWN_NODES = 40
+_NAMED_NODES = 8
+
+
+def identity_of(pass_name: str, rule_name: str, change: Change) -> Identity:
+    values = tuple(value.name or "" for value in change.replace)
+    operators = tuple(node.op_type for node in (*change.removed, *change.added))
+    return pass_name, rule_name, values, operators
+
+
+@dataclass
+class Journal:
+    records: list[RewriteRecord] = field(default_factory=list)
+    commits: list[Identity] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)
+    hints: list[Hint] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    """For each pass that was stopped, why."""
+    _drawn: set[tuple[str, str, str]] = field(default_factory=set)
+
+    def record(
+        self, identity: Identity, change: Change | None, outcome: Outcome, committed: bool
+    ) -> None:
+        pass_name, rule_name, _, _ = identity
+        removed, added = (change.removed[::-1], change.added) if change else ([], [])
+        kind = pass_name, rule_name, outcome.verdict
+        drawing = _drawing(change) if change and kind not in self._drawn else None
+        self._drawn.add(kind)
+        self.records.append(
+            RewriteRecord(
+                id=len(self.records) + 1,
+                pass_name=pass_name,
+                rule=rule_name,
+                verdict=outcome.verdict,
+                committed=committed,
+                nodes=[node.name or "" for node in removed[:_NAMED_NODES]],
+                removed=dict(Counter(node.op_type for node in removed)),
+                added=dict(Counter(node.op_type for node in added)),
+                probes=outcome.probes,
+                error=outcome.error,
+                reason=outcome.reason,
+                definitions=list(outcome.definitions),
+                reproducer=outcome.reproducer,
+                drawing=drawing,
+            )
+        )
+        if committed and change is not None:
+            self.commits.append(identity)
+            self.notes.update(dict.fromkeys(filter(None, [change.rewrite.note, outcome.warning])))
+
+
+def _drawing(change: Change) -> Drawing:
+    labels = {new: old.name or "" for old, new in change.replace.items() if new.name is None}
+
+    def label(value: ir.Value) -> str:
+        if (tensor := constant_tensor(value)) is not None:
+            return f"constant{list(tensor.shape.numpy())}"
+        return value.name or labels.setdefault(value, f"new value {len(labels)}")
+
+    def sketches(nodes: Sequence[ir.Node]) -> list[NodeSketch]:
+        return [
+            NodeSketch(
+                node.op_type,
+                [label(value) for value in node.inputs if value is not None],
+                [label(value) for value in node.outputs if value.name != ""],
+            )
+            for node in nodes[-_DRAWN_NODES:]
+        ]
+
+    outputs = {
+        old.name or "": label(new) for old, new in list(change.replace.items())[:_DRAWN_NODES]
+    }
+    return Drawing(sketches(change.removed[::-1]), sketches(change.added), outputs)
