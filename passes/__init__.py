@@ -2,6 +2,7 @@
 
 from graphopt import Pass, Target, hookimpl
 
+from .algebra import ALGEBRA
 from .batch_norm import BATCH_NORM
 from .clean_up import CLEAN_UP
 from .control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
@@ -25,6 +26,7 @@ def graphopt_passes() -> list[Pass]:
         FOLD_CONSTANTS,
         SHARE_SIZES,
         BATCH_NORM,
+        *ALGEBRA,
         CHANNELS_LAST,
         SKIP_NORM,
         SPLIT_GELU,

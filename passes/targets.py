@@ -13,6 +13,14 @@ _EVERYWHERE = (
     "fold-constants",
     "share-sizes",
     "fold-batch-norm",
+    "merge-chains",
+    "fold-pads",
+    "shorten-activations",
+    "cancel-transposes",
+    "simplify-arithmetic",
+    "fold-scales",
+    "merge-products",
+    "slices-to-split",
 )
 
 _SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)

@@ -11,7 +11,12 @@ from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, at_least,
 def constant_reshape_target(rw: Rewriter, node: Node, x: Value, target: Value) -> Replacement:
     if rw.tensor(target) is not None:
         return None
-    source, result = rw.shapes.shape(x) or (), rw.shape(node.outputs[0])
+    return reshaped(rw, x, rw.shape(node.outputs[0]))
+
+
+def reshaped(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Value:
+    """Draft one node that gives `x` the shape `result` without computing a size, or decline."""
+    source = rw.shapes.shape(x) or ()
     if 0 in result and all(isinstance(dim, int) for dim in result) and rw.opset >= 14:
         return rw.op.Reshape(x, np.array(result, np.int64), allowzero=1)
     entries = [_target_entry(dim, source[axis : axis + 1]) for axis, dim in enumerate(result)]
@@ -19,20 +24,25 @@ def constant_reshape_target(rw: Rewriter, node: Node, x: Value, target: Value) -
     # Beside a size that may be 0, -1 has no meaning.
     if -1 not in entries or (entries.count(-1) == 1 and all(at_least(dim, 1) for dim in others)):
         return rw.op.Reshape(x, np.array(entries, np.int64))
-    return _without_target(rw, x, result)
+    return with_unit_axes(rw, x, result) or _flattened(rw, x, result)
 
 
-def _without_target(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Replacement:
-    """The same reshaping by an operator that is told axes, not sizes."""
+def with_unit_axes(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Value | None:
+    """Draft the Unsqueeze or Squeeze that gives `x` the shape `result`, if there is one."""
     source = rw.shape(x)
     if axes := _extra_ones(result, source):
         return rw.op.Unsqueeze(x, axes=axes)
     if axes := _extra_ones(source, result):
         return rw.op.Squeeze(x, axes=axes)
+    return None
+
+
+def _flattened(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Value:
+    source = rw.shape(x)
     for axis in range(len(source) + 1):
         if rw.opset >= 9 and result == (math.prod(source[:axis]), math.prod(source[axis:])):
             return rw.op.Flatten(x, axis=axis)
-    return Decline("no constant target is right at every size")
+    raise Decline("no constant target is right at every size")
 
 
 def _extra_ones(longer: tuple[Dim, ...], shorter: tuple[Dim, ...]) -> list[int] | None:

@@ -1,0 +1,72 @@
+"""Constant scales and shifts, folded into the weights right before or after them."""
+
+import numpy as np
+
+from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
+
+from .affine import AFFINE, Affine, affine_of
+from .axes import operand
+from .fused import movable_affine
+from .linear import PRODUCTS, WEIGHTED, Linear, linear_of
+from .uses import is_free_to_change, readers
+
+_WEIGHTED = op(*WEIGHTED)(name="before")
+
+
+@rule(op(*AFFINE)(_WEIGHTED, ...) | op.Sub("_", _WEIGHTED) | op("Add", "Mul")("_", _WEIGHTED))
+def into_weights_before(rw: Rewriter, before: Node) -> Replacement:
+    return fold_next_step(rw, before)
+
+
+def fold_next_step(rw: Rewriter, node: Node) -> Replacement:
+    """Fold the scale and shift that follow `node` into its weights.
+
+    A large weight that several nodes share changes only if all of them scale it alike.
+    """
+    linear, step, result = _with_next_step(rw, node)
+    if not step.scales or is_free_to_change(rw, linear.weight):
+        return {result: linear.with_outputs(step)}
+    sharers = [_with_next_step(rw, reader) for reader in readers(linear.weight)]
+    if not all(_scale_alike(linear, step, *sharer[:2]) for sharer in sharers):
+        return Decline("a shared weight would have to be stored twice")
+    twin = linear.with_outputs(step).producer()
+    assert twin is not None
+    return {old: other.with_outputs(after, twin.inputs[1]) for other, after, old in sharers}
+
+
+def _with_next_step(rw: Rewriter, node: Node) -> tuple[Linear, Affine, Value]:
+    after = rw.sole_consumer(node.outputs[0])
+    if after is None or after.graph is not node.graph or node.graph is not rw.graph:
+        raise Decline("the value before the scale or shift is used elsewhere")
+    step = affine_of(rw, after)
+    if step is None or step.x is not node.outputs[0] or not rw.producer(step.x, *WEIGHTED):
+        raise Decline("no constant scale or shift follows")
+    return linear_of(rw, node), step, after.outputs[0]
+
+
+def _scale_alike(linear: Linear, step: Affine, other: Linear, other_step: Affine) -> bool:
+    return (
+        other.weight is linear.weight
+        and (other.layout, other.outputs_first) == (linear.layout, linear.outputs_first)
+        and np.array_equal(step.scale, other_step.scale)
+    )
+
+
+@rule(op(*PRODUCTS)(op(*AFFINE)(name="before"), ..., name="after"))
+def into_weights_after(rw: Rewriter, before: Node, after: Node) -> Replacement:
+    """All the readers of the scaled value take the step over, or none does."""
+    step, scaled = movable_affine(rw, before), operand(after)
+    if step is None:
+        return None
+    if scaled.is_graph_output() or any(position for _, position in scaled.uses()):
+        return Decline("the scaled value is used elsewhere")
+    linears = [_product(rw, reader) for reader in readers(scaled)]
+    if step.scales and not all(is_free_to_change(rw, linear.weight) for linear in linears):
+        return Decline("a shared weight would have to be stored twice")
+    return {linear.node.outputs[0]: linear.with_inputs(step) for linear in linears}
+
+
+def _product(rw: Rewriter, node: Node) -> Linear:
+    if node.graph is not rw.graph or not rw.producer(node.outputs[0], *PRODUCTS):
+        raise Decline("the scaled value is used elsewhere")
+    return linear_of(rw, node)
