@@ -1,0 +1,124 @@
+"""Gelu, Softplus, Mish and Softmax."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, const, op, rule
+
+from ..algebra.axes import operand, reduced_axes
+from .common import FLOATS, as_type, before_widening, obstacle, propose, require_operator
+from .polynomial import Formulas, Polynomial
+
+_X, _GATE = Polynomial.symbol("x"), Polynomial.symbol("gate")
+_CUBIC = (_X + _X**3 * 0.044715) * math.sqrt(2 / math.pi)
+
+# By the function that gates x: its argument, the result, and Gelu's `approximate`.
+_GELUS = {
+    "Erf": (_X / math.sqrt(2), _X * (_GATE + 1) / 2, None),
+    "Tanh": (_CUBIC, _X * (_GATE + 1) / 2, "tanh"),
+    "Sigmoid": (_CUBIC * 2, _X * _GATE, "tanh"),
+}
+
+# From here on, softplus(x) rounds to x in float32.
+_SOFTPLUS_IS_LINEAR = 16
+_SEARCH_LIMIT = 12
+
+
+@rule(op(*_GELUS)(op("Mul", "Div", "Add", "Cast"), name="gate"))
+def gelu(rw: Rewriter, gate: Node) -> Replacement:
+    argument, formula, approximate = _GELUS[gate.op_type]
+    for x in _ingredients(rw, operand(gate)):
+        formulas = Formulas(rw, {x: _X, gate.outputs[0]: _GATE})
+        if formulas.equals(operand(gate), argument, rw.dtype(x)):
+            result = _result(formulas, gate.outputs[0], formula, x)
+            return _fuse(rw, "Gelu", x, result, approximate=approximate)
+    return None
+
+
+@rule(op.Log(op.Add(op.Exp("x"), 1), name="log"))
+def softplus(rw: Rewriter, x: Value, log: Node) -> Replacement:
+    return _fuse(rw, "Softplus", x, log.outputs[0])
+
+
+_RECTIFIED = op.Relu("x") | op.Max("x", 0) | op.Clip("x", 0)
+_MINUS_MAGNITUDE = op.Neg(op.Abs("x")) | op.Mul(op.Abs("x"), -1)
+
+
+@rule(op.Add(_RECTIFIED, op.Log(op.Add(op.Exp(_MINUS_MAGNITUDE), 1)), name="total"))
+def stable_softplus(rw: Rewriter, x: Value, total: Node) -> Replacement:
+    return _fuse(rw, "Softplus", x, total.outputs[0])
+
+
+@rule(op.Where(op.Greater("x", const("threshold")), "x", op.Softplus("x", name="soft")))
+def softplus_without_threshold(rw: Rewriter, x: Value, soft: Node, threshold: Array) -> Replacement:
+    if threshold.size != 1 or threshold.ndim > rw.rank(x) or rw.dtype(x) not in FLOATS:
+        return None
+    if threshold.item() < _SOFTPLUS_IS_LINEAR:
+        return Decline("softplus differs from x at the threshold")
+    return soft.outputs[0]
+
+
+@rule(op.Tanh(op.Softplus("x"), name="gate"))
+def mish(rw: Rewriter, x: Value, gate: Node) -> Replacement:
+    x = before_widening(rw, x)
+    formulas = Formulas(rw, {x: _X, gate.outputs[0]: _GATE})
+    return _fuse(rw, "Mish", x, _result(formulas, gate.outputs[0], _X * _GATE, x))
+
+
+@rule(
+    op("ReduceSum")(
+        op.Exp(op.Sub("x", op.ReduceMax("x", ..., name="peak")), name="exp"), ..., name="total"
+    )
+)
+def softmax(rw: Rewriter, x: Value, peak: Node, exp: Node, total: Node) -> Replacement:
+    axes = reduced_axes(rw, total)
+    keeps_axes = rw.attribute(peak, "keepdims") and rw.attribute(total, "keepdims")
+    if len(axes) != 1 or axes != reduced_axes(rw, peak) or not keeps_axes:
+        return Decline("the maximum and the sum are not over the same single axis")
+    if rw.opset < 13 and axes[0] != rw.rank(x) - 1:
+        return Decline("before opset 13, Softmax works only along the last axis")
+    formulas = Formulas(rw, {exp.outputs[0]: _X, total.outputs[0]: _GATE})
+    result = _result(formulas, total.outputs[0], _X / _GATE, x)
+    return _fuse(rw, "Softmax", x, result, axis=axes[0])
+
+
+def _ingredients(rw: Rewriter, value: Value) -> Iterator[Value]:
+    """What `value` is computed from by arithmetic, the nearest first."""
+    found = [value]
+    for each in found:
+        node = each.producer()
+        if node is None or node.op_type not in ("Add", "Mul", "Div", "Pow", "Cast"):
+            continue
+        for ingredient in node.inputs:
+            is_new = ingredient not in found and len(found) < _SEARCH_LIMIT
+            if ingredient is not None and is_new and rw.tensor(ingredient) is None:
+                found.append(ingredient)
+                yield before_widening(rw, ingredient)
+
+
+def _result(formulas: Formulas, start: Value, expected: Polynomial, x: Value) -> Value:
+    """The furthest value after `start` that is `expected`, and where a fusion can end."""
+    rw = formulas.rw
+    following = formulas.following(start)
+    results = [value for value, formula in following if formula.equals(expected, rw.dtype(x))]
+    if not results:
+        raise Decline("the formula around it is another")
+    return next((value for value in results if not obstacle(rw, value, x)), results[0])
+
+
+def _fuse(rw: Rewriter, op_type: str, x: Value, result: Value, **attributes: Any) -> Replacement:
+    if reason := obstacle(rw, result, x):
+        return Decline(reason)
+    if rw.shapes.shape(result) != rw.shapes.shape(x):
+        return Decline("a constant broadcasts the result")
+    require_operator(rw, op_type)
+    fused = rw.node(op_type, as_type(rw, x, rw.dtype(result)), **attributes)
+    return propose(rw, fused, {result: fused.outputs[0]})
+
+
+ACTIVATIONS = Pass(
+    "fuse-activations",
+    [gelu, softplus, stable_softplus, softplus_without_threshold, mish, softmax],
+    description="Write Gelu (opset 20), Mish (opset 18), Softplus and Softmax for their formulas",
+)

@@ -1,0 +1,189 @@
+"""Attention, with as much of the head split, head merge and key-value cache as it can take in."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphopt import DataType, Decline, Node, Pass, Replacement, Rewriter, Value, op, rule
+
+from ..algebra.axes import axis_of, operand
+from .causal import is_causal
+from .common import FLOATS, next_node, propose, readers, require_operator
+from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
+from .masks import draft_mask, require_expressible
+from .order import REARRANGEMENTS, after, contiguous, quotient, transposed
+from .scores import Core, find_core
+from .sizes import Shape, reshaped
+
+
+class _Keys(NamedTuple):
+    """The keys or the values of this step, and the Concat that appends them to a cache, if any."""
+
+    new: Heads
+    cache: Node | None = None
+    factor: float = 1.0
+    cost: int = 0
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """One way to write the operator. Its cost is the change in nodes outside the core."""
+
+    form: Form
+    query: Heads
+    key: _Keys
+    value: _Keys
+    result: Value
+    cost: int
+
+
+@rule(op.Softmax("_", name="softmax"))
+def attention(rw: Rewriter, softmax: Node) -> Replacement:
+    core = find_core(rw, softmax)
+    require_expressible(rw, core.scores.masks)
+    plans = sorted(_plans(rw, core), key=lambda plan: plan.cost)
+    if not plans:
+        return Decline("its operands do not come as batches of heads of one type")
+    require_operator(rw, "Attention")
+    for plan in plans:
+        fused = _draft(rw, core, plan)
+        if not rw.target.objection(rw, fused):
+            break
+    replace = {plan.result: reshaped(rw, fused.outputs[0], rw.shape(plan.result), _sized(plan))}
+    for keys, present in zip((plan.key, plan.value), fused.outputs[1:], strict=False):
+        if keys.cache:
+            replace[keys.cache.outputs[0]] = present
+    return propose(rw, fused, replace)
+
+
+def _plans(rw: Rewriter, core: Core) -> Iterator[_Plan]:
+    heads = _head_count(rw, core)
+    leading = rw.shape(core.scores.product.outputs[0])[:-2]
+    queries = [h for h in find_heads(rw, core.query, leading, heads) if h.sizes[1] == heads]
+    keys = find_heads(rw, core.key, leading, heads)
+    values = find_heads(rw, core.value, core.output.shape(rw)[:-2], heads)
+    for form in (PACKED, SPLIT):
+        for result, absorbed in _results(rw, core, form, heads):
+            dtype = rw.dtype(result)
+            typed = [h for h in queries if rw.dtype(h.ancestor.value) == dtype]
+            if not typed or not _computes_in(rw, core, dtype):
+                continue
+            query = min(typed, key=lambda h: h.cost(rw, form))
+            options = [list(_keys(rw, found, form, dtype)) for found in (keys, values)]
+            for key, value in itertools.product(*options):
+                if _belong_together(key, value):
+                    cost = query.cost(rw, form) + key.cost + value.cost - absorbed
+                    yield _Plan(form, query, key, value, result, cost)
+
+
+def _head_count(rw: Rewriter, core: Core) -> int:
+    """Where batch and heads share an axis, the heads are what the queries were split into."""
+    for shape in map(rw.shape, core.scores.stages):
+        if len(shape) >= 4:
+            return shape[-3] if isinstance(shape[-3], int) and shape[-3] else 1
+    matrices, depth = math.prod(core.query.shape(rw)[:-2]), core.query.shape(rw)[-1]
+    for ancestor in reversed(list(ancestors(rw, core.query.value))):
+        heads = quotient(math.prod(rw.shape(ancestor.value)[-1:]), depth)
+        if isinstance(heads, int) and quotient(matrices, heads) is not None:
+            return heads
+    return 1
+
+
+def _computes_in(rw: Rewriter, core: Core, dtype: DataType) -> bool:
+    """Whether an operator of `dtype` is precise enough, and rounds the masked scores alike."""
+    inner = {core.softmax_type, *map(rw.dtype, [*core.scores.stages, core.output.value])}
+    masked = {rw.dtype(mask.at) for mask in core.scores.masks}
+    return dtype in FLOATS and inner <= {dtype, DataType.FLOAT} and masked <= {dtype}
+
+
+def _results(rw: Rewriter, core: Core, form: Form, heads: int) -> Iterator[tuple[Value, int]]:
+    """Values after the core that lie as the operator writes them, and the nodes that saves."""
+    *leading, length, depth = core.output.shape(rw)
+    sizes = (math.prod(leading) // heads, heads, length, depth)
+    written = tuple(sizes[axis] for axis in form)
+    order = transposed(contiguous(sizes), written, form)
+    back = [core.output.axes.index(axis) for axis in range(len(core.output.axes))]
+    order = transposed(order, core.output.shape(rw), back)
+    value = core.output.value
+    for absorbed in itertools.count():
+        if order == contiguous(sizes):
+            yield value, absorbed - (rw.shape(value) != shape_in(form, sizes))
+        node = next_node(rw, value, "Cast", *REARRANGEMENTS)
+        if node is None or operand(node) is not value or not rw.shapes.shape(node.outputs[0]):
+            return
+        if node.op_type == "Cast" and rw.dtype(value) != DataType.FLOAT:
+            return
+        value, order = node.outputs[0], after(rw, node, order)
+
+
+def _keys(rw: Rewriter, found: list[Heads], form: Form, dtype: DataType) -> Iterator[_Keys]:
+    for held in found:
+        if rw.dtype(held.ancestor.value) != dtype:
+            continue
+        yield _Keys(held, None, held.ancestor.factor, held.cost(rw, form))
+        if (concat := _cache_update(rw, held)) is not None:
+            appended = Operand(operand(concat, 1), SPLIT)
+            for new in find_heads(rw, appended, held.sizes[:2], rw.shape(appended.value)[1]):
+                is_plain = new.ancestor.factor == 1 and rw.dtype(new.ancestor.value) == dtype
+                if is_plain and new.sizes[1] == held.sizes[1]:
+                    cost = held.cost(rw, SPLIT) - 1 + new.cost(rw, form)
+                    yield _Keys(new, concat, held.ancestor.factor, cost)
+
+
+def _cache_update(rw: Rewriter, held: Heads) -> Node | None:
+    """The Concat that makes `held`. No other node may read it: it might feed the mask."""
+    value = held.ancestor.value
+    if held.nesting != tuple(sorted(held.nesting)) or rw.shape(value) != held.sizes:
+        return None
+    if len(readers(value)) != 1 or not held.is_private or value.graph is not rw.graph:
+        return None
+    concat = value.producer()
+    if concat is None or (concat.domain, concat.op_type, len(concat.inputs)) != ("", "Concat", 2):
+        return None
+    fits = rw.shapes.shape(operand(concat, 1)) or ()
+    return concat if axis_of(rw, concat) == 2 and fits[:2] == held.sizes[:2] else None
+
+
+def _belong_together(key: _Keys, value: _Keys) -> bool:
+    is_cached_alike = (key.cache is None) == (value.cache is None)
+    return is_cached_alike and value.factor == 1 and key.new.sizes[:3] == value.new.sizes[:3]
+
+
+def _sized(plan: _Plan) -> list[Value]:
+    """Values from which sizes can be read before the operator runs."""
+    return [held.ancestor.value for held in (plan.query, plan.key.new, plan.value.new)]
+
+
+def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
+    scores, sized = core.scores, _sized(plan)
+    pasts = [operand(keys.cache) for keys in (plan.key, plan.value) if keys.cache]
+    sizes: Shape = (*plan.query.sizes[:3], core.key.shape(rw)[-2])
+    masks = list(scores.masks)
+    causal = (
+        len(masks) == 1 and not pasts and sizes[2] == sizes[3] and is_causal(rw, masks[0], sizes[2])
+    )
+    is_packed = plan.form == PACKED
+    return rw.node(
+        "Attention",
+        *(held.draft(rw, plan.form, sized) for held in (plan.query, plan.key.new, plan.value.new)),
+        None if causal else draft_mask(rw, core, sizes, [*sized, *pasts]),
+        *pasts,
+        outputs=1 + len(pasts),
+        q_num_heads=plan.query.sizes[1] if is_packed else None,
+        kv_num_heads=plan.key.new.sizes[1] if is_packed else None,
+        scale=scores.scale * plan.query.ancestor.factor * plan.key.factor,
+        softcap=scores.softcap or None,
+        is_causal=1 if causal else None,
+        softmax_precision=None
+        if core.softmax_type == rw.dtype(plan.result)
+        else int(core.softmax_type),
+    )
+
+
+ATTENTION = Pass(
+    "fuse-attention",
+    [attention],
+    description="Write Attention for a Softmax between two matrix products (opset 23)",
+)

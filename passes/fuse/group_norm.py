@@ -1,0 +1,139 @@
+"""GroupNormalization: channels reshaped into groups, normalized, reshaped back and scaled."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphopt import Array, Decline, Dim, Node, Pass, Replacement, Rewriter, Value, op, rule
+
+from ..algebra.axes import axis_of, operand
+from .common import (
+    as_type,
+    before_widening,
+    next_node,
+    obstacle,
+    propose,
+    require_operator,
+    stored,
+)
+from .normalization import ROOT, Normalization, find_normalizations
+from .polynomial import Formulas, Polynomial
+from .sizes import Shape, reshaped
+
+# Where `find_group_norm` can start. The node is bound to "root".
+GROUP_NORM_ROOT = op("InstanceNormalization", "LayerNormalization")(name="root") | ROOT
+
+_UNIT = Polynomial.symbol("normalized")
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    """`result` is the group normalization of `x`. Scale and bias are per channel, in float64."""
+
+    x: Value
+    groups: int
+    epsilon: float
+    scale: Array
+    bias: Array
+    result: Value
+
+    def draft_input(self, rw: Rewriter) -> Value:
+        """`x` in the shape and type of `result`, which it nearly always has."""
+        return as_type(rw, reshaped(rw, self.x, rw.shape(self.result)), rw.dtype(self.result))
+
+
+@rule(GROUP_NORM_ROOT)
+def group_norm(rw: Rewriter, root: Node) -> Replacement:
+    norm = find_group_norm(rw, root)
+    require_operator(rw, "GroupNormalization")
+    dtype = rw.dtype(norm.result)
+    fused = rw.node(
+        "GroupNormalization",
+        norm.draft_input(rw),
+        stored(norm.scale, dtype),
+        stored(norm.bias, dtype),
+        num_groups=norm.groups,
+        epsilon=norm.epsilon,
+    )
+    return propose(rw, fused, {norm.result: fused.outputs[0]})
+
+
+def find_group_norm(rw: Rewriter, root: Node) -> GroupNorm:
+    """The group normalization around `root`. Declines if there is none."""
+    inner = _inner_normalization(rw, root)
+    split = rw.producer(inner.x, "Reshape")
+    merge = next_node(rw, inner.result, "Reshape")
+    if split is None or merge is None or not inner.centred:
+        raise Decline("it does not stand between two Reshapes")
+    grouped, shape = rw.shape(inner.x), rw.shape(merge.outputs[0])
+    groups, channels = _groups_and_channels(grouped[: inner.axis], shape)
+    inner_scale = _per_channel(inner.scale, grouped, shape[0], channels)
+    inner_bias = _per_channel(inner.bias, grouped, shape[0], channels)
+    if inner_scale is None or inner_bias is None:
+        raise Decline("its scale or bias is not per channel")
+
+    x = before_widening(rw, operand(split))
+    reason = None
+    for result, formula in Formulas(rw, {merge.outputs[0]: _UNIT}).following(merge.outputs[0]):
+        scale = _per_channel(formula.coefficient(_UNIT), shape, shape[0], channels)
+        bias = _per_channel(formula.coefficient(), shape, shape[0], channels)
+        is_affine = formula.terms.keys() - {()} == _UNIT.terms.keys()
+        if scale is None or bias is None or not is_affine or rw.shape(result) != shape:
+            continue
+        if not (reason := obstacle(rw, result, x)):
+            merged = inner_scale * scale, inner_bias * scale + bias
+            return GroupNorm(x, groups, inner.epsilon, *merged, result)
+    raise Decline(str(reason))
+
+
+def _inner_normalization(rw: Rewriter, root: Node) -> Normalization:
+    if root.op_type not in ("InstanceNormalization", "LayerNormalization"):
+        return find_normalizations(rw, root)[0]
+    x = operand(root)
+    if rw.producer(x, "Reshape") is None:
+        raise Decline("it does not stand between two Reshapes")
+    parameters = [rw.constant(value) for value in root.inputs[1:] if value is not None]
+    arrays = [array.astype(np.float64) for array in parameters if array is not None]
+    if len(arrays) < len(parameters) or any(output.name for output in root.outputs[1:]):
+        raise Decline("its scale or bias is not constant, or it gives its statistics")
+    scale, bias, *_ = *arrays, np.zeros(1)
+    if root.op_type == "InstanceNormalization":
+        axis, per_group = 2, (-1, *[1] * (rw.rank(x) - 2))
+        scale, bias = scale.reshape(per_group), bias.reshape(per_group)
+    else:
+        axis = axis_of(rw, root)
+    return Normalization(x, axis, rw.attribute(root, "epsilon"), True, scale, bias, root.outputs[0])
+
+
+def _groups_and_channels(instances: Shape, shape: Shape) -> tuple[int, int]:
+    """`instances` are the axes that are not normalized, and `shape` is the result's."""
+    if len(shape) >= 3 and isinstance(channels := shape[1], int) and channels and shape[0] != 0:
+        count = math.prod(instances)
+        groups = count // shape[0] if instances[:1] != shape[:1] else math.prod(instances[1:])
+        is_exact = groups * shape[0] == count
+        if isinstance(groups, int) and is_exact and groups and channels % groups == 0:
+            return groups, channels
+    raise Decline("it does not normalize whole groups of channels")
+
+
+def _per_channel(array: Array, shape: Shape, batch: Dim, channels: int) -> Array | None:
+    """One entry a channel, if `array`, broadcast against `shape`, depends on nothing else."""
+    if (array == array.flat[0]).all():
+        return np.full(channels, array.flat[0])
+    sizes = (1,) * (len(shape) - array.ndim) + array.shape
+    end = 1 + max(axis for axis, size in enumerate(sizes) if size != 1)
+    leading = [size for size in shape[1:end] if isinstance(size, int)]
+    if len(sizes) != len(shape) or sizes[0] != 1 or shape[0] != batch or len(leading) < end - 1:
+        return None
+    if channels % math.prod(leading):
+        return None
+    full = np.broadcast_to(array.reshape(sizes[1:end]), leading)
+    return np.repeat(full.ravel(), channels // full.size)
+
+
+GROUP_NORM = Pass(
+    "fuse-group-norm",
+    [group_norm],
+    description="Write GroupNormalization for a normalization between two Reshapes (opset 21)",
+)

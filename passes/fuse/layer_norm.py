@@ -1,0 +1,94 @@
+"""LayerNormalization and RMSNormalization."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, rule
+
+from .common import as_type, next_node, other_operand, propose, require_operator, stored
+from .normalization import ROOT, Normalization, find_normalizations
+from .sizes import padded
+
+# A scale is stored at the full normalized shape, even where the model has none.
+_MAX_NEW_SCALE_SIZE = 1 << 16
+
+
+@rule(ROOT)
+def layer_norm(rw: Rewriter, root: Node) -> Replacement:
+    found = [norm for norm in find_normalizations(rw, root) if norm.centred]
+    return _fuse(rw, "LayerNormalization", found) if found else None
+
+
+@rule(ROOT)
+def rms_norm(rw: Rewriter, root: Node) -> Replacement:
+    found = [n for n in find_normalizations(rw, root) if not n.centred and not n.bias.any()]
+    return _fuse(rw, "RMSNormalization", found) if found else None
+
+
+def _fuse(rw: Rewriter, op_type: str, found: Sequence[Normalization]) -> Replacement:
+    shape = _normalized_shape(rw, found[0])
+    norm = next((n for n in found if _fits(n.scale, shape) and _fits(n.bias, shape)), None)
+    if norm is None:
+        return Decline("its scale or bias varies along an axis that is not normalized")
+    if math.prod(shape) > max(_MAX_NEW_SCALE_SIZE, norm.scale.size):
+        return Decline("its scale would be a large constant")
+    require_operator(rw, op_type)
+    result, scale, bias = _affine(rw, norm, shape)
+    x = as_type(rw, norm.x, rw.dtype(result))
+    fused = rw.node(op_type, x, scale, bias, axis=-len(shape), epsilon=norm.epsilon)
+    return propose(rw, fused, {result: fused.outputs[0]})
+
+
+def _affine(
+    rw: Rewriter, norm: Normalization, shape: tuple[int, ...]
+) -> tuple[Value, Value, Value | None]:
+    """The value to replace, the scale and the bias. Those two need not be constants."""
+
+    def constant(array: Array) -> Value:
+        full = np.broadcast_to(array.reshape(array.shape[-len(shape) :]), shape)
+        return rw.value(stored(full, rw.dtype(norm.result)))
+
+    result, scale = norm.result, constant(norm.scale)
+    if norm.bias.any():
+        return result, scale, constant(norm.bias)
+    if (norm.scale == 1).all() and (step := _parameter_after(rw, result, "Mul", shape)):
+        result, scale = step
+    if norm.centred and (step := _parameter_after(rw, result, "Add", shape)):
+        return step[0], scale, step[1]
+    return result, scale, None
+
+
+def _parameter_after(
+    rw: Rewriter, value: Value, op_type: str, shape: tuple[int, ...]
+) -> tuple[Value, Value] | None:
+    """The result and the other operand, if all that reads `value` applies one of that `shape`."""
+    if (node := next_node(rw, value, op_type)) is None:
+        return None
+    parameter = other_operand(node, value)
+    fits = parameter is not value and rw.shapes.shape(parameter) == shape
+    return (node.outputs[0], parameter) if fits else None
+
+
+def _normalized_shape(rw: Rewriter, norm: Normalization) -> tuple[int, ...]:
+    sizes = rw.shape(norm.x)[norm.axis :]
+    if not all(isinstance(size, int) for size in sizes):
+        raise Decline("the normalized axes have no fixed size")
+    return tuple(size for size in sizes if isinstance(size, int))
+
+
+def _fits(array: Array, shape: tuple[int, ...]) -> bool:
+    return set(padded(array.shape, len(shape))[: -len(shape)]) <= {1}
+
+
+LAYER_NORM = Pass(
+    "fuse-layer-norm",
+    [layer_norm],
+    description="Write LayerNormalization for its spelled-out forms (opset 17)",
+)
+RMS_NORM = Pass(
+    "fuse-rms-norm",
+    [rms_norm],
+    description="Write RMSNormalization for its spelled-out forms (opset 23)",
+)

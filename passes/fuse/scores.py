@@ -1,0 +1,208 @@
+"""The core of attention, recognized from its Softmax: what happens between the two products."""
+
+import math
+import string
+from dataclasses import dataclass, replace
+
+from graphopt import DataType, Decline, Node, Rewriter, Value, op
+
+from ..algebra.axes import axis_of, operand
+from ..algebra.operators import VIEWS
+from .common import next_node, readers, scalar, scaling
+from .heads import Operand
+from .sizes import Shape
+
+_PRODUCTS = ("MatMul", "Einsum")
+_MAX_STEPS = 12
+_WITHOUT_NAN = op.Where(op.IsNaN("x"), 0, "x")
+
+
+@dataclass(frozen=True)
+class Bias:
+    """scores + value * factor, where the scores have the shape and type of `at`."""
+
+    at: Value
+    value: Value
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Fill:
+    """The scores where `value` equals `keeps`, and the number `factor` elsewhere."""
+
+    at: Value
+    value: Value
+    keeps: bool
+    factor: float
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`masks` applied in turn to softcap * tanh(scale * product / softcap), or without a cap."""
+
+    product: Node
+    stages: tuple[Value, ...]
+    scale: float = 1.0
+    softcap: float = 0.0
+    masks: tuple[Bias | Fill, ...] = ()
+
+    def times(self, factor: float) -> "Scores":
+        masks = tuple(replace(mask, factor=mask.factor * factor) for mask in self.masks)
+        return replace(self, scale=self.scale * factor, softcap=self.softcap * factor, masks=masks)
+
+
+@dataclass(frozen=True)
+class Core:
+    """output = softmax(scores of query and key) @ value"""
+
+    query: Operand
+    key: Operand
+    value: Operand
+    output: Operand
+    scores: Scores
+    softmax_type: DataType
+    zeroes_nan: bool
+
+
+def find_core(rw: Rewriter, softmax: Node) -> Core:
+    if axis_of(rw, softmax) != rw.rank(operand(softmax)) - 1:
+        raise Decline("the Softmax is not over the last axis")
+    weights, weighting, zeroes_nan = _weights_after(rw, softmax)
+    if (scores := _scores(rw, operand(softmax), _MAX_STEPS)) is None:
+        raise Decline("the scores are not a product that is only scaled and masked")
+    query, key = _query_and_key(rw, scores.product)
+    value, output = _value_and_output(rw, weighting, weights)
+    core = Core(query, key, value, output, scores, rw.dtype(softmax.outputs[0]), zeroes_nan)
+    _require_same_sizes(rw, core, weights)
+    return core
+
+
+def _scores(rw: Rewriter, value: Value, steps: int) -> Scores | None:
+    node = value.producer()
+    if node is None or node.domain or not steps or rw.sole_consumer(value) is None:
+        return None
+    if node.op_type in _PRODUCTS:
+        return Scores(node, (value,)) if len(node.inputs) == 2 else None
+    scores = _step(rw, node, steps - 1)
+    return scores and replace(scores, stages=(*scores.stages, value))
+
+
+def _step(rw: Rewriter, node: Node, steps: int) -> Scores | None:
+    if node.op_type in ("Add", "Where"):
+        return _masked(rw, node, steps)
+    if scaled := scaling(rw, node):
+        scores = _scores(rw, scaled[0], steps)
+        return scores and scores.times(scaled[1])
+    if node.op_type == "Tanh":
+        scores = _scores(rw, operand(node), steps)
+        is_plain = scores and not scores.masks and not scores.softcap
+        return replace(scores, softcap=1.0) if scores and is_plain else None
+    return _scores(rw, operand(node), steps) if _keeps_matrices(rw, node) else None
+
+
+def _masked(rw: Rewriter, node: Node, steps: int) -> Scores | None:
+    first, second = operand(node, -2), operand(node, -1)
+    for kept, other in ((first, second), (second, first)):
+        mask: Bias | Fill
+        if node.op_type == "Add":
+            mask = Bias(kept, other)
+        elif (number := scalar(rw, other)) is not None:
+            mask = Fill(kept, operand(node), kept is first, number)
+        else:
+            continue
+        if kept is not other and (scores := _scores(rw, kept, steps)):
+            return replace(scores, masks=(*scores.masks, mask))
+    return None
+
+
+def _keeps_matrices(rw: Rewriter, node: Node) -> bool:
+    """Whether `node` changes only the precision, or how the leading axes are grouped."""
+    if node.op_type == "Cast":
+        return all(rw.dtype(v).is_floating_point() for v in (operand(node), node.outputs[0]))
+    return node.op_type in VIEWS and rw.shape(operand(node))[-2:] == rw.shape(node.outputs[0])[-2:]
+
+
+def _weights_after(rw: Rewriter, softmax: Node) -> tuple[Value, Node, bool]:
+    """The weights as the second product reads them, that product, and whether NaN became 0."""
+    weights, zeroes_nan = softmax.outputs[0], False
+    while (product := next_node(rw, weights, *_PRODUCTS)) is None:
+        if (node := next_node(rw, weights, "Cast", *VIEWS)) and _keeps_matrices(rw, node):
+            weights = node.outputs[0]
+        elif guarded := _nan_guard(rw, weights):
+            weights, zeroes_nan = guarded, True
+        else:
+            raise Decline("the weights do not go to a product alone")
+    return weights, product, zeroes_nan
+
+
+def _nan_guard(rw: Rewriter, weights: Value) -> Value | None:
+    """The weights with zeros in rows that are wholly masked, which Attention gives too."""
+    nodes = readers(weights)
+    if len(nodes) == 2 and not weights.is_graph_output():
+        for node in nodes:
+            found = rw.match(_WITHOUT_NAN, node.outputs[0])
+            if found and found["x"] is weights and rw.sole_consumer(operand(node)):
+                return node.outputs[0]
+    return None
+
+
+def _labels(rw: Rewriter, product: Node) -> tuple[str, str, str]:
+    """The axes of both operands and of the result, as Einsum writes them."""
+    equation = rw.attribute(product, "equation", "...ij,...jk->...ik").replace(" ", "")
+    terms = equation.replace("->", ",").split(",")
+    rank = rw.rank(product.outputs[0])
+    unused = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    labels = [term.replace("...", unused[: rank - len(term) + len("...")]) for term in terms]
+    ranks = [rw.rank(operand(product, at)) for at in range(len(product.inputs))]
+    if (
+        len(labels) != 3
+        or rank < 3
+        or {*ranks, *map(len, labels), *(len(set(t)) for t in labels)} != {rank}
+    ):
+        raise Decline("a product is not one of two batches of matrices")
+    return labels[0], labels[1], labels[2]
+
+
+def _operand(value: Value, labels: str, wanted: str) -> Operand:
+    if sorted(labels) != sorted(wanted):
+        raise Decline("a product is not one of two batches of matrices")
+    return Operand(value, tuple(map(labels.index, wanted)))
+
+
+def _query_and_key(rw: Rewriter, product: Node) -> tuple[Operand, Operand]:
+    *inputs, result = _labels(rw, product)
+    at = 0 if result[-2] in inputs[0] else 1
+    leading, depth = result[:-2], "".join(label for label in inputs[0] if label not in result)
+    return (
+        _operand(operand(product, at), inputs[at], leading + result[-2] + depth),
+        _operand(operand(product, 1 - at), inputs[1 - at], leading + result[-1] + depth),
+    )
+
+
+def _value_and_output(rw: Rewriter, product: Node, weights: Value) -> tuple[Operand, Operand]:
+    *inputs, result = _labels(rw, product)
+    at = 0 if product.inputs[0] is weights else 1
+    if product.inputs[1 - at] is weights:
+        raise Decline("the weights are their own values")
+    leading, (row, column) = inputs[at][:-2], tuple(inputs[at][-2:])
+    depth = "".join(label for label in result if label not in inputs[at])
+    return (
+        _operand(operand(product, 1 - at), inputs[1 - at], leading + column + depth),
+        _operand(product.outputs[0], result, leading + row + depth),
+    )
+
+
+def _require_same_sizes(rw: Rewriter, core: Core, weights: Value) -> None:
+    """No mask, and no broadcasting in the second product, may make more rows of scores."""
+
+    def rows(shape: Shape) -> Shape:
+        return math.prod(shape[:-2]), *shape[-2:-1]
+
+    shapes = [*map(rw.shape, [*core.scores.stages, weights]), core.output.shape(rw)]
+    if len(set(map(rows, shapes))) > 1:
+        raise Decline("the scores may be broadcast to a larger shape")
+    query, key, value = (each.shape(rw) for each in (core.query, core.key, core.value))
+    if key[-2] != value[-2] or query[-1] != key[-1]:
+        raise Decline("queries, keys and values may differ in size")
+    if not isinstance(query[-1], int) or not isinstance(value[-1], int):
+        raise Decline("the size of a head is not fixed")
