@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphopt.api import Result as Result
     from graphopt.api import optimize as optimize
     from graphopt.api import verify as verify
+    from graphopt.checking.definitions import Definition as Definition
     from graphopt.checking.definitions import definition as definition
     from graphopt.errors import CheckError as CheckError
     from graphopt.errors import GraphoptError as GraphoptError
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
 _MODULES = {
     "graphopt.api": ["Result", "optimize", "verify"],
-    "graphopt.checking.definitions": ["definition"],
+    "graphopt.checking.definitions": ["Definition", "definition"],
     "graphopt.errors": ["CheckError", "GraphoptError", "InputError", "UncheckedError"],
     "graphopt.plugins.hooks": ["hookimpl"],
     "graphopt.rewrite.builder": ["Builder"],

@@ -1,6 +1,6 @@
 """The built-in passes, registered like those of any other plugin."""
 
-from graphopt import Pass, Target, hookimpl
+from graphopt import Definition, Pass, Target, hookimpl
 
 from .algebra import ALGEBRA
 from .batch_norm import BATCH_NORM
@@ -8,7 +8,9 @@ from .clean_up import CLEAN_UP
 from .control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
 from .cuda.skip_norm import SKIP_NORM
 from .cuda.split_gelu import SPLIT_GELU
+from .definitions.standard import STANDARD_DEFINITIONS
 from .fold_constants import FOLD_CONSTANTS
+from .fuse import FUSIONS
 from .layout import CHANNELS_LAST
 from .shapes import FOLD_SHAPES, SHARE_SIZES
 from .targets import TARGETS
@@ -26,6 +28,7 @@ def graphopt_passes() -> list[Pass]:
         FOLD_CONSTANTS,
         SHARE_SIZES,
         BATCH_NORM,
+        *FUSIONS,
         *ALGEBRA,
         CHANNELS_LAST,
         SKIP_NORM,
@@ -36,3 +39,8 @@ def graphopt_passes() -> list[Pass]:
 @hookimpl
 def graphopt_targets() -> list[Target]:
     return TARGETS
+
+
+@hookimpl
+def graphopt_definitions() -> list[Definition]:
+    return STANDARD_DEFINITIONS
