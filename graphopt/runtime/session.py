@@ -109,7 +109,7 @@ def _open(model: bytes | str, backend: Backend, *, alone: bool = False) -> Any:
     providers = _PROVIDERS[backend.provider]
     if backend.provider == "cuda":
         _preload_cuda()
-    if alone:
+    if alone and backend.provider != "cpu":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         providers = providers[:1]
     try:
