@@ -29,16 +29,11 @@ def drop_empty_pad(rw: Rewriter, node: Node, x: Value) -> Replacement:
     return x if pads is not None and all(pad == 0 for pad in pads) else None
 
 
-@rule(op.Split("x", ..., name="node"))
-def drop_whole_split(rw: Rewriter, node: Node, x: Value) -> Replacement:
-    return x if len(node.outputs) == 1 else None
-
-
 @rule(op.Concat(name="node"))
 def drop_empty_operands(rw: Rewriter, node: Node) -> Replacement:
     axis = rw.attribute(node, "axis")
     kept = [v for v in node.inputs if v and (not (shape := rw.shapes.shape(v)) or shape[axis] != 0)]
-    if len(kept) == 1 and (len(node.inputs) == 1 or _keeps_shape(rw, node, kept[0])):
+    if len(kept) == 1 and _keeps_shape(rw, node, kept[0]):
         return kept[0]
     return rw.op.Concat(*kept, axis=axis) if 1 < len(kept) < len(node.inputs) else None
 
@@ -60,7 +55,6 @@ RULES = [
     drop_same_shape,
     drop_whole_slice,
     drop_empty_pad,
-    drop_whole_split,
     drop_empty_operands,
     drop_same_type,
     cast_to_known_type,
