@@ -16,6 +16,7 @@ from graphopt.checking.fragment import (
     Fragments,
     Unwritable,
     declared_type,
+    has_basic_kernels,
     input_name,
     is_plain,
     tensor_type,
@@ -90,7 +91,7 @@ class Captures:
     def _shapes(self) -> list[dict[ir.Value, Shape]]:
         graph, dtype = self._model.graph, self._fragments.shapes.dtype
         values = [*graph.inputs, *(value for node in graph for value in node.outputs if value.name)]
-        tensors = [value for value in values if dtype(value) is not None]
+        tensors = [value for value in values if has_basic_kernels(dtype(value))]
         feeds = [renamed(given, self._fragments.input_names()) for given in self._feeds]
         try:
             stand_ins = self._lab.definitions.stand_ins(graph)

@@ -13,10 +13,9 @@ from graphopt.checking.definitions import Definition
 from graphopt.checking.lab import Lab
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import upstream
-from graphopt.model.save import to_proto
 from graphopt.rewrite.builder import Builder, detach
 from graphopt.rewrite.proposal import Decline
-from graphopt.runtime.arrays import INLINE_BYTES, Stored
+from graphopt.runtime.arrays import INLINE_BYTES, Stored, is_narrow
 from graphopt.runtime.session import Program
 from graphopt.shapes import Shapes
 
@@ -49,8 +48,13 @@ def input_name(position: int) -> str:
 
 
 def is_plain(dtype: ir.DataType | None) -> bool:
-    """Whether numpy has the type, so that values of it can be fed and fetched."""
-    return dtype is not None and dtype.numpy().kind in "fiub" and dtype.numpy().isbuiltin == 1
+    """Whether the type is one of real numbers, which can be drawn, stored and fed."""
+    return dtype is not None and (dtype.numpy().kind in "fiub" or is_narrow(dtype.numpy()))
+
+
+def has_basic_kernels(dtype: ir.DataType | None) -> bool:
+    """Whether ONNX Runtime is sure to have Identity and Shape for tensors of the type."""
+    return dtype is not None and not (is_narrow(dtype.numpy()) and dtype.bitwidth <= 8)
 
 
 def tensor_type(dtype: ir.DataType) -> onnx.TypeProto:
@@ -72,7 +76,10 @@ class Fragments:
 
     def __init__(self, model: ir.Model, shapes: Shapes, lab: Lab) -> None:
         self.model, self.shapes, self.lab = model, shapes, lab
-        self.functions = list(to_proto(model).functions) if model.functions else []
+        self.functions = [
+            ir.serde.serialize_function(f, create_value_info=False)
+            for f in model.functions.values()
+        ]
 
     def program(self, fragment: Fragment) -> Program:
         """The fragment with its weights as inputs, to be mapped rather than copied."""
@@ -175,9 +182,9 @@ class _Writer:
         unclaimed = {v for n in nodes if n not in self._fragment.spelled for v in n.outputs}
         for value in values:
             name = self._read(value)
-            graph.output.add(
-                name=name if value in unclaimed else self._emit(graph, "Identity", name)
-            )
+            dtype = self._source.shapes.dtype(value)
+            direct = value in unclaimed or (dtype is not None and not has_basic_kernels(dtype))
+            graph.output.add(name=name if direct else self._emit(graph, "Identity", name))
             unclaimed.discard(value)
 
     def _nodes(self, graph: onnx.GraphProto, nodes: Iterable[ir.Node]) -> None:

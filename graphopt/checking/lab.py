@@ -73,12 +73,12 @@ class Lab:
         """Make a weight reachable for the worker. A large one leaves this process's memory."""
         if tensor.nbytes <= INLINE_BYTES:
             return tensor.numpy()
-        if isinstance(tensor, FileTensor):
+        if isinstance(tensor, FileTensor) and tensor.dtype.bitwidth >= 8:
             return Mapped(
                 str(tensor.path), tensor.offset, tensor.dtype.numpy(), tensor.shape.numpy()
             )
         stored: Mapped = self.store(tensor.numpy())
-        if type(tensor) is ir.Tensor and value.const_value is tensor:
+        if type(tensor) is ir.Tensor and value.const_value is tensor and tensor.dtype.bitwidth >= 8:
             value.const_value = FileTensor(
                 stored.path, stored.offset, tensor.dtype, stored.shape, tensor.name
             )

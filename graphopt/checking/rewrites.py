@@ -17,6 +17,7 @@ from graphopt.checking.fragment import (
     Fragment,
     Fragments,
     Unwritable,
+    has_basic_kernels,
     input_name,
     is_plain,
     tensor_type,
@@ -196,7 +197,7 @@ class RewriteChecker:
         if any(node.op_type in _SHAPED_BY_DATA for node in change.added):
             return []
         values = (value for node in change.added for value in node.outputs if value.name != "")
-        return [value for value in values if self._shapes.dtype(value) is not None]
+        return [value for value in values if has_basic_kernels(self._shapes.dtype(value))]
 
     def _sides(
         self,

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphopt.checking.domains import domain_of
 from graphopt.checking.fragment import is_plain
 from graphopt.checking.sizing import Sizes, Sizing
-from graphopt.runtime.arrays import Array, Shape
+from graphopt.runtime.arrays import Array, Shape, is_narrow
 from graphopt.runtime.probes import Domain, draw, padded
 from graphopt.shapes import Shapes
 
@@ -54,7 +54,7 @@ class Synthesizer:
                     is_sequence = isinstance(value.type, ir.SequenceType)
                     items = [draw(domain, shape, "signed", self.rng) for _ in range(3)]
                     feeds[name] = items if is_sequence else items[0]
-            elif domain.dtype.kind == "f":
+            elif domain.dtype.kind == "f" and not is_narrow(domain.dtype):
                 feeds[name] = self._floats(domain, shape, kind, like)
             elif cautious and domain.dtype.kind in "iub":
                 feeds[name] = self._usual_integers(domain, shape, kind, like)

@@ -41,9 +41,9 @@ def separate_weights_from_inputs(model: onnx.ModelProto, bodies: list[walk.Body]
             _remove_if(body.input, lambda info: info.name in weights)  # noqa: B023
 
 
-def lift_constants(graph: onnx.GraphProto) -> None:
-    """Turn Constant nodes into initializers, except those that are outputs of the graph."""
-    outputs = {info.name for info in graph.output}
+def lift_constants(graph: onnx.GraphProto, *, outputs_too: bool = False) -> None:
+    """Turn Constant nodes into initializers."""
+    outputs = set() if outputs_too else {info.name for info in graph.output}
 
     def lift(node: onnx.NodeProto) -> bool:
         if node.op_type != "Constant" or node.domain or node.output[0] in outputs:

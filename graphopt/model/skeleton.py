@@ -5,8 +5,10 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from graphopt.model import standins, walk, wire
+from graphopt.model import normalize, standins, walk, wire
 from graphopt.model.tensors import SMALL_TENSOR_BYTES, SparseTensor
+
+_FIRST_WITH_INTEGER_CONSTANTS = 9  # before it, only an initializer can hold them
 
 
 class Skeleton(NamedTuple):
@@ -51,6 +53,8 @@ def to_skeleton(model: ir.Model) -> Skeleton:
     for body in walk.bodies(proto):
         standins.restore_maps(body)
         if isinstance(body, onnx.GraphProto):
+            if model.opset_imports.get("", 0) < _FIRST_WITH_INTEGER_CONSTANTS:
+                normalize.lift_constants(body, outputs_too=True)
             _drop_needless_annotations(body)
         if has_sparse:
             standins.restore_sparse(body, weights)

@@ -39,13 +39,19 @@ def store(content: Any, path: Path) -> Stored:
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % _ALIGNMENT))
         offset = file.tell()
-        file.write(np.ascontiguousarray(content).data)
+        file.write(np.ascontiguousarray(content).view(np.uint8).data)
     return Mapped(str(path), offset, content.dtype, content.shape)
 
 
 def is_numeric(content: Any) -> bool:
-    return isinstance(content, np.ndarray) and content.dtype.kind in "fiub"
+    return is_narrow(content) or (isinstance(content, np.ndarray) and content.dtype.kind in "fiub")
 
 
 def is_float(content: Any) -> bool:
-    return isinstance(content, np.ndarray) and content.dtype.kind == "f"
+    return isinstance(content, np.ndarray) and issubclass(content.dtype.type, np.floating)
+
+
+def is_narrow(content: Any) -> bool:
+    """Whether it is an array, or a dtype, of bfloat16, float8, int4 or the like."""
+    dtype = content.dtype if isinstance(content, np.ndarray) else content
+    return isinstance(dtype, np.dtype) and dtype.type.__module__ == "ml_dtypes"

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.runtime.arrays import Array, is_float
+from graphopt.runtime.arrays import Array, is_float, is_narrow
 
 ULPS = 4
 NOISE_FACTOR = 4
@@ -180,7 +180,7 @@ def _form(content: Any) -> str:
 
 def _arrays(content: Any) -> Iterator[Array]:
     if isinstance(content, np.ndarray):
-        yield content
+        yield content.astype(np.float32) if is_narrow(content) else content
     elif isinstance(content, list):
         for item in content:
             yield from _arrays(item)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from graphopt.runtime.arrays import Array, Shape
+from graphopt.runtime.arrays import Array, Shape, is_narrow
 
 KINDS = (
     "signed",
@@ -45,6 +45,11 @@ class Domain:
 
 
 def draw(domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
+    if is_narrow(domain.dtype):
+        wide = np.dtype(np.int8 if "int" in domain.dtype.name else np.float16)
+        with np.errstate(all="ignore"):
+            drawn = draw(replace(domain, dtype=wide), shape, kind, rng)
+            return drawn.astype(float).astype(domain.dtype)
     if domain.dtype.kind == "b":
         return _mask(shape, kind, rng)
     if domain.mask_values is not None and kind in ("holes", "zeros", "ties"):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from graphopt.runtime import narrow
 from graphopt.runtime.arrays import Mapped, Stored, fetch
 
 _PROVIDERS: dict[str, list[Any]] = {
@@ -73,7 +74,7 @@ class Session:
             self._weights[name] = fetch(self.program.weights[name])
         given = {name: fetch(stored) for name, stored in feeds.items()}
         try:
-            return list(self._session.run(None, self._weights | given))
+            return narrow.run(onnxruntime(), self._session, self._weights | given)
         except Exception as error:
             raise _explained(error, RunError) from None
 
