@@ -99,7 +99,8 @@ def _strict_error(report: Report) -> GraphoptError | None:
             if record.verdict is verdict and record.reason:
                 where = f" (see {record.reproducer})" if record.reproducer else ""
                 return kind(
-                    f"a rewrite of {record.pass_name} was {verdict}: {record.reason}{where}; {remedy}"
+                    f"a rewrite of {record.pass_name} was {verdict}: {record.reason}{where}; "
+                    f"{remedy}"
                 )
     if not report.model_check:
         return UncheckedError(f"the whole model was not checked: {report.model_check.reason}")

@@ -1,4 +1,4 @@
-"""One run of the optimizer: load, plan, rewrite, check the whole model, and bisect if it differs."""
+"""One run: load, plan, rewrite, check the whole model, and bisect if it differs."""
 
 import bisect
 import logging

@@ -1,7 +1,7 @@
 """Dead nodes and weights, nodes that do nothing, and things that exist twice."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -121,7 +121,7 @@ def neutral_operand(rw: Rewriter, x: Value, neutral: Value, node: Node) -> Repla
     return x if _fits_within(rw, tensor.shape.numpy(), x) else Decline("the constant broadcasts")
 
 
-def _fits_within(rw: Rewriter, sizes: tuple[int, ...], x: Value) -> bool:
+def _fits_within(rw: Rewriter, sizes: Sequence[int], x: Value) -> bool:
     if not sizes:
         return True
     shape = rw.shape(x)
@@ -152,6 +152,6 @@ CLEAN_UP = Pass(
         applied_twice,
         common_subexpression,
     ],
-    description="Remove dead nodes and weights, no-ops, common subexpressions and duplicate weights",
+    description="Remove dead code, no-ops, common subexpressions and duplicate weights",
     phase=Phase.CANONICALIZE,
 )

@@ -81,7 +81,7 @@ class Captures:
     def _inputs(self, feeds: Feeds) -> dict[ir.Value, Stored]:
         known = {}
         for value in self._model.graph.inputs:
-            if value.name in feeds:
+            if value.name and value.name in feeds:
                 known[value] = feeds[value.name]
             elif value.const_value is not None:
                 known[value] = self._lab.store_weight(value, value.const_value)
@@ -145,7 +145,7 @@ class Captures:
         return self._lab.call(run_each, program, backend, feeds, self._lab.arrays, rewind=False)
 
     def _argument(self, value: ir.Value, run: int) -> Stored:
-        """What an input of a body holds in its first iteration, or of a function at its first call."""
+        """What an input holds in a body's first iteration, or at a function's first call."""
         graph = value.graph
         caller = None if graph is None else self._order.owner.get(graph) or self._first_call(graph)
         if graph is None or caller is None or not value.is_graph_input():

@@ -100,7 +100,9 @@ def _guesses(value: ir.Value, shapes: Shapes, members: set[ir.Node]) -> list[Sha
 def _fitting(node: ir.Node) -> Iterator[Shape]:
     """Shapes that suit the constant operands of `node`."""
     for operand in filter(None, node.inputs):
-        if (tensor := constant_tensor(operand)) is None or not (shape := tensor.shape.numpy()):
+        if (tensor := constant_tensor(operand)) is None or not (
+            shape := tuple(tensor.shape.numpy())
+        ):
             continue
         if node.op_type in ("Conv", "ConvTranspose") and len(shape) > 2:
             groups = node.attributes.get_int("group", 1)

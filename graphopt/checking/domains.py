@@ -12,25 +12,10 @@ from graphopt.shapes import Shapes
 
 _MAX_FOLLOWED = 64
 _MOVING = frozenset(
-    [
-        "Cast",
-        "Concat",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-    ]
+    "Cast Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose "
+    "Unsqueeze".split()
 )
-_THRESHOLDS = frozenset(
-    ["Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"]
-)
+_THRESHOLDS = frozenset("Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min".split())
 _INDEXING = frozenset({"Gather", "GatherElements", "ScatterElements"})
 _SIZE_OPERANDS = {
     "ConstantOfShape": (0,),

@@ -23,8 +23,10 @@ _NEWEST_IR_VERSION = 13
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
 # Their constant operands are weights. Those of other operators are settings, and stay exact.
 _ARITHMETIC = frozenset(
-    ["Add", "BatchNormalization", "Conv", "ConvTranspose", "Div", "Einsum", "GRU", "Gather", "Gemm", "GroupNormalization", "InstanceNormalization", "LSTM", "LayerNormalization", "MatMul", "Mul", "PRelu", "RMSNormalization", "RNN", "Sub", "Sum"]
-)  # fmt: skip
+    "Add BatchNormalization Conv ConvTranspose Div Einsum GRU Gather Gemm GroupNormalization "
+    "InstanceNormalization LSTM LayerNormalization MatMul Mul PRelu RMSNormalization RNN Sub "
+    "Sum".split()
+)
 
 
 class Unwritable(Exception):

@@ -127,7 +127,9 @@ class RewriteChecker:
         if result.inaccurate_on:
             defined = names_of(self._lab.definitions.available(region.new_nodes))
             definitions = tuple(sorted({*definitions, *defined}))
-            warning = f"the kernel of {', '.join(defined)} is less accurate than its definition on extreme inputs"
+            warning = (
+                f"on extreme inputs, {', '.join(defined)} is less accurate than its definition"
+            )
         return Outcome(Verdict.VERIFIED, "", result.probes, result.error, definitions, warning)
 
     def _run(self, job: RegionJob, region: Region, new: Fragment, runs: list[int]) -> RegionResult:

@@ -54,7 +54,7 @@ class Search:
             return
         light = light and self._sizing.elements(base) <= _LIGHT_ELEMENTS
         around = self._sizing.around
-        self._first(around(base, 2, SMALL), "varied")
+        self._first(around(base, 2, [*self._sizing.thirds(base), *SMALL]), "varied")
         small = self._first(around(base, 1, ONES), "signed") or base
         if light or len(self._sizing.symbols) > 1:
             small = self._first(around(base, 3, MEDIUM if light else SMALL), "positive") or small

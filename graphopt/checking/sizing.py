@@ -69,6 +69,12 @@ class Sizing:
         for _ in range(_RANDOM_TRIES):
             yield {symbol: int(rng.choice([*_USUAL[:12], *constants])) for symbol in self.symbols}
 
+    def thirds(self, base: Sizes) -> list[list[int]]:
+        """Ladders of about a third of `base`, which a deep network does not pool down to 1."""
+        sizes = [base[symbol] // 3 for symbol in self.symbols if symbol not in self._leading]
+        odd = [(max(size, 4) | 1) + 2 * turn for turn, size in enumerate(sizes)]
+        return [odd, [max(size // 32, 1) * 32 for size in sizes]]
+
     def around(self, base: Sizes, lead: int, ladders: Sequence[Sequence[int]]) -> Iterator[Sizes]:
         """Sizes with the leading symbols at `lead`, and the others from a ladder if they can be."""
         free = [symbol for symbol in self.symbols if symbol not in self._leading]
@@ -104,4 +110,4 @@ class Sizing:
 def _symbol(value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> int | str:
     if isinstance(dim, int):
         return dim if is_fixed(dim) else f"{value.name}[{axis}]"
-    return dim.value if dim.value not in (None, "", "?") else f"{value.name}[{axis}]"  # type: ignore[return-value]
+    return dim.value if dim.value and dim.value != "?" else f"{value.name}[{axis}]"

@@ -30,7 +30,7 @@ class Synthesizer:
         self._domains = {
             value: domain_of(value, value.dtype, shapes, lambda node: True)
             for value in self._inputs
-            if is_plain(value.dtype) or value.dtype is ir.DataType.STRING
+            if value.dtype and (is_plain(value.dtype) or value.dtype is ir.DataType.STRING)
         }
         self.sizing = Sizing(self._inputs)
         self.rng = np.random.default_rng(seed)

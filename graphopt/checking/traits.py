@@ -1,6 +1,6 @@
 """What a check must know about a set of nodes: whether they round, and whether they are random."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -8,68 +8,18 @@ from graphopt.model.dataflow import is_random, nested
 from graphopt.runtime.judging import Rounding
 
 _COMPARING = frozenset(
-    [
-        "ArgMax",
-        "ArgMin",
-        "Equal",
-        "Greater",
-        "GreaterOrEqual",
-        "Hardmax",
-        "Less",
-        "LessOrEqual",
-        "TopK",
-    ]
+    "ArgMax ArgMin Equal Greater GreaterOrEqual Hardmax Less LessOrEqual TopK".split()
 )
 _WITHOUT_ROUNDING = _COMPARING | frozenset(
-    [
-        "Abs",
-        "And",
-        "Cast",
-        "CastLike",
-        "Ceil",
-        "Clip",
-        "Concat",
-        "Constant",
-        "ConstantOfShape",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Floor",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "If",
-        "IsInf",
-        "IsNaN",
-        "Max",
-        "MaxPool",
-        "Min",
-        "Neg",
-        "NonZero",
-        "Not",
-        "Or",
-        "Pad",
-        "ReduceMax",
-        "ReduceMin",
-        "Relu",
-        "Reshape",
-        "Round",
-        "Shape",
-        "Sign",
-        "Size",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "ThresholdedRelu",
-        "Tile",
-        "Transpose",
-        "Trilu",
-        "Unsqueeze",
-        "Where",
-        "Xor",
-    ]
+    "Abs And Cast CastLike Ceil Clip Concat Constant ConstantOfShape DepthToSpace Expand "
+    "Flatten Floor Gather GatherElements GatherND Identity If IsInf IsNaN Max MaxPool Min Neg "
+    "NonZero Not Or Pad ReduceMax ReduceMin Relu Reshape Round Shape Sign Size Slice "
+    "SpaceToDepth Split Squeeze ThresholdedRelu Tile Transpose Trilu Unsqueeze Where Xor".split()
+)
+_LABELS: tuple[Callable[[ir.Node], str | None], ...] = (
+    lambda node: node.outputs[0].name,
+    lambda node: node.name,
+    lambda node: node.op_type,
 )
 
 
@@ -91,7 +41,7 @@ def paired_seeds(old: Sequence[ir.Node], new: Sequence[ir.Node]) -> dict[ir.Node
     """
     seeds = {node: seed for seed, node in enumerate(old, start=1)}
     unpaired = [node for node in old if node not in new]
-    for label in (lambda n: n.outputs[0].name, lambda n: n.name, lambda n: n.op_type):
+    for label in _LABELS:
         for node in new:
             twin = next((o for o in unpaired if label(o) and label(o) == label(node)), None)
             if node not in seeds and twin is not None:

@@ -55,7 +55,7 @@ def upstream(
     nodes: dict[ir.Node, None] = {}
     leaves: dict[ir.Value, None] = {}
     opened: set[ir.Node] = set()
-    stack: list[ir.Value | ir.Node] = list(values)[::-1]
+    stack: list[ir.Value | ir.Node] = [*reversed(list(values))]
     while stack:
         item = stack.pop()
         if isinstance(item, ir.Node):

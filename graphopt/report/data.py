@@ -102,7 +102,7 @@ class Report:
         return sum(record.verdict == verdict for record in self.rewrites)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"schema_version": self.schema_version} | plain(asdict(self))
+        return {"schema_version": self.schema_version, **plain(asdict(self))}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1) + "\n"

@@ -16,7 +16,7 @@ from graphopt.shapes import Shapes
 
 _SHARED_CONSTANT_BYTES = 256
 
-ConstantKey = tuple[ir.DataType, tuple[int, ...], bytes]
+ConstantKey = tuple[ir.DataType, Sequence[int], bytes]
 OnReplace = Callable[[ir.Value, ir.Value], None]
 
 

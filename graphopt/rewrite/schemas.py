@@ -28,7 +28,7 @@ def signature(op_type: str, domain: str, opset: int) -> Signature | None:
     return Signature(
         inputs=tuple(formal.name for formal in schema.inputs),
         input_types=tuple(formal.type_str for formal in schema.inputs),
-        attribute_types={name: int(formal.type) for name, formal in schema.attributes.items()},
+        attribute_types={name: formal.type.value for name, formal in schema.attributes.items()},
         defaults={
             name: _decoded(onnx.helper.get_attribute_value(formal.default_value))
             for name, formal in schema.attributes.items()

@@ -24,7 +24,7 @@ KINDS = (
 )
 WELL_CONDITIONED = ("signed", "positive", "negative", "captured", "given", "varied")
 
-# Larger arrays repeat, which is much quicker than drawing them. A prime never lines up with an axis.
+# Larger arrays repeat, which is quicker than drawing them. A prime lines up with no axis.
 _DISTINCT = 16381
 _WORDS = np.array(["", "a", "B", "ab", "cat", "the cat", "0", "-1.5", "é"], dtype=object)
 

@@ -85,7 +85,7 @@ class _Trial:
         self._last_shapes: list[Shape] | None = None
 
     def run(self) -> RegionResult:
-        working = []
+        working: list[Case] = []
         first_with: dict[tuple[Shape, ...], int] = {}
         for number, case in enumerate(self.job.cases):
             twin = first_with.setdefault(case.shapes, number)
