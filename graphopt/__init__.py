@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from graphopt.shapes import Size as Size
     from graphopt.shapes import at_least as at_least
     from graphopt.target import Target as Target
+    from graphopt.timing.latency import bench as bench
 
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
 _MODULES = {
@@ -50,6 +51,7 @@ _MODULES = {
     "graphopt.rewrite.rule": ["Pass", "Phase", "graph_rule", "rule"],
     "graphopt.shapes": ["Dim", "Size", "at_least"],
     "graphopt.target": ["Target"],
+    "graphopt.timing.latency": ["bench"],
     "onnx_ir": ["DataType", "Node", "Value"],
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}

@@ -23,6 +23,7 @@ from graphopt.pipeline import Pipeline
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
 from graphopt.runtime.worker import WORKER
+from graphopt.timing.tuning import tune
 
 
 class Result:
@@ -59,8 +60,11 @@ def optimize(model: ModelSource, **options: Any) -> Result:
     """
     settings = Options(**options)
     WORKER.start()
-    pipeline = Pipeline(model, settings)
-    path, report = pipeline.run()
+    if settings.tune:
+        pipeline, path, report = tune(model, settings)
+    else:
+        pipeline = Pipeline(model, settings)
+        path, report = pipeline.run()
     if settings.strict and (error := _strict_error(report)):
         error.report = report
         raise error

@@ -40,6 +40,8 @@ class Options:
     plugins: Sequence[object] = ()
     pass_options: Mapping[str, Any] = field(default_factory=dict)
     fold_limit: int | None = None
+    tune: bool = False
+    threads: int = 1
     reproducers: StrPath | None = None
 
     def __post_init__(self) -> None:

@@ -23,6 +23,7 @@ class Target:
     An operator is named "Gelu" if it is standard, and "com.microsoft::GroupNorm" if it is not.
 
     passes: the names of the passes that run by default.
+    tunable: passes, on by default or not, that `--tune` tries both ways, in this order.
     opset: the opset to which an older model is raised, unless the user names one.
     operators: what may be written, within limits. A limit is a function of the model and a
         drafted node, and answers why the runtime cannot take the node, or None. A standard
@@ -36,6 +37,7 @@ class Target:
     description: str = ""
     passes: Sequence[str] = ()
     _: KW_ONLY
+    tunable: Sequence[str] = ()
     opset: int | None = None
     operators: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
     avoids: Mapping[str, str] = field(default_factory=dict)

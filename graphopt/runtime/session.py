@@ -31,11 +31,12 @@ class LoadError(RunError):
 
 @dataclass(frozen=True)
 class Backend:
-    """Where and how models run."""
+    """Where and how models run. To be timed, they run `deployed`: with ORT's own settings."""
 
     provider: str = "cpu"
     optimized: bool = False
     threads: int = 1
+    deployed: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,14 +100,11 @@ def _open(model: bytes | str, backend: Backend, *, alone: bool = False) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = backend.threads
-    options.enable_mem_pattern = False
-    options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if not backend.optimized:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if backend.provider == "cpu":
-        # Prepacking keeps a second copy of the weights, and gains nothing over a few runs.
-        options.add_session_config_entry("session.disable_prepacking", "1")
+    if backend.deployed:
+        # Threads that spin on after a run would slow the model that is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    else:
+        _set_up_for_checks(options, backend)
     providers = _PROVIDERS[backend.provider]
     if backend.provider == "cuda":
         _preload_cuda()
@@ -117,6 +115,17 @@ def _open(model: bytes | str, backend: Backend, *, alone: bool = False) -> Any:
         return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     except Exception as error:
         raise _explained(error, LoadError) from None
+
+
+def _set_up_for_checks(options: Any, backend: Backend) -> None:
+    options.enable_mem_pattern = False
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not backend.optimized:
+        options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    if backend.provider == "cpu":
+        # Prepacking keeps a second copy of the weights, and gains nothing over a few runs.
+        options.add_session_config_entry("session.disable_prepacking", "1")
 
 
 @cache

@@ -1,0 +1,1 @@
+"""Measuring latency: `graphopt bench`, and the choices that `--tune` makes from it."""
