@@ -17,7 +17,11 @@ if TYPE_CHECKING:
     from graphopt.errors import GraphoptError as GraphoptError
     from graphopt.errors import InputError as InputError
     from graphopt.errors import UncheckedError as UncheckedError
+    from graphopt.gate import Candidate as Candidate
+    from graphopt.gate import Gate as Gate
     from graphopt.plugins.hooks import hookimpl as hookimpl
+    from graphopt.plugins.model_pass import model_pass as model_pass
+    from graphopt.plugins.surgeon_pass import surgeon_pass as surgeon_pass
     from graphopt.rewrite.builder import Builder as Builder
     from graphopt.rewrite.pattern import Pattern as Pattern
     from graphopt.rewrite.pattern import const as const
@@ -43,7 +47,10 @@ _MODULES = {
     "graphopt.api": ["Result", "optimize", "verify"],
     "graphopt.checking.definitions": ["Definition", "definition"],
     "graphopt.errors": ["CheckError", "GraphoptError", "InputError", "UncheckedError"],
+    "graphopt.gate": ["Candidate", "Gate"],
     "graphopt.plugins.hooks": ["hookimpl"],
+    "graphopt.plugins.model_pass": ["model_pass"],
+    "graphopt.plugins.surgeon_pass": ["surgeon_pass"],
     "graphopt.rewrite.builder": ["Builder"],
     "graphopt.rewrite.pattern": ["Pattern", "const", "op", "optional"],
     "graphopt.rewrite.proposal": ["Array", "Decline", "Replacement", "Rewrite"],

@@ -79,12 +79,13 @@ def verify(
     provider: str = "auto",
     seed: int = 0,
     plugins: Sequence[object] = (),
+    custom_ops: Sequence[StrPath] = (),
 ) -> Comparison:
     """Check that `b` computes what `a` does. The answer is true only if that was verified."""
     WORKER.start()
     original, other = load(a), load(b)
     given = [] if inputs is None else read_samples(inputs, original)
-    lab = Lab(provider, seed, load_registry(plugins).definitions)
+    lab = Lab(provider, seed, load_registry(plugins).definitions, custom_ops)
     try:
         if differences := calling_differences(original, other):
             return Comparison(Verdict.REJECTED, lab.provider, "; ".join(differences))

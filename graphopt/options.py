@@ -38,6 +38,7 @@ class Options:
     strict: bool = False
     allow_unchecked: bool = False
     plugins: Sequence[object] = ()
+    custom_ops: Sequence[StrPath] = ()
     pass_options: Mapping[str, Any] = field(default_factory=dict)
     fold_limit: int | None = None
     tune: bool = False

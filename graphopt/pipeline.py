@@ -51,7 +51,9 @@ class Pipeline:
         self.original = load(source)
         self.before = Summary.of(self.original, size_on_disk(self.original))
         self._narrowed = self._narrow_interface()
-        self.lab = Lab(options.provider, options.seed, self.registry.definitions)
+        self.lab = Lab(
+            options.provider, options.seed, self.registry.definitions, options.custom_ops
+        )
         self.staging = Scratch()
         self._reproducers = Reproducers(options.reproducers)
         self._banned: dict[Identity, Outcome] = {}

@@ -12,9 +12,11 @@ from typing import ParamSpec, TypeVar
 import onnx_ir as ir
 
 from graphopt.checking.definitions import Definition, Definitions
+from graphopt.checking.libraries import usable_libraries
 from graphopt.checking.providers import choose_provider
 from graphopt.model import atomic
 from graphopt.model.tensors import FileTensor
+from graphopt.options import StrPath
 from graphopt.runtime.arrays import INLINE_BYTES, Mapped, Stored, store
 from graphopt.runtime.session import Backend
 from graphopt.runtime.worker import WORKER
@@ -46,9 +48,16 @@ class Scratch:
 
 
 class Lab:
-    def __init__(self, provider: str, seed: int, definitions: Sequence[Definition] = ()) -> None:
+    def __init__(
+        self,
+        provider: str,
+        seed: int,
+        definitions: Sequence[Definition] = (),
+        custom_ops: Sequence[StrPath] = (),
+    ) -> None:
         self.provider, self.provider_note = choose_provider(provider)
         self.seed = seed
+        self.libraries = usable_libraries(custom_ops)
         self.definitions = Definitions(definitions, self.provider)
         self.scratch = Scratch()
         self.arrays = self.scratch.file(".bin")
@@ -59,7 +68,7 @@ class Lab:
 
     def backend(self, *, large: bool = False, optimized: bool = False) -> Backend:
         threads = min(os.cpu_count() or 1, _MAX_THREADS) if large else 1
-        return Backend(self.provider, optimized, threads)
+        return Backend(self.provider, optimized, threads, libraries=self.libraries)
 
     def call(self, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         with atomic.explaining_failure(self.scratch.folder):

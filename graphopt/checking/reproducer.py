@@ -49,14 +49,14 @@ class Reproducers:
                 save(side, folder / name)
             else:
                 atomic.write_atomically(folder / name, side.SerializeToString())
-        atomic.write_atomically(folder / "inputs.npz", _archive(inputs))
+        atomic.write_atomically(folder / "inputs.npz", archive(inputs))
         atomic.write_atomically(
             folder / "README.txt", _INSTRUCTIONS.format(title=title, reason=reason)
         )
         return str(folder)
 
 
-def _archive(inputs: Mapping[str, Any]) -> bytes:
+def archive(inputs: Mapping[str, Any]) -> bytes:
     """An .npz without pickles or time stamps."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

@@ -119,6 +119,8 @@ class RewriteChecker:
                 self._captures.learn_shapes(inner, run, result.inner_shapes[at])
 
         definitions = names_of(dict(old.spelled), dict(new.spelled))
+        if result.failure is not None and change.rewrite.tentative:
+            return Outcome(Verdict.REJECTED)
         if result.failure is not None:
             return self._rejection(title, result.failure, old, new, region)
         if not result.probes:

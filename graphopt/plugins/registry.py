@@ -3,19 +3,17 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import pluggy
 
+from graphopt.checking.definitions import Definition
 from graphopt.errors import InputError
 from graphopt.gate import Gate
 from graphopt.plugins import hooks
 from graphopt.plugins.discovery import Plugin, discover
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
 from graphopt.target import Target
-
-if TYPE_CHECKING:
-    from graphopt.checking.definitions import Definition
 
 _Named = TypeVar("_Named", Pass, Target, Gate)
 _PASS_NAME = re.compile(r"[^\s,=]+")
@@ -30,7 +28,7 @@ class _Supplies:
     passes: list[Pass]
     targets: list[Target]
     gates: list[Gate]
-    definitions: "list[Definition]"
+    definitions: list[Definition]
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Registry:
     passes: dict[str, Pass] = field(default_factory=dict)
     targets: dict[str, Target] = field(default_factory=dict)
     gates: dict[str, Gate] = field(default_factory=dict)
-    definitions: "list[Definition]" = field(default_factory=list)
+    definitions: list[Definition] = field(default_factory=list)
     plugins: list[Plugin] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     _suppliers: dict[tuple[str, str], Plugin] = field(default_factory=dict)
@@ -103,7 +101,7 @@ def _supplies(plugin: object) -> _Supplies:
         passes=[_sound(found) for found in _call(manager.hook.graphopt_passes, Pass)],
         targets=_call(manager.hook.graphopt_targets, Target),
         gates=_call(manager.hook.graphopt_gates, Gate),
-        definitions=_call(manager.hook.graphopt_definitions, object),
+        definitions=_call(manager.hook.graphopt_definitions, Definition),
     )
 
 

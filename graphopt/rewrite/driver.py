@@ -19,7 +19,7 @@ from graphopt.rewrite.change import Change, resolve
 from graphopt.rewrite.editor import Editor
 from graphopt.rewrite.journal import Identity, Journal, identity_of
 from graphopt.rewrite.pattern import roots
-from graphopt.rewrite.proposal import Decline, InvalidRewrite, as_rewrite
+from graphopt.rewrite.proposal import Decline, InvalidRewrite, Rewrite, as_rewrite
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
 
@@ -175,7 +175,8 @@ class Driver:
                 touched = self._try(identity_of(found.name, rule_name, change), change)
         except InvalidRewrite as error:
             identity = found.name, rule_name, (root.name or "" if root else "",), (str(error),)
-            self._refuse(identity, None, Outcome(Verdict.REJECTED, str(error)))
+            if not (isinstance(answer, Rewrite) and answer.tentative):
+                self._refuse(identity, None, Outcome(Verdict.REJECTED, str(error)))
         finally:
             if touched is None:
                 detach(drafts)
@@ -189,6 +190,8 @@ class Driver:
         outcome = self._restrictions.banned.get(identity) or self._check(
             change, "/".join(identity[:2])
         )
+        if outcome.verdict is not Verdict.VERIFIED and change.rewrite.tentative:
+            return None
         tolerated = outcome.verdict is Verdict.UNCHECKED and self._rw.options.allow_unchecked
         if outcome.verdict is not Verdict.VERIFIED and not tolerated:
             self._refuse(identity, change, outcome)

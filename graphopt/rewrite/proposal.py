@@ -24,7 +24,10 @@ class Decline(Exception):
 
 
 class InvalidRewrite(Exception):
-    """A proposal that cannot be part of a graph, whatever it computes."""
+    """A proposal that cannot be part of a graph, whatever it computes.
+
+    A graph rule may yield one, to have it recorded as a rejection.
+    """
 
 
 @dataclass(eq=False)
@@ -37,6 +40,7 @@ class Rewrite:
     downstream: later nodes that the model cannot avoid. Probes on which they fail are not used.
     remove: nodes and weights that nothing uses.
     note: something that the report should say when the rewrite lands.
+    tentative: a guess. It lands if it is verified, and else leaves no trace in the report.
     committed: set by the engine, for a graph rule to read after its `yield`.
     """
 
@@ -45,6 +49,7 @@ class Rewrite:
     downstream: Sequence[ir.Node] = ()
     remove: Sequence[ir.Node | ir.Value] = ()
     note: str = ""
+    tentative: bool = False
     committed: bool = field(default=False, init=False)
 
 
@@ -55,6 +60,7 @@ Replacement: TypeAlias = (
     | Mapping[ir.Value, ir.Value | Array]
     | Rewrite
     | Decline
+    | InvalidRewrite
     | None
 )
 
@@ -63,6 +69,8 @@ def as_rewrite(answer: object, root: ir.Node | None) -> Rewrite:
     """Spell out a rule's short answer: bare values replace the outputs of the matched root."""
     if isinstance(answer, Rewrite):
         return answer
+    if isinstance(answer, InvalidRewrite):
+        raise answer
     if isinstance(answer, Mapping):
         return Rewrite(answer)
     if isinstance(answer, ir.Value | np.ndarray | np.generic):

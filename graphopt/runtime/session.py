@@ -37,6 +37,7 @@ class Backend:
     optimized: bool = False
     threads: int = 1
     deployed: bool = False
+    libraries: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,23 @@ def probe_provider(provider: str, model: bytes, feeds: Mapping[str, Any]) -> str
     return None
 
 
+def probe_library(path: str) -> str | None:
+    """Why the library of operators at `path` cannot be loaded, or None if it can."""
+    try:
+        onnxruntime().SessionOptions().register_custom_ops_library(path)
+    except Exception as error:
+        return str(_explained(error, LoadError))
+    return None
+
+
 def _open(model: bytes | str, backend: Backend, *, alone: bool = False) -> Any:
     ort = onnxruntime()
     _limit_memory(backend.provider == "cpu")
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = backend.threads
+    for library in backend.libraries:
+        options.register_custom_ops_library(library)
     if backend.deployed:
         # Threads that spin on after a run would slow the model that is timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -1,0 +1,110 @@
+"""`graphopt optimize`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from graphopt.cli import flags
+from graphopt.cli.flags import flag, switch
+from graphopt.cli.output import complain, console, progress
+from graphopt.errors import GraphoptError
+from graphopt.units import parse_size
+
+if TYPE_CHECKING:
+    from graphopt.report.data import Report
+
+Names = list[str] | None
+
+
+def optimize(
+    model: flags.Model,
+    output: Annotated[Path, flag("Where to write the result.", "OUT", "--output", "-o")],
+    target: Annotated[
+        str, flag("portable (default), ort-cpu, ort-cuda, tensorrt, or a plugin's.", "NAME")
+    ] = "portable",
+    opset: Annotated[int | None, flag("Raise the model to this opset.", "N")] = None,
+    passes: Annotated[Names, flag("Run only these passes.", "A,B")] = None,
+    enable: Annotated[Names, flag("Run these passes too.", "A,B")] = None,
+    skip: Annotated[Names, flag("Leave out these passes.", "A,B")] = None,
+    keep: Annotated[Names, flag("Leave alone the nodes whose names match.", "NODE_GLOB")] = None,
+    settings: Annotated[Names, flag("Set a pass's option.", "PASS.OPTION=VALUE", "--set")] = None,
+    dim: flags.Dims = None,
+    shape: flags.Shapes = None,
+    outputs: Annotated[Names, flag("Keep only these outputs.", "A,B")] = None,
+    fold_limit: Annotated[
+        str | None, flag("How much folding may grow the model, as in 1MB.", "SIZE")
+    ] = None,
+    inputs: flags.Inputs = None,
+    provider: flags.Provider = "auto",
+    seed: flags.Seed = 0,
+    strict: Annotated[
+        bool, switch("--strict", "Fail if anything is rejected or unchecked, or a plugin fails.")
+    ] = False,
+    allow_unchecked: Annotated[
+        bool, switch("--allow-unchecked", "Commit rewrites that could not be checked.")
+    ] = False,
+    plugins: flags.Plugins = None,
+    custom_ops: flags.CustomOps = None,
+    reports: flags.Reports = None,
+    reproducers: Annotated[
+        Path | None, flag("Where rejections leave files (default: OUT.reproducers).", "DIR")
+    ] = None,
+    quiet: flags.Quiet = False,
+    json: flags.Json = False,
+) -> None:
+    """Optimize a model. Only rewrites that check out are kept."""
+    from graphopt import api
+    from graphopt.model.interface import parse_dims, parse_shapes
+    from graphopt.report.files import check_destinations
+
+    reports = reports or []
+    check_destinations(model, output, reports)
+    try:
+        with progress(quiet=quiet):
+            result = api.optimize(
+                model,
+                target=target,
+                opset=opset,
+                passes=None if passes is None else flags.names(passes),
+                enable=flags.names(enable),
+                skip=flags.names(skip),
+                keep=keep or (),
+                pass_options=flags.pass_options(settings),
+                dim=parse_dims(dim or ()),
+                shape=parse_shapes(shape or ()),
+                outputs=flags.names(outputs),
+                fold_limit=None if fold_limit is None else parse_size(fold_limit),
+                inputs=inputs,
+                provider=provider,
+                seed=seed,
+                strict=strict,
+                allow_unchecked=allow_unchecked,
+                plugins=plugins or (),
+                custom_ops=custom_ops or (),
+                reproducers=reproducers or f"{output}.reproducers",
+            )
+            result.save(output)
+    except GraphoptError as error:
+        if error.report is not None:
+            conclude(error.report, model.name, reports, quiet=quiet, json=json)
+        raise
+    conclude(result.report, model.name, reports, quiet=quiet, json=json)
+    if not (quiet or json):
+        print(f"Wrote {', '.join(map(str, [output, *reports]))}")
+
+
+def conclude(
+    report: "Report", title: str, files: Sequence[Path], *, quiet: bool, json: bool
+) -> None:
+    """Write the report to `files`, and show as much of it as was asked for."""
+    from graphopt.report.files import write_reports
+    from graphopt.report.terminal import show_report
+    from graphopt.report.wording import warnings
+
+    write_reports(report, title, files)
+    if json:
+        print(report.to_json(), end="")
+    elif not quiet:
+        show_report(console(), report, title)
+    for line in warnings(report):
+        complain(f"warning: {line}")

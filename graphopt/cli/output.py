@@ -1,0 +1,89 @@
+"""Where the command line prints: results on standard output, and all else on standard error."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
+
+from graphopt.report.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_LOG_WIDTH = 120
+
+log = logging.getLogger("graphopt")
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Plain text, unless it is a terminal and NO_COLOR is unset. No text is read as markup."""
+    from rich.console import Console
+
+    interactive = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr,
+        force_terminal=interactive and not os.environ.get("NO_COLOR"),
+        width=None if interactive else _LOG_WIDTH,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def complain(message: str) -> None:
+    print(f"graphopt: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def progress(*, quiet: bool) -> Iterator[None]:
+    """Show what the engine is doing: one moving line on a terminal, plain lines in a log.
+
+    Whatever plugins print meanwhile goes to standard error too.
+    """
+    from rich.text import Text
+
+    screen = console(stderr=True)
+    with redirect_stdout(sys.stderr):
+        if quiet or log.level == logging.DEBUG:
+            yield
+        elif screen.is_terminal and not screen.is_dumb_terminal:
+            with (
+                screen.status("starting") as status,
+                _logging(logging.INFO, lambda line: status.update(Text(printable(line)))),
+            ):
+                yield
+        else:
+            with _logging(logging.INFO, complain):
+                yield
+
+
+@contextmanager
+def show_debug_log(wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    with _logging(logging.DEBUG, lambda line: print(line, file=sys.stderr)):
+        yield
+
+
+class _Forward(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(self.format(record))
+
+
+@contextmanager
+def _logging(level: int, show: Callable[[str], None]) -> Iterator[None]:
+    handler, earlier_level = _Forward(show), log.level
+    log.addHandler(handler)
+    log.setLevel(level)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(earlier_level)

@@ -1,0 +1,57 @@
+"""`graphopt verify`."""
+
+import json as json_format
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphopt.cli import flags
+from graphopt.cli.output import console, progress
+from graphopt.errors import CheckError, UncheckedError
+
+
+def verify(
+    a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
+    inputs: flags.Inputs = None,
+    provider: flags.Provider = "auto",
+    seed: flags.Seed = 0,
+    plugins: flags.Plugins = None,
+    custom_ops: flags.CustomOps = None,
+    save_inputs: Annotated[
+        Path | None, flags.flag("Write the inputs that expose a difference.", "FILE.npz")
+    ] = None,
+    quiet: flags.Quiet = False,
+    json: flags.Json = False,
+) -> None:
+    """Check that two models compute the same."""
+    from graphopt import api
+    from graphopt.checking.outcome import Verdict
+    from graphopt.checking.reproducer import archive
+    from graphopt.model.atomic import write_atomically
+    from graphopt.report.data import SCHEMA_VERSION, plain
+    from graphopt.report.terminal import show_comparison
+
+    with progress(quiet=quiet):
+        comparison = api.verify(
+            a,
+            b,
+            inputs=inputs,
+            provider=provider,
+            seed=seed,
+            plugins=plugins or (),
+            custom_ops=custom_ops or (),
+        )
+    if save_inputs and comparison.difference:
+        write_atomically(save_inputs, archive(comparison.difference.inputs))
+    if json:
+        content = {"schema_version": SCHEMA_VERSION} | plain(asdict(comparison))
+        print(json_format.dumps(content, indent=1))
+    elif not quiet:
+        show_comparison(console(), comparison)
+    if comparison.verdict is Verdict.REJECTED:
+        raise CheckError(f"the models differ: {comparison.reason}")
+    if comparison.verdict is Verdict.UNCHECKED:
+        raise UncheckedError(f"the models could not be compared: {comparison.reason}")

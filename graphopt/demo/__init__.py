@@ -1,0 +1,1 @@
+"""What `graphopt demo` runs on."""

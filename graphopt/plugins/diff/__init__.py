@@ -1,0 +1,1 @@
+"""The difference between a model and an edited copy of it, as independent regions."""

@@ -1,0 +1,37 @@
+"""Reports as files, in the form that each name's ending asks for."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from graphopt.errors import InputError
+from graphopt.model.atomic import check_writable, write_atomically
+from graphopt.model.external import Origin
+from graphopt.model.load import load
+from graphopt.model.save import check_destination
+from graphopt.report.data import Report
+from graphopt.report.markdown import to_markdown
+
+_FORMS: dict[str, Callable[[Report, str], str]] = {
+    ".json": lambda report, _: report.to_json(),
+    ".md": to_markdown,
+}
+
+
+def check_destinations(model: Path, output: Path, reports: Sequence[Path]) -> None:
+    """Fail now, rather than after the work, if the result or a report cannot be written."""
+    check_destination(Origin.of(load(model)), output)
+    check_reports(reports, [model, output])
+
+
+def check_reports(reports: Sequence[Path], models: Sequence[Path]) -> None:
+    for path in reports:
+        if path.suffix.lower() not in _FORMS:
+            raise InputError(f"cannot write the report {path}; end it with {' or '.join(_FORMS)}")
+        if path.resolve() in [model.resolve() for model in models]:
+            raise InputError(f"the report would overwrite the model {path}; give it another name")
+        check_writable(path)
+
+
+def write_reports(report: Report, title: str, paths: Sequence[Path]) -> None:
+    for path in paths:
+        write_atomically(path, _FORMS[path.suffix.lower()](report, title))

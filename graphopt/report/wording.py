@@ -1,0 +1,157 @@
+"""The tables and sentences that every form of the report shares."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from graphopt.checking.outcome import Comparison, Verdict
+from graphopt.report.data import Report, RewriteRecord
+from graphopt.units import counted, format_size
+
+_WARNED_REWRITES = 10
+_LISTED_SIZES = 4
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str | int]]
+
+
+@dataclass(frozen=True)
+class PassTotals:
+    name: str
+    records: list[RewriteRecord]
+
+    def count(self, verdict: str) -> int:
+        return sum(record.verdict == verdict for record in self.records)
+
+    @property
+    def error(self) -> float:
+        return largest_error(self.records)
+
+
+def by_pass(report: Report) -> list[PassTotals]:
+    """The passes that proposed anything, in the order of their first proposals."""
+    records = defaultdict(list)
+    for record in report.rewrites:
+        records[record.pass_name].append(record)
+    return [PassTotals(name, found) for name, found in records.items()]
+
+
+def largest_error(records: Sequence[RewriteRecord]) -> float:
+    return max((record.error for record in records if record.committed), default=0.0)
+
+
+def format_error(error: float) -> str:
+    return f"{error:.1e}" if error else "0"
+
+
+def format_change(before: int, after: int) -> str:
+    if before == after or not before:
+        return ""
+    share = (after - before) / before
+    return f"{share:+.0%}" if abs(share) >= 0.01 else f"{share:+.1%}" if abs(share) >= 0.001 else ""
+
+
+def format_operators(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n} {name}" if n > 1 else name for name, n in counts.items()) or "nothing"
+
+
+def operator_counts(report: Report) -> list[tuple[str, int, int]]:
+    """Each operator with its count before and after, the most frequent first."""
+    before, after = Counter(report.before.operators), Counter(report.after.operators)
+    return [(name, before[name], after[name]) for name, _ in (before | after).most_common()]
+
+
+def overview(report: Report) -> Table:
+    """Nodes, size and opset, and then the operators whose number changed."""
+    old, new = report.before, report.after
+    rows = [
+        ["Nodes", f"{old.nodes:,}", f"{new.nodes:,}", format_change(old.nodes, new.nodes)],
+        ["Size", *map(format_size, (old.bytes, new.bytes)), format_change(old.bytes, new.bytes)],
+    ]
+    if old.opset != new.opset:
+        rows.append(["Opset", str(old.opset), str(new.opset), ""])
+    rows += [
+        [name, f"{before:,}", f"{after:,}", f"{after - before:+,}"]
+        for name, before, after in operator_counts(report)
+        if before != after
+    ]
+    return Table(["", "Before", "After", "Change"], rows)
+
+
+def pass_table(report: Report) -> Table:
+    rows: list[list[str | int]] = [
+        [totals.name, *map(totals.count, Verdict), format_error(totals.error)]
+        for totals in by_pass(report)
+    ]
+    return Table(["Pass", *(verdict.title() for verdict in Verdict), "Largest error"], rows)
+
+
+def rewrites_sentence(report: Report) -> str:
+    if not report.rewrites:
+        return f"No pass found anything to rewrite. Checks ran on the {report.provider} provider."
+    verdicts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in Verdict)
+    error = format_error(largest_error(report.rewrites))
+    return (
+        f"Rewrites: {verdicts}, on the {report.provider} provider; "
+        f"largest error {error} of an output's scale."
+    )
+
+
+def model_sentence(check: Comparison, subject: str = "Whole model") -> str:
+    """How far a whole model was checked."""
+    if check.verdict is not Verdict.VERIFIED:
+        return f"{subject}: {check.verdict}: {check.reason}"
+    given = f"{check.given_samples} given" if check.given_samples else "all made up"
+    floor = f" (noise floor {format_error(check.noise_floor)})" if check.noise_floor else ""
+    return (
+        f"{subject}: verified on {counted(check.samples, 'input')} ({given}) at "
+        f"{counted(len(check.shapes), 'size')}, on the {check.provider} provider; "
+        f"largest error {format_error(check.error)}{floor}."
+    )
+
+
+def sizes_sentence(check: Comparison) -> str | None:
+    """The shapes of the first input whose shape varied."""
+    for name in check.shapes[0] if check.shapes else ():
+        shapes = dict.fromkeys("x".join(map(str, run.get(name, ()))) for run in check.shapes)
+        if len(shapes) > 1:
+            more = ", ..." if len(shapes) > _LISTED_SIZES else ""
+            return f"Sizes of {name}: {', '.join(list(shapes)[:_LISTED_SIZES])}{more}"
+    return None
+
+
+def notes(report: Report) -> list[str]:
+    used = {name for record in report.rewrites for name in record.definitions}
+    found = [*report.notes, *report.model_check.notes]
+    if names := sorted(used.union(report.model_check.definitions)):
+        found.append(f"reference definitions were used in checking {', '.join(names)}")
+    if idle := len(doubtful(report)) - sum(r.committed for r in doubtful(report)):
+        found.append(f"{counted(idle, 'rewrite')} left out, as not verified")
+    return list(dict.fromkeys(found))
+
+
+def doubtful(report: Report) -> list[RewriteRecord]:
+    """The rewrites that were not verified, the rejected ones first."""
+    records = [record for record in report.rewrites if record.verdict is not Verdict.VERIFIED]
+    return sorted(records, key=lambda record: record.verdict is not Verdict.REJECTED)
+
+
+def describe_doubt(record: RewriteRecord) -> str:
+    fate = "committed unchecked" if record.committed else record.verdict
+    reason = f": {record.reason}" if record.reason else ""
+    place = f" (reproducer: {record.reproducer})" if record.reproducer else ""
+    return f"rewrite {record.id} of {record.pass_name}/{record.rule} was {fate}{reason}{place}"
+
+
+def warnings(report: Report) -> list[str]:
+    """What a user has to hear even from a quiet run."""
+    records = doubtful(report)
+    lines = [*report.problems, *map(describe_doubt, records[:_WARNED_REWRITES])]
+    if len(records) > _WARNED_REWRITES:
+        lines.append(f"and {len(records) - _WARNED_REWRITES:,} more; --report lists them all")
+    if report.model_check.verdict is Verdict.UNCHECKED:
+        lines.append(f"the whole model was not checked: {report.model_check.reason}")
+    return lines
