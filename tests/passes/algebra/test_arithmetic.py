@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+from tests import support
+from tests.passes.algebra.cases import graph, left_of, stays
+
+X, XZ = "float[N,4] x", "float[N,4] x, float[N,4] z"
+NORM = "w4, w4, w4, [0.5,1.0,2.0,3.0]"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "left"),
+    [
+        (X, "a = Mul(x, 2.0); b = Div(a, w4); y = Neg(b)", "Mul"),
+        (X, "a = Add(x, 2.0); y = Sub(a, w4)", "Add"),
+        (X, "a = Sub(3.0, x); b = Mul(a, w4); c = Add(b, 1.0); y = Div(c, 7.0)", "Add Mul"),
+        (
+            X,
+            f"a = BatchNormalization(x, {NORM}); b = Mul(a, w4); y = Add(b, 1.0)",
+            "BatchNormalization",
+        ),
+        (X, "a = Neg(x); b = Neg(a); c = Abs(b); y = Abs(c)", "Abs"),
+        (XZ, "a = Neg(z); y = Add(a, x)", "Sub"),
+        (XZ, "a = Reciprocal(z); y = Mul(a, x)", "Div"),
+        (f"{XZ}, bool[N,4] c", "n = Not(c); y = Where(n, x, z)", "Where"),
+        (f"{X}, float[N,1] z", "e = Expand(z, [1,4]); y = Sub(x, e)", "Sub"),
+        (X, "s = ReduceSum<keepdims=0>(x, [1]); y = Div(s, 4.0)", "ReduceMean"),
+        (X, "m = MatMul(x, w4x3); y = Add(w3, m)", "Gemm"),
+        (XZ, "m = MatMul(x, w4x4); y = Add(m, z)", "Gemm"),
+        (XZ, "t = Transpose(z); y = MatMul(x, t)", "Gemm"),
+        (X, "t = Transpose(x); y = Gemm<transA=1, alpha=2.0>(t, w4x3, w3)", "Gemm"),
+        (
+            "float[N,3,4] x",
+            "r = Reshape(x, [-1,4]); g = Gemm(r, w4x5, w5); y = Reshape(g, [-1,3,5])",
+            "Add MatMul",
+        ),
+        (
+            "float[N,2,5,5] x",
+            "a = Conv<pads=[1,1,1,1]>(x, w4x2x3x3, w4); y = Conv(a, w3x4x1x1)",
+            "Conv",
+        ),
+    ],
+)
+def test_arithmetic_shortens(inputs, body, left):
+    assert left_of(graph(inputs, body)) == left
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        (X, "a = Add(x, 12582912.0); y = Sub(a, 12582912.0)"),
+        ("float[3,4] x", "a = Mul(x, w3x1); y = Mul(a, w4)"),
+        (X, "y1 = Mul(x, 2.0); y = Mul(y1, 3.0)"),
+        ("int64[N,4] x", "a = Mul(x, 7); y = Div(a, 2)"),
+        ("float[N,1] x, float[N,1] z", "e = Expand(z, [1,4]); y = Sub(x, e)"),
+        (X, "s = ReduceSum(x, [1]); y = Div(s, 3.0)"),
+        ("int64[N,4] x, int64[4,3] z", "m = MatMul(x, z); y = Add(m, [1,2,3])"),
+        ("float[1,4] x, float[N,3] z", "m = MatMul(x, w4x3); y = Add(m, z)"),
+        ("float[N,2,4] x", "m = MatMul(x, w4x3); y = Add(m, w3)"),
+        ("float[N,8,5,5] x", "a = Conv(x, w1x8x1x1); y = Conv(a, w8x1x1x1)"),
+        ("float[N,2,5,5] x", "a = Conv(x, w4x2x1x1, w4); y = Conv<pads=[1,1,1,1]>(a, w3x4x1x1)"),
+    ],
+)
+def test_near_misses_stay(inputs, body):
+    assert stays(graph(inputs, body))
+
+
+def test_a_gemm_needs_a_bias_before_opset_11():
+    assert stays(graph(XZ, "t = Transpose(z); y = MatMul(x, t)", 9))
+
+
+def test_integer_steps_merge_even_where_they_wrap_around():
+    big = np.int32(2**30 + 3)
+    model = graph("int32[3] x", "a = Mul(x, k); y = Mul(a, k)", k=big)
+    assert left_of(model, {"x": np.array([-5, 1, 77], np.int32)}) == "Mul"
+
+
+def test_a_gated_residual_goes_over_the_image_once():
+    body = "p = GlobalAveragePool(x); g = Sigmoid(p); m = Mul(x, g); y = Add(x, m)"
+    result = support.optimized(graph("float[N,2,H,W] x", body))
+    assert [node.op_type for node in result.graph.node][-2:] == ["Add", "Mul"]
+
+
+def test_a_one_hot_product_is_a_look_up_that_gives_zeros_outside_the_table():
+    body = """u = Unsqueeze(x, [-1]); e = Equal(u, [0,1,2]); c = Cast<to=1>(e); m = MatMul(c, w3x4);
+              a = Add(m, w4); t = Tanh(a); y = Mul(a, t)"""
+    feeds = {"x": np.array([[-4, -1, 0], [2, 3, 99]])}
+    assert left_of(graph("int64[N,3] x", body), feeds) == "Clip Gather"
+
+
+def test_a_table_is_not_stored_twice():
+    assert stays(graph("int64[N] x", "y1 = Gather(w3x4, x); y = Tanh(y1)"))
+    assert stays(graph("int64[2] x", "g = Gather(w3x4, x); y = Mul(g, w2x4)"))

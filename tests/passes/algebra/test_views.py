@@ -1,0 +1,52 @@
+import pytest
+
+from tests.passes.algebra.cases import graph, left_of, stays
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "left"),
+    [
+        ("float[N,4,6] x", "a = Reshape(x, [-1,3,4]); y = Reshape(a, [0,0,2,2])", "Reshape"),
+        ("float[N,M] x", "a = Unsqueeze(x, [0]); y = Unsqueeze(a, [-1])", "Unsqueeze"),
+        ("float[N,1,M] x", "a = Squeeze(x, [1]); b = Unsqueeze(a, [1]); y = Abs(b)", "Abs"),
+        ("float[N,2,3] x", "a = Flatten(x); y = Unsqueeze(a, [2])", "Reshape"),
+        ("float[N,4,1,1] x", "a = Transpose<perm=[0,2,3,1]>(x); y = Flatten(a)", "Squeeze"),
+        (
+            "float[N,M,3] x",
+            "a = ReduceMax<axes=[1], keepdims=0>(x); y = Unsqueeze(a, [1])",
+            "ReduceMax",
+        ),
+        ("float[N,M,3] x", "a = ArgMax<axis=-1>(x); y = Squeeze(a, [2])", "ArgMax"),
+        (
+            "float[N,6] x",
+            "a = Reshape(x, [-1,2,3]); b = Tanh(a); c = Mul(2.5, b); y = Flatten(c)",
+            "Mul Tanh",
+        ),
+        (
+            "float[N,1,1,8] x",
+            'a = Squeeze(x, [1]); b = Pad<mode="reflect">(a, [0,0,2,0,0,3]); y = Unsqueeze(b, [2])',
+            "Pad",
+        ),
+    ],
+)
+def test_views_merge(inputs, body, left):
+    assert left_of(graph(inputs, body)) == left
+
+
+def test_views_merge_where_axes_are_attributes():
+    model = graph("float[N,M] x", "a = Unsqueeze<axes=[0]>(x); y = Unsqueeze<axes=[3]>(a)", 7)
+    assert left_of(model) == "Unsqueeze"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("float[N,M,4] x", "a = Unsqueeze(x, [0]); y = Reshape(a, [1,0,0,2,2])"),
+        ("float[N,2,3] x", "a = Transpose<perm=[0,2,1]>(x); y = Flatten(a)"),
+        ("float[N,3,3] x", "a = ReduceMax<axes=[1], keepdims=0>(x); y = Unsqueeze(a, [2])"),
+        ("float[N,6] x", "a = Reshape(x, [-1,2,3]); b = Mul(a, w3); y = Flatten(b)"),
+        ("float[N,8] x", "a = Unsqueeze(x, [1]); b = Pad(a, [0,1,0,0,0,0]); y = Flatten(b)"),
+    ],
+)
+def test_views_that_do_something_stay(inputs, body):
+    assert stays(graph(inputs, body))
