@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from onnx_ir import Node as Node
     from onnx_ir import Value as Value
 
+    from graphopt.accuracy import AccuracyMeter as AccuracyMeter
+    from graphopt.accuracy import LayerChoice as LayerChoice
+    from graphopt.accuracy import decibels as decibels
     from graphopt.api import Result as Result
     from graphopt.api import optimize as optimize
     from graphopt.api import verify as verify
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from graphopt.errors import UncheckedError as UncheckedError
     from graphopt.gate import Candidate as Candidate
     from graphopt.gate import Gate as Gate
+    from graphopt.options import Options as Options
     from graphopt.plugins.hooks import hookimpl as hookimpl
     from graphopt.plugins.model_pass import model_pass as model_pass
     from graphopt.plugins.surgeon_pass import surgeon_pass as surgeon_pass
@@ -44,6 +48,8 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
 _MODULES = {
+    "graphopt.accuracy": ["AccuracyMeter", "LayerChoice", "decibels"],
+    "graphopt.options": ["Options"],
     "graphopt.api": ["Result", "optimize", "verify"],
     "graphopt.checking.definitions": ["Definition", "definition"],
     "graphopt.errors": ["CheckError", "GraphoptError", "InputError", "UncheckedError"],

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from graphopt.checking.budget import compare_within_budget
 from graphopt.checking.lab import Lab, Scratch
 from graphopt.checking.outcome import Comparison, Verdict
 from graphopt.checking.reference import Reference
@@ -18,7 +19,7 @@ from graphopt.model.interface import calling_differences
 from graphopt.model.load import ModelSource, load
 from graphopt.model.samples import read_samples
 from graphopt.model.save import check_destination, data_path_of, runnable_path, save, to_proto
-from graphopt.options import Options, Samples, StrPath
+from graphopt.options import Options, Samples, StrPath, require_budget
 from graphopt.pipeline import Pipeline
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
@@ -76,12 +77,17 @@ def verify(
     b: ModelSource,
     *,
     inputs: Samples | None = None,
+    min_sqnr: float | None = None,
     provider: str = "auto",
     seed: int = 0,
     plugins: Sequence[object] = (),
     custom_ops: Sequence[StrPath] = (),
 ) -> Comparison:
-    """Check that `b` computes what `a` does. The answer is true only if that was verified."""
+    """Check that `b` computes what `a` does. The answer is true only if that was verified.
+
+    With `min_sqnr`, each float output has to reach that many decibels, and need not be equal.
+    """
+    require_budget(min_sqnr)
     WORKER.start()
     original, other = load(a), load(b)
     given = [] if inputs is None else read_samples(inputs, original)
@@ -90,6 +96,8 @@ def verify(
         if differences := calling_differences(original, other):
             return Comparison(Verdict.REJECTED, lab.provider, "; ".join(differences))
         reference = Reference(original, runnable_path(original), given, lab)
+        if min_sqnr is not None:
+            return compare_within_budget(reference, other, runnable_path(other), min_sqnr)
         return reference.compare(other, runnable_path(other), optimized=True)
     finally:
         lab.scratch.close()

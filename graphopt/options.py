@@ -1,5 +1,6 @@
 """The options of one run."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +56,21 @@ class Options:
         for name in ("layout", "io_layout"):
             if (layout := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _layout_named(layout, name.replace("_", "-")))
+        require_budget(self.min_sqnr)
+        if self.calibration is not None and not self.is_lossy:
+            raise InputError("--calibration does nothing by itself; add --int8 auto")
+        if self.reduce_range and self.int8 is None:
+            raise InputError("--reduce-range does nothing by itself; add --int8 auto")
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether an accuracy budget is in force, so that lossy rewrites may land."""
+        return self.int8 is not None or self.min_sqnr is not None
+
+
+def require_budget(min_sqnr: float | None) -> None:
+    if min_sqnr is not None and not math.isfinite(min_sqnr):
+        raise InputError(f"--min-sqnr {min_sqnr} is no budget; give decibels, such as 20")
 
 
 def _layout_named(name: str, flag: str) -> str:

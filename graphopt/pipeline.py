@@ -15,6 +15,7 @@ from graphopt.checking.reproducer import Reproducers
 from graphopt.checking.rewrites import RewriteChecker
 from graphopt.checking.structure import structural_fault
 from graphopt.errors import CheckError, InputError
+from graphopt.lossy_stage import LossyStage
 from graphopt.model.interface import fix_sizes, keep_outputs
 from graphopt.model.load import ModelSource, load
 from graphopt.model.opset import upgrade_opset
@@ -28,6 +29,7 @@ from graphopt.rewrite.driver import Driver, Restrictions, Unsettled
 from graphopt.rewrite.editor import Editor
 from graphopt.rewrite.journal import Identity, Journal
 from graphopt.rewrite.rewriter import Rewriter
+from graphopt.rewrite.rule import Pass, Phase
 
 log = logging.getLogger("graphopt")
 
@@ -40,7 +42,11 @@ class Attempt:
 
     model: ir.Model
     path: Path
-    journal: Journal
+    driver: Driver
+
+    @property
+    def journal(self) -> Journal:
+        return self.driver.journal
 
 
 class Pipeline:
@@ -65,15 +71,34 @@ class Pipeline:
         try:
             inputs = self.options.inputs
             given = [] if inputs is None else read_samples(inputs, self.original)
+            lossy = LossyStage(self.options, self.original) if self.options.is_lossy else None
+            if lossy and lossy.samples and not given:
+                given = [lossy.samples[0]]
             self._start = self._at_requested_opset()
             log.info("running the original")
             path = None if self._narrowed else runnable_path(self.original)
             self.reference = Reference(self.original, path, given, self.lab)
             self._start = self._at_targets_opset()
             attempt, comparison = self._first_right_attempt()
-            return attempt.path, self._report(attempt, comparison)
+            if lossy is None:
+                return attempt.path, self._report(attempt, comparison)
+            return self._finish_lossy(lossy, attempt, comparison)
         finally:
             self.lab.scratch.close()
+
+    def _finish_lossy(
+        self, lossy: LossyStage, exact: Attempt, comparison: Comparison
+    ) -> tuple[Path, Report]:
+        log.info("running the lossy passes")
+        self.staging.discard(exact.path)
+        attempt = replace(exact, path=self.staging.file(".onnx"))
+        accuracy = lossy.run(
+            attempt.driver, self._passes(), self.reference, self._reproducers, attempt.path
+        )
+        return attempt.path, replace(self._report(attempt, comparison), accuracy=accuracy)
+
+    def _passes(self) -> list[Pass]:
+        return [found for found in self.plan.passes if found.name not in self._stopped]
 
     def _narrow_interface(self) -> bool:
         options = self.options
@@ -93,7 +118,7 @@ class Pipeline:
 
     def _at_targets_opset(self) -> ir.Model:
         """Raise the opset unasked only where the result can be checked."""
-        version, current = self.plan.target.opset, self.before.opset
+        version, current = self.plan.opset, self.before.opset
         wanted = version and current and version > current and self.options.opset is None
         if not version or not wanted or not self.reference.samples:
             return self._start
@@ -135,11 +160,12 @@ class Pipeline:
         )
         rewriter = Rewriter(editor, self.plan.target, self.options, checker.evaluate)
         driver = Driver(editor, rewriter, checker.check, Restrictions(self._banned, limit))
-        driver.run([found for found in self.plan.passes if found.name not in self._stopped])
+        waiting = Phase.QUANTIZE if self.options.is_lossy else None
+        driver.run([found for found in self._passes() if found.phase is not waiting])
         editor.shapes.annotate()
         path = self.staging.file(".onnx")
         save(editor.model, path)
-        return Attempt(editor.model, path, driver.journal)
+        return Attempt(editor.model, path, driver)
 
     def _compare(self, attempt: Attempt) -> Comparison:
         if fault := structural_fault(self.original, attempt.model):

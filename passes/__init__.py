@@ -11,6 +11,7 @@ from .cuda.split_gelu import SPLIT_GELU
 from .definitions.standard import STANDARD_DEFINITIONS
 from .fold_constants import FOLD_CONSTANTS
 from .fuse import FUSIONS
+from .int8 import INT8
 from .layout import CHANNELS_LAST
 from .shapes import FOLD_SHAPES, SHARE_SIZES
 from .targets import TARGETS
@@ -33,6 +34,7 @@ def graphopt_passes() -> list[Pass]:
         CHANNELS_LAST,
         SKIP_NORM,
         SPLIT_GELU,
+        INT8,
     ]
 
 

@@ -49,6 +49,9 @@ ORT_CPU = Target(
     opset=23,
     operators={
         "Attention": [opset_up_to(24, "Attention has no kernel from opset 25 on")],
+        "com.microsoft::DynamicQuantizeMatMul": [],
+        "com.microsoft::MatMulIntegerToFloat": [],
+        "com.microsoft::QLinearAdd": [],
     },
     avoids={"GroupNormalization": _SLOW_GROUP_NORM},
 )
@@ -59,6 +62,7 @@ ORT_CUDA = Target(
     (*_EVERYWHERE, "channels-last", "fuse-skip-norm", "fuse-split-gelu"),
     opset=23,
     operators=CUDA_OPERATORS,
+    avoids={"QuantizeLinear": "ONNX Runtime's CUDA provider has almost no int8 kernels"},
     layouts=("nhwc", "nchw"),
 )
 
@@ -72,6 +76,7 @@ TENSORRT = Target(
         "Mish": [_SINGLE_OR_HALF],
         "RotaryEmbedding": [_SINGLE_OR_HALF],
     },
+    avoids={"DynamicQuantizeLinear": "TensorRT needs the range of each activation in advance"},
 )
 
 TARGETS = [PORTABLE, ORT_CPU, ORT_CUDA, TENSORRT]

@@ -35,7 +35,10 @@ class Unwritable(Exception):
 
 @dataclass(frozen=True)
 class Fragment:
-    """`nodes`, from `inputs` to `outputs`; then the shapes of `measured` as further outputs."""
+    """`nodes`, from `inputs` to `outputs`; then the shapes of `measured` as further outputs.
+
+    `stands_for` maps new values to old ones. Nodes after a new one read it in place of the old.
+    """
 
     inputs: Mapping[ir.Value, onnx.TypeProto]
     nodes: Sequence[ir.Node]
@@ -43,6 +46,7 @@ class Fragment:
     measured: Sequence[ir.Value] = ()
     spelled: Mapping[ir.Node, Definition] = field(default_factory=dict)
     seeds: Mapping[ir.Node, int] = field(default_factory=dict)
+    stands_for: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
 
 
 def input_name(position: int) -> str:
@@ -215,6 +219,8 @@ class _Writer:
         for value in node.outputs:
             self._names[value] = "" if value.name == "" else self._fresh()
             proto.output.append(self._names[value])
+            if value in self._fragment.stands_for:
+                self._names[self._fragment.stands_for[value]] = self._names[value]
 
     def _attribute(self, proto: onnx.AttributeProto, attribute: ir.Attr) -> None:
         if attribute.is_ref():

@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphopt.accuracy import Accuracy
+
 
 class Verdict(enum.StrEnum):
     VERIFIED = "verified"
@@ -44,6 +46,7 @@ class Comparison:
     shapes: the input shapes of each distinct size that was run.
     error: the largest difference over the output's scale, on the given or most ordinary inputs.
     noise_floor: how far the reference itself moves under jitter, if that had to be measured.
+    accuracy: the figures behind the verdict, where a budget stood in for the tolerance.
     """
 
     verdict: Verdict
@@ -57,6 +60,7 @@ class Comparison:
     difference: Difference | None = None
     definitions: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    accuracy: Accuracy | None = None
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.VERIFIED

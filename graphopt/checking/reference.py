@@ -79,15 +79,15 @@ class Reference:
         self, model: ir.Model, path: Path | None, given: Sequence[Mapping[str, Any]], lab: Lab
     ) -> None:
         self.model, self.lab = model, lab
-        self._original = Runnable(model, path, lab)
-        self._seeds = paired_seeds(self._original.random, [])
+        self.original = Runnable(model, path, lab)
+        self._seeds = paired_seeds(self.original.random, [])
         values = [v for graph in walk.graphs(model) for v in graph.initializers.values()]
-        values += [value for node in self._original.nodes for value in node.outputs]
+        values += [value for node in self.original.nodes for value in node.outputs]
         size = sum(
             t.nbytes for v in values if (t := v.const_value or constant_tensor(v)) is not None
         )
         lab.allow_time_for(size)
-        self.light = size <= _LIGHT_WEIGHT_BYTES and len(self._original.nodes) <= _LIGHT_NODES
+        self.light = size <= _LIGHT_WEIGHT_BYTES and len(self.original.nodes) <= _LIGHT_NODES
         self._backend = lab.backend(large=not self.light)
         self.samples: list[Sample] = []
         self.notes: list[str] = []
@@ -110,7 +110,7 @@ class Reference:
             shapes=_distinct_shapes(self.samples),
             error=result.error,
             noise_floor=result.noise or None,
-            definitions=names_of(self._original.stand_ins, candidate.stand_ins),
+            definitions=names_of(self.original.stand_ins, candidate.stand_ins),
             notes=(*self.notes, *notes),
         )
         return self._rejection(comparison, result.failures[0]) if result.failures else comparison
@@ -127,20 +127,18 @@ class Reference:
 
     def _find_samples(self, given: Sequence[Mapping[str, Any]]) -> str:
         """Returns why there are none, if there are none."""
-        search = Search(
-            self.model, self._original.fragments.shapes, given, self._run, self.lab.seed
-        )
+        search = Search(self.model, self.original.fragments.shapes, given, self._run, self.lab.seed)
         try:
-            self._program, self._renames = self._original.program(
-                self._seeds, self._original.stand_ins
+            self._program, self._renames = self.original.program(
+                self._seeds, self.original.stand_ins
             )
             try:
                 search.find(light=self.light)
             except LoadError:
-                if self._original.path is None:
+                if self.original.path is None:
                     raise
                 # ONNX Runtime refuses some files that are fine, such as those with linked weights.
-                self._original.path = None
+                self.original.path = None
                 return self._find_samples(given)
             except WorkerError as error:
                 if not search.samples:
@@ -188,7 +186,7 @@ class Reference:
         return samples
 
     def _compare(self, candidate: Runnable, optimized: bool) -> tuple[ModelResult, list[str]]:
-        seeds = paired_seeds(self._original.random, candidate.random)
+        seeds = paired_seeds(self.original.random, candidate.random)
         program = candidate.program(seeds, candidate.stand_ins)
         notes = []
         result = self._judge(candidate, *program, optimized=False)
@@ -201,7 +199,7 @@ class Reference:
             if (
                 ordinary
                 and self._judge(
-                    self._original, self._program, self._renames, optimized=True
+                    self.original, self._program, self._renames, optimized=True
                 ).failures
             ):
                 notes.append("ONNX Runtime's own optimizations change the original's results too")
@@ -237,14 +235,14 @@ class Reference:
             samples=self.samples,
             outputs=[names.index(value.name) for value in self.model.graph.outputs],
             shaken=self._shaken,
-            shaken_names=self._original.fragments.input_names(),
-            rounding=rounding_of(self._original.nodes),
+            shaken_names=self.original.fragments.input_names(),
+            rounding=rounding_of(self.original.nodes),
         )
         return self.lab.call(model_job.compare_models, job, self.lab.arrays)
 
     @cached_property
     def _shaken(self) -> Program:
-        return self._original.fragments.whole(self._original.stand_ins, self._seeds)
+        return self.original.fragments.whole(self.original.stand_ins, self._seeds)
 
     def _rejection(self, comparison: Comparison, failure: Failure) -> Comparison:
         inputs = {name: _copied(fetch(stored)) for name, stored in failure.feeds.items()}

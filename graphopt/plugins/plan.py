@@ -8,15 +8,18 @@ from graphopt.errors import InputError
 from graphopt.options import Options
 from graphopt.plugins.registry import Registry
 from graphopt.plugins.settings import configured, group_by_pass
-from graphopt.rewrite.rule import Pass
+from graphopt.rewrite.rule import Pass, Phase
 from graphopt.spelling import unknown
 from graphopt.target import Target
 
 
 @dataclass(frozen=True)
 class Plan:
+    """`opset` is the one to which the target or a pass wants an older model raised."""
+
     target: Target
     passes: list[Pass]
+    opset: int | None = None
 
 
 def make_plan(registry: Registry, options: Options) -> Plan:
@@ -30,13 +33,18 @@ def make_plan(registry: Registry, options: Options) -> Plan:
     else:
         wanted = list(options.passes)
     wanted += options.enable
+    if options.is_lossy:
+        last = (name for name, found in registry.passes.items() if found.phase is Phase.QUANTIZE)
+        wanted += filter(registry.is_builtin, last)
     _require(registry, "pass", [*wanted, *options.skip, *settings], registry.passes)
     chosen = {
         name: configured(found, settings.get(name, {}))
         for name, found in registry.passes.items()
         if name in wanted and name not in options.skip
     }
-    return Plan(target, _in_running_order(chosen))
+    needed = [found.needs(options, target) for found in chosen.values() if found.needs]
+    opset = max(filter(None, [target.opset, *needed]), default=None)
+    return Plan(target, _in_running_order(chosen), opset)
 
 
 def _require(

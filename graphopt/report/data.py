@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.accuracy import Accuracy
 from graphopt.checking.outcome import Comparison, Verdict
 from graphopt.model import walk
 
@@ -96,6 +97,7 @@ class Report:
     hints: list[Hint] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    accuracy: Accuracy | None = None
     schema_version: int = SCHEMA_VERSION
 
     def count(self, verdict: str) -> int:

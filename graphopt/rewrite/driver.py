@@ -10,6 +10,7 @@ from functools import cache
 
 import onnx_ir as ir
 
+from graphopt.checking.calibration import Calibration
 from graphopt.checking.outcome import Outcome, Verdict
 from graphopt.errors import GraphoptError
 from graphopt.model import walk
@@ -58,7 +59,7 @@ class Driver:
         self, editor: Editor, rewriter: Rewriter, check: Check, restrictions: Restrictions
     ) -> None:
         self.journal = Journal()
-        self._editor, self._rw, self._check = editor, rewriter, check
+        self.editor, self._rw, self._check = editor, rewriter, check
         self._restrictions = restrictions
         self._refused: set[Identity] = set()
         self._repeats: Counter[Identity] = Counter()
@@ -75,6 +76,17 @@ class Driver:
                     self._collect_hints(starting)
         except _LimitReached:
             pass
+
+    def run_lossy(self, passes: Sequence[Pass], calibration: Calibration, check: Check) -> None:
+        """Run the last phase after `run`, with `check` for the rewrites that state an error."""
+        exact = self._check
+
+        def check_either(change: Change, title: str) -> Outcome:
+            return (exact if change.rewrite.error is None else check)(change, title)
+
+        self._check, self._rw._calibration = check_either, calibration
+        self._settle(passes)
+        self._collect_hints([found.name for found in passes if found.phase is Phase.QUANTIZE])
 
     def _settle(self, passes: Sequence[Pass]) -> None:
         commits = self.journal.commits
@@ -114,9 +126,9 @@ class Driver:
             )
 
     def _live_graphs(self) -> Iterator[ir.Graph]:
-        order = self._editor.order
-        functions = [function.graph for function in self._editor.model.functions.values()]
-        tops = [self._editor.model.graph, *functions]
+        order = self.editor.order
+        functions = [function.graph for function in self.editor.model.functions.values()]
+        tops = [self.editor.model.graph, *functions]
         yield from tops
         for body in list(order.owner):
             if list(order.scopes(body))[-1] in tops:
@@ -171,7 +183,7 @@ class Driver:
                 self._note_decline(found, rule_name, answer, answer.at or root)
             elif answer is not None:
                 change = resolve(as_rewrite(answer, root), self._rw.graph, self._rw, seen, drafts)
-                self._editor.order.validate(change)
+                self.editor.order.validate(change)
                 touched = self._try(identity_of(found.name, rule_name, change), change)
         except InvalidRewrite as error:
             identity = found.name, rule_name, (root.name or "" if root else "",), (str(error),)
@@ -183,7 +195,7 @@ class Driver:
         return touched
 
     def _try(self, identity: Identity, change: Change) -> list[ir.Node] | None:
-        if change.is_empty or identity in self._refused or self._editor.touches_kept(change):
+        if change.is_empty or identity in self._refused or self.editor.touches_kept(change):
             return None
         if len(self.journal.commits) == self._restrictions.limit:
             raise _LimitReached
@@ -197,7 +209,7 @@ class Driver:
             self._refuse(identity, change, outcome)
             return None
         self.journal.record(identity, change, outcome, committed=True)
-        touched = self._editor.commit(change)
+        touched = self.editor.commit(change)
         change.rewrite.committed = True
         self._repeats[identity] += bool(change.replace)
         if self._repeats[identity] > _MAX_REPEATS or len(self.journal.commits) > self._max_commits:

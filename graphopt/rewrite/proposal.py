@@ -41,6 +41,8 @@ class Rewrite:
     remove: nodes and weights that nothing uses.
     note: something that the report should say when the rewrite lands.
     tentative: a guess. It lands if it is verified, and else leaves no trace in the report.
+    error: makes the rewrite lossy. A bound on the root mean square by which any replaced value
+        moves on the fitting samples. It counts only in `Phase.QUANTIZE`, under a budget.
     committed: set by the engine, for a graph rule to read after its `yield`.
     """
 
@@ -50,6 +52,7 @@ class Rewrite:
     remove: Sequence[ir.Node | ir.Value] = ()
     note: str = ""
     tentative: bool = False
+    error: float | None = None
     committed: bool = field(default=False, init=False)
 
 

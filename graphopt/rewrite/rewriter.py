@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from graphopt.checking.calibration import Calibration
 from graphopt.options import Options
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.editor import Editor
-from graphopt.rewrite.proposal import Array
+from graphopt.rewrite.proposal import Array, Decline
 from graphopt.target import Target
 
 Evaluate = Callable[[Sequence[ir.Value]], list[Array]]
@@ -25,10 +26,18 @@ class Rewriter(Builder):
         self.options = options
         self._editor = editor
         self._evaluate = evaluate
+        self._calibration: Calibration | None = None
 
     def evaluate(self, values: Sequence[ir.Value]) -> list[Array]:
         """Compute values that follow from constants in ONNX Runtime, or decline if it cannot."""
         return self._evaluate(values)
+
+    @property
+    def calibration(self) -> Calibration:
+        """The budget and samples for lossy rewrites. Declines unless the run has a budget."""
+        if self._calibration is None:
+            raise Decline("lossy rewrites need Phase.QUANTIZE, and --int8 or --min-sqnr")
+        return self._calibration
 
     def is_kept(self, node: ir.Node) -> bool:
         """Whether `--keep` protects `node`. A rewrite that would remove it is dropped whole."""

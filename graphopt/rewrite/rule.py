@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from graphopt.options import Options
 from graphopt.rewrite.pattern import Pattern, roots
 from graphopt.rewrite.proposal import Replacement
 from graphopt.rewrite.rewriter import Rewriter
+from graphopt.target import Target
 
 
 class Phase(enum.IntEnum):
@@ -39,7 +41,11 @@ class GraphRule:
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """Rules under a name by which users turn them on and off."""
+    """Rules under a name by which users turn them on and off.
+
+    needs: called before any work. It returns the least opset that the pass can serve the options
+        with, or None, and raises `InputError` if it cannot serve them at all.
+    """
 
     name: str
     rules: Sequence[Rule | GraphRule]
@@ -48,6 +54,7 @@ class Pass:
     phase: Phase = Phase.FUSE
     before: Sequence[str] = ()
     after: Sequence[str] = ()
+    needs: Callable[[Options, Target], int | None] | None = None
 
 
 def rule(pattern: Pattern) -> Callable[[Callable[..., Replacement]], Rule]:

@@ -42,12 +42,13 @@ class Backend:
 
 @dataclass(frozen=True)
 class Program:
-    """A model, as bytes or a path, and the weights that it takes as inputs."""
+    """A model, as bytes or a path, the weights that it takes as inputs, and its external ones."""
 
     model: bytes | str
     weights: Mapping[str, Stored] = field(default_factory=dict)
     jitterable: tuple[str, ...] = ()
     random: bool = False
+    constants: Mapping[str, Mapped] = field(default_factory=dict)
 
     @property
     def is_large(self) -> bool:
@@ -67,7 +68,7 @@ def onnxruntime() -> Any:
 class Session:
     def __init__(self, program: Program, backend: Backend) -> None:
         self.program, self.backend = program, backend
-        self._session = _open(program.model, backend)
+        self._session = _open(program, backend)
         self._weights: dict[str, Any] = {}
 
     def run(self, feeds: Mapping[str, Stored]) -> list[Any]:
@@ -83,13 +84,13 @@ class Session:
     def rewind(self) -> None:
         """Make random operators start their sequences again."""
         if self.program.random:
-            self._session = _open(self.program.model, self.backend)
+            self._session = _open(self.program, self.backend)
 
 
 def probe_provider(provider: str, model: bytes, feeds: Mapping[str, Any]) -> str | None:
     """Why `provider` cannot run `model` by itself, or None if it can."""
     try:
-        _open(model, Backend(provider), alone=True).run(None, feeds)
+        _open(Program(model), Backend(provider), alone=True).run(None, feeds)
     except Exception as error:
         return str(_explained(error, RunError))
     return None
@@ -104,7 +105,7 @@ def probe_library(path: str) -> str | None:
     return None
 
 
-def _open(model: bytes | str, backend: Backend, *, alone: bool = False) -> Any:
+def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
     ort = onnxruntime()
     _limit_memory(backend.provider == "cpu")
     options = ort.SessionOptions()
@@ -123,8 +124,13 @@ def _open(model: bytes | str, backend: Backend, *, alone: bool = False) -> Any:
     if alone and backend.provider != "cpu":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         providers = providers[:1]
+    constants = [ort.OrtValue.ortvalue_from_numpy(fetch(at)) for at in program.constants.values()]
+    if constants:
+        options.add_external_initializers(list(program.constants), constants)
     try:
-        return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        return ort.InferenceSession(
+            program.model, options, providers=providers, enable_fallback=False
+        )
     except Exception as error:
         raise _explained(error, LoadError) from None
 

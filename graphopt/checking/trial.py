@@ -1,0 +1,149 @@
+"""Running a model on sample after sample, as it is or as it would be after some replacements."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace as changed
+from typing import Any, Self
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.checking.fragment import Fragment, Fragments, declared_type, input_name, tensor_type
+from graphopt.checking.lab import Lab
+from graphopt.checking.traits import paired_seeds, random_nodes
+from graphopt.errors import UncheckedError
+from graphopt.model.constants import constant_tensor
+from graphopt.model.dataflow import reads, upstream
+from graphopt.rewrite.change import is_draft
+from graphopt.rewrite.proposal import Array
+from graphopt.runtime import trial_job
+from graphopt.runtime.arrays import Mapped
+from graphopt.runtime.model_job import Feeds, renamed
+from graphopt.runtime.session import Program, RunError
+from graphopt.runtime.worker import WorkerError
+
+_keys = itertools.count()
+
+
+class Trial:
+    """An open session, to be used in a `with` statement. Random operators repeat their draws."""
+
+    def __init__(
+        self,
+        lab: Lab,
+        program: Program,
+        samples: Sequence[Feeds],
+        names: Mapping[str, str] | None,
+        *,
+        free: Mapping[ir.Value, str] | None = None,
+        optimized: bool = True,
+    ) -> None:
+        self._lab, self._program, self._samples, self._names = lab, program, samples, names
+        self._free = free or {}
+        self._backend = lab.backend(large=True, optimized=optimized)
+        self._key = next(_keys)
+
+    def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
+        """The values on one sample, with other data for any of the free constants."""
+        feeds = dict(renamed(self._samples[sample], self._names))
+        feeds |= {self._free[value]: array for value, array in (free or {}).items()}
+        try:
+            return self._lab.call(
+                trial_job.run_open, self._key, self._program, self._backend, feeds
+            )
+        except (RunError, WorkerError) as error:
+            raise UncheckedError(
+                f"accuracy cannot be measured: a model fails on sample {sample + 1} ({error})"
+            ) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lab.call(trial_job.close, self._key)
+
+
+def open_trial(
+    fragments: Fragments,
+    samples: Sequence[Feeds],
+    values: Sequence[ir.Value],
+    replace: Mapping[ir.Value, ir.Value],
+    free: Sequence[ir.Value],
+) -> Trial:
+    graph, lab = fragments.model.graph, fragments.lab
+    inputs = {value: _ranked_type(value) for value in graph.inputs}
+    inputs |= {value: tensor_type(value.const_value.dtype) for value in free if value.const_value}
+    stands_for = {new: old for old, new in replace.items()}
+    nodes = _needed(_running_order(graph, values, replace), values, stands_for)
+    seeds = paired_seeds(random_nodes(graph), [])
+    seeds = {node: seeds[node] for node in random_nodes(nodes) if node in seeds}
+    spelled = lab.definitions.stand_ins(nodes)
+    program = fragments.program(Fragment(inputs, nodes, values, (), spelled, seeds, stands_for))
+    names = {value: input_name(at) for at, value in enumerate(inputs)}
+    defaults = {
+        name: lab.store_weight(value, value.const_value)
+        for value, name in names.items()
+        if value.const_value is not None
+    }
+    program = changed(_with_constant_weights(program), weights=defaults)
+    return Trial(lab, program, samples, fragments.input_names(), free=names)
+
+
+def _running_order(
+    graph: ir.Graph, values: Sequence[ir.Value], replace: Mapping[ir.Value, ir.Value]
+) -> list[ir.Node]:
+    """The graph's nodes, each followed by the drafts that replace it."""
+    order: dict[ir.Node, None] = {}
+
+    def add_drafts(results: Sequence[ir.Value]) -> None:
+        nodes, _ = upstream(results, lambda v: is_draft(v) and v.producer() not in order)
+        order.update(dict.fromkeys(nodes))
+
+    for node in graph:
+        order[node] = None
+        add_drafts([replace[value] for value in node.outputs if value in replace])
+    add_drafts(values)
+    return list(order)
+
+
+def _needed(
+    order: Sequence[ir.Node], values: Sequence[ir.Value], stands_for: Mapping[ir.Value, ir.Value]
+) -> list[ir.Node]:
+    """The nodes that `values` rest on. A replacement, unlike later nodes, reads the old value."""
+    wanted, nodes = set(values), []
+    for node in reversed(order):
+        for output in node.outputs:
+            if (old := stands_for.get(output)) is not None and old in wanted:
+                wanted.remove(old)
+                wanted.add(output)
+        if wanted.intersection(node.outputs) and constant_tensor(node.outputs[0]) is None:
+            wanted.update(reads(node))
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _ranked_type(value: ir.Value) -> onnx.TypeProto:
+    """ONNX Runtime changes the layout only of values whose rank it knows."""
+    if isinstance(value.type, ir.TensorType) and value.shape is not None:
+        return onnx.helper.make_tensor_type_proto(value.type.dtype, [None] * len(value.shape))
+    return declared_type(value)
+
+
+def _with_constant_weights(program: Program) -> Program:
+    """Turn the weights from inputs into constants, so that the deployed kernels are chosen."""
+    assert isinstance(program.model, bytes)
+    model = onnx.ModelProto.FromString(program.model)
+    inputs = [info for info in model.graph.input if info.name not in program.weights]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    mapped = {}
+    for name, weight in program.weights.items():
+        if isinstance(weight, Mapped):
+            mapped[name] = weight
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(weight.dtype)
+            tensor = model.graph.initializer.add(name=name, data_type=dtype, dims=weight.shape)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value=name)
+        else:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    return Program(model.SerializeToString(), random=program.random, constants=mapped)

@@ -1,0 +1,23 @@
+"""Int8 quantization within an accuracy budget.
+
+layers, chains      what can be quantized, and what can hand integers on
+statistics          one pass over the calibration samples
+grids, rounding     the levels of activations and of weights
+recipes             one layer's numbers, and the error that they predict
+dialect, drafting   the nodes that the target takes
+cost, candidates    the form that each layer could take
+sensitivity, selection, quantize    which layers do
+"""
+
+from graphopt import Pass, Phase
+
+from .dialect import least_opset
+from .quantize import quantize
+
+INT8 = Pass(
+    "int8",
+    [quantize],
+    description="Quantize to int8 within --min-sqnr, if --int8 asks for it",
+    phase=Phase.QUANTIZE,
+    needs=least_opset,
+)

@@ -1,0 +1,109 @@
+"""Which form each layer could take, with all its numbers. Nothing here looks at the budget."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from graphopt import Node, Rewriter, Value
+
+from .chains import Chains
+from .cost import SLOWER, CostModel, Load
+from .dialect import Dialect, Form
+from .drafting import Drafter
+from .grids import GridChooser
+from .layers import Layer, find_layers
+from .recipes import Fitter
+from .statistics import Statistics
+
+
+class Candidates:
+    """
+    recipes: the quantized version of each layer that has one, in the graph's order.
+    reasons: why the other nodes with weights have none, or have only int8 weights.
+    """
+
+    def __init__(self, rw: Rewriter, limit: int) -> None:
+        self._rw, self._dialect = rw, Dialect.of(rw.target)
+        layers, reasons = find_layers(rw)
+        self.reasons: dict[Node, str] = reasons
+        forms = {layer: self._wanted_form(layer) for layer in layers}
+        written = [(value, 1) for value in self._chains(forms).by_output]
+        self.statistics = Statistics(rw, layers, written)
+        forms = self._measurable(forms)
+        self.loads = {layer: self._load(layer) for layer in forms}
+        if rw.options.int8 == "auto":
+            forms |= dict.fromkeys(self._slower_in_integers(forms), Form.WEIGHTS)
+        self.chains = self._chains(forms)
+        self.cost = CostModel(rw, list(forms), self.loads, self.chains)
+        self.grids = GridChooser(rw, forms, self.statistics, self.chains).choose()
+        fitter = Fitter(rw, self.statistics, self.grids, limit)
+        self.recipes = {
+            layer: fitter.recipe(layer, form, self.chains.by_node.get(layer.node))
+            for layer, form in forms.items()
+        }
+
+    def draft(self, layers: Collection[Layer]) -> dict[Value, Value]:
+        """What replaces which value when `layers` are quantized together."""
+        drafter = Drafter(self._rw, self.grids)
+        recipes = {layer.node: self.recipes[layer] for layer in layers}
+        links = {link.node: link for link in self.chains.links_between(layers)}
+        replace = {}
+        for node in self._rw.model.graph:
+            if recipe := recipes.get(node):
+                replace[recipe.output] = drafter.layer(recipe)
+            elif link := links.get(node):
+                replace[link.output] = drafter.link(link)
+        return replace
+
+    def _wanted_form(self, layer: Layer) -> Form:
+        mode, has_data = self._rw.options.int8, self._rw.options.calibration is not None
+        if mode == "weights" or layer.is_table:
+            return Form.WEIGHTS
+        if layer.is_product:
+            # Ranges found at run time cost ONNX Runtime no time to speak of, and never clip.
+            prefers_dynamic = self._dialect.kernels or not has_data
+            is_dynamic = mode == "dynamic" or (mode == "auto" and prefers_dynamic)
+            return Form.DYNAMIC if is_dynamic else Form.STATIC
+        if not layer.is_conv:
+            self.reasons[layer.node] = "there is no integer ConvTranspose"
+        elif mode == "dynamic":
+            self.reasons[layer.node] = "a dynamic integer Conv is slower than a float one"
+        elif not has_data:
+            self.reasons[layer.node] = "an integer Conv needs --calibration"
+        else:
+            return Form.STATIC
+        return Form.WEIGHTS
+
+    def _chains(self, forms: Mapping[Layer, Form]) -> Chains:
+        convs = [layer for layer, form in forms.items() if layer.is_conv and form is Form.STATIC]
+        return Chains(self._rw, [] if self._dialect.symmetric else convs)
+
+    def _measurable(self, forms: Mapping[Layer, Form]) -> dict[Layer, Form]:
+        stages, kept = self._chains(forms).by_node, {}
+        for layer, form in forms.items():
+            sites = [] if layer.is_table else [layer.site]
+            if stage := stages.get(layer.node):
+                sites.append((stage.output, 1))
+            if all(map(self.statistics.is_usable, sites)):
+                kept[layer] = form
+            else:
+                self.reasons[layer.node] = "its values are empty or not finite on the samples"
+        return kept
+
+    def _load(self, layer: Layer) -> Load:
+        if layer.is_table:
+            return Load(0, 0)
+        ranges = self.statistics.total(layer.site)
+        places = ranges.count / len(self._rw.calibration.fitting)
+        strides = self._rw.attribute(layer.node, "strides") if layer.is_conv else None
+        return Load(
+            places * len(ranges.low), places / math.prod(strides or ()) * layer.filter_count
+        )
+
+    def _slower_in_integers(self, forms: Mapping[Layer, Form]) -> Sequence[Layer]:
+        cost = CostModel(self._rw, list(forms), self.loads, self._chains(forms))
+        wanted = [layer for layer, form in forms.items() if form is not Form.WEIGHTS]
+        faster = cost.paying(wanted)
+        slower = [layer for layer in wanted if layer not in faster]
+        for layer in slower:
+            self.reasons[layer.node] = SLOWER
+        return slower

@@ -1,0 +1,225 @@
+"""The layers that hold weights, seen alike as filters over channels."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from graphopt import Array, DataType, Decline, Node, Rewriter, Value
+
+# A value, and the axis of its channels.
+Site: TypeAlias = tuple[Value, int]
+
+_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather")
+# A Gather from anything smaller is more likely an exact look-up than an embedding.
+_LEAST_TABLE_SIZE, _LEAST_TABLE_WIDTH = 1024, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A node with a constant weight.
+
+    output: the value that it computes, after the bias where a separate Add holds that.
+    bias: one number for each filter.
+    addend: a Gemm's third operand, where that is no such bias.
+    """
+
+    node: Node
+    x: Value
+    weight: Value
+    shape: tuple[int, ...]
+    output: Value
+    bias: Array | None = None
+    addend: Value | None = None
+    groups: int = 1
+    transposed: bool = False
+    factor: float = 1.0
+
+    @property
+    def is_conv(self) -> bool:
+        return self.node.op_type == "Conv"
+
+    @property
+    def is_product(self) -> bool:
+        return self.node.op_type in ("Gemm", "MatMul")
+
+    @property
+    def is_table(self) -> bool:
+        return self.node.op_type == "Gather"
+
+    @property
+    def site(self) -> Site:
+        return self.x, -1 if self.is_product else 1
+
+    @property
+    def filter_axis(self) -> int:
+        """The axis of the written weight along which the filters lie."""
+        return 0 if self.is_conv or self.is_table else 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def filter_count(self) -> int:
+        return self.shape[self.filter_axis]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.shape[2:])
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.is_conv and self.groups > 1 and self.shape[:2] == (self.groups, 1)
+
+    @property
+    def shares_weight(self) -> bool:
+        return sum(node.graph is not None for node in self.weight.consumers()) > 1
+
+    def filters(self, rw: Rewriter) -> Array:
+        """The weight as [group, filter in the group, channel in the group, tap]."""
+        weight = np.asarray(rw.constant(self.weight))
+        weight = (weight.T if self.transposed else weight) * np.float32(self.factor)
+        by_filter = np.moveaxis(weight, self.filter_axis, 0)
+        return by_filter.reshape(self.groups, -1, by_filter.shape[1], self.taps)
+
+    def as_weight(self, filters: Array) -> Array:
+        """The inverse of `filters`, less any transposition and factor."""
+        rest = self.shape[: self.filter_axis] + self.shape[self.filter_axis + 1 :]
+        return np.ascontiguousarray(np.moveaxis(filters.reshape(-1, *rest), 0, self.filter_axis))
+
+
+def find_layers(rw: Rewriter) -> tuple[list[Layer], dict[Node, str]]:
+    """The layers of the main graph in order, and why other nodes with weights are none."""
+    layers, reasons = [], {}
+    for node in _weighted_nodes(rw):
+        try:
+            layers.append(_layer(rw, node))
+        except Decline as decline:
+            reasons[node] = decline.reason
+    return layers, reasons
+
+
+def is_quantized(rw: Rewriter) -> bool:
+    """Whether the model already computes or stores anything in a quantized form."""
+    return any(
+        "Quantize" in node.op_type
+        or node.op_type.startswith(("QLinear", "QGemm", "MatMulInteger", "MatMulNBits"))
+        or (node.op_type == "Cast" and _is_stored_weight(rw, node))
+        for node in _all_nodes(rw)
+    )
+
+
+def _is_stored_weight(rw: Rewriter, cast: Node) -> bool:
+    gather = rw.producer(cast.inputs[0], "Gather")
+    tensor = rw.tensor((gather or cast).inputs[0])
+    return tensor is not None and tensor.dtype == DataType.INT8 and len(tensor.shape) > 1
+
+
+def _all_nodes(rw: Rewriter) -> Iterator[Node]:
+    for graph in (rw.model.graph, *rw.model.functions.values()):
+        yield from graph.all_nodes()
+
+
+def _weighted_nodes(rw: Rewriter) -> Iterator[Node]:
+    for node in _all_nodes(rw):
+        if node.domain or node.op_type not in _OPERATORS:
+            continue
+        if node.op_type == "Gather":
+            is_weighted = _reads_embedding(rw, node)
+        else:
+            is_weighted = "Conv" in node.op_type or any(
+                value is not None and (value.is_initializer() or rw.tensor(value) is not None)
+                for value in node.inputs[:2]
+            )
+        if is_weighted:
+            yield node
+
+
+def _reads_embedding(rw: Rewriter, gather: Node) -> bool:
+    table = rw.tensor(gather.inputs[0])
+    if table is None or not table.dtype.is_floating_point() or len(table.shape) != 2:
+        return False
+    return table.size >= _LEAST_TABLE_SIZE and table.shape.numpy()[1] >= _LEAST_TABLE_WIDTH
+
+
+def _layer(rw: Rewriter, node: Node) -> Layer:
+    if node.graph is not rw.model.graph:
+        raise Decline("it is inside a subgraph or function, where its values cannot be measured")
+    x, weight = node.inputs[1::-1] if node.op_type == "Gather" else node.inputs[:2]
+    assert x is not None and weight is not None
+    shape, output = _weight_shape(rw, weight), node.outputs[0]
+    if rw.is_kept(node):
+        raise Decline("--keep names it")
+    if node.op_type == "Gather":
+        if rw.attribute(node, "axis") % 2:
+            raise Decline("it gathers columns")
+        return Layer(node, x, weight, shape, output)
+    if node.op_type == "Gemm":
+        return _gemm(rw, node, x, weight, shape)
+    if node.op_type == "MatMul":
+        return _mat_mul(rw, node, x, weight, shape)
+    if node.op_type == "ConvTranspose":
+        return Layer(node, x, weight, shape, output)
+    bias = rw.constant(_third(node))
+    if _third(node) is not None and (bias is None or not np.isfinite(bias).all()):
+        raise Decline("its bias is not a finite constant")
+    return Layer(node, x, weight, shape, output, bias, groups=rw.attribute(node, "group"))
+
+
+def _weight_shape(rw: Rewriter, weight: Value) -> tuple[int, ...]:
+    if (tensor := rw.tensor(weight)) is None:
+        raise Decline("its second operand is not a constant")
+    if tensor.dtype != DataType.FLOAT:
+        raise Decline(f"it computes in {tensor.dtype.name.lower()}, not float32")
+    if not tensor.size or not np.isfinite(tensor.numpy()).all():
+        raise Decline("its weight is empty or not finite")
+    return tuple(tensor.shape.numpy())
+
+
+def _gemm(rw: Rewriter, node: Node, x: Value, weight: Value, shape: tuple[int, ...]) -> Layer:
+    if rw.attribute(node, "transA"):
+        raise Decline("its input is transposed")
+    transposed = bool(rw.attribute(node, "transB"))
+    shape = shape[::-1] if transposed else shape
+    bias, beta = _per_filter(rw.constant(_third(node)), shape[1]), rw.attribute(node, "beta")
+    addend = _third(node) if bias is None else None
+    if addend is not None and beta != 1:
+        raise Decline("it scales a third operand that is no bias")
+    bias = None if bias is None else bias * np.float32(beta)
+    factor = rw.attribute(node, "alpha")
+    return Layer(
+        node, x, weight, shape, node.outputs[0], bias, addend, transposed=transposed, factor=factor
+    )
+
+
+def _mat_mul(rw: Rewriter, node: Node, x: Value, weight: Value, shape: tuple[int, ...]) -> Layer:
+    if len(shape) != 2:
+        raise Decline("its weight is not a matrix")
+    output = node.outputs[0]
+    if (add := follower(rw, output, "Add")) is not None:
+        added = rw.constant(add.inputs[add.inputs[0] is output])
+        keeps_rank = added is not None and added.ndim <= len(rw.shapes.shape(output) or (1,))
+        if keeps_rank and shape[1] > 1 and (bias := _per_filter(added, shape[1])) is not None:
+            return Layer(node, x, weight, shape, add.outputs[0], bias)
+    return Layer(node, x, weight, shape, output)
+
+
+def follower(rw: Rewriter, value: Value, *op_types: str) -> Node | None:
+    """The one reader of `value`, if it is one of `op_types` and may be absorbed."""
+    node = rw.sole_consumer(value)
+    if node is None or node.domain or node.op_type not in op_types:
+        return None
+    return node if node.graph is value.graph and not rw.is_kept(node) else None
+
+
+def _third(node: Node) -> Value | None:
+    return node.inputs[2] if len(node.inputs) > 2 else None
+
+
+def _per_filter(added: Array | None, filters: int) -> Array | None:
+    if added is None or math.prod(added.shape[:-1]) != 1 or not np.isfinite(added).all():
+        return None
+    return np.broadcast_to(added.reshape(-1), filters).copy()

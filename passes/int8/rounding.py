@@ -1,0 +1,89 @@
+"""Rounding a layer's weights so that its output moves least."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphopt import Array
+
+from .statistics import Moments, Parts, in_blocks
+
+_DAMPING = 0.02
+# Columns are rounded one by one, but the errors of earlier batches reach them in one product.
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Levels as [group, filter, element], and what to add to each filter's bias, if anything."""
+
+    levels: Array
+    correction: Array | None = None
+    is_compensated: bool = False
+
+
+def round_to_nearest(exact: Array, limit: int) -> Rounded:
+    return Rounded(np.clip(np.rint(exact), -limit, limit).astype(np.int8))
+
+
+def round_for_inputs(
+    exact: Array, limit: int, steps: Array, moments: Parts[Moments], factors: Array, biased: bool
+) -> Rounded:
+    """The best of plain and compensated rounding, with and without a corrected bias.
+
+    `exact` holds the weights in units of `steps`, one for each filter. The filters see the
+    patches behind `moments`, multiplied by `factors`.
+    """
+    nearest = round_to_nearest(exact, limit)
+    if moments.judged is None:
+        return nearest
+    scaling = in_blocks(factors[:, None]).astype(np.float32)
+    fitted_mean, fitted_products = _means(moments.fitted, scaling)
+    judged_mean, judged_products = _means(moments.judged, scaling)
+    compensated = _compensated(in_blocks(exact), fitted_products, limit)
+    compensated = compensated.swapaxes(1, 2).reshape(*exact.shape[:2], -1)[..., : exact.shape[2]]
+    scored = []
+    for levels in (nearest.levels, compensated):
+        errors = in_blocks((exact - levels) * steps[..., None])
+        offsets = errors @ judged_mean
+        spread = float(((errors @ judged_products) * errors).sum() - np.square(offsets).sum())
+        offset = offsets.sum(1)
+        corrections = [None, (errors @ fitted_mean).sum(1)] if biased else [None]
+        for correction in corrections:
+            left = offset if correction is None else offset - correction
+            flat = None if correction is None else correction.reshape(-1)
+            rounded = Rounded(levels, flat, levels is compensated)
+            scored.append((spread + float(np.square(left).sum()), rounded))
+    return min(scored, key=lambda pair: pair[0])[1]
+
+
+def _means(moments: Moments, scaling: Array) -> tuple[Array, Array]:
+    """The mean patch as a column, and the mean products, of the scaled patches."""
+    column = scaling.swapaxes(2, 3)
+    mean = moments.sums[..., None] * column / moments.count
+    return mean, moments.products * (scaling / moments.count) * column
+
+
+def _compensated(exact: Array, products: Array, limit: int) -> Array:
+    """Round each weight so as to cancel the errors of those rounded before it, as GPTQ does.
+
+    With products = L L', the output's error is |(exact - levels) L|. L is triangular, so going
+    from the last column to the first, each column has one term of that sum to itself.
+    """
+    size = exact.shape[-1]
+    damping = _DAMPING * np.trace(products, axis1=2, axis2=3, dtype=np.float64) / size
+    damped = products + (damping + np.finfo(np.float32).tiny)[..., None, None] * np.eye(size)
+    lower = np.linalg.cholesky(damped)
+    feedback = (lower / np.diagonal(lower, axis1=2, axis2=3)[:, :, None]).astype(np.float32)
+    feedback = np.ascontiguousarray(feedback.swapaxes(2, 3))
+    columns = np.ascontiguousarray(exact.swapaxes(2, 3))
+    errors, levels = np.zeros_like(columns), np.empty(columns.shape, np.int8)
+    for end in range(size, 0, -_BATCH):
+        start = max(end - _BATCH, 0)
+        wanted = columns[:, :, start:end] + feedback[:, :, start:end, end:] @ errors[:, :, end:]
+        for at in reversed(range(start, end)):
+            recent = feedback[:, :, at : at + 1, at + 1 : end] @ errors[:, :, at + 1 : end]
+            rounded = np.rint(wanted[:, :, at - start] + recent[:, :, 0]).clip(-limit, limit)
+            levels[:, :, at] = rounded
+            errors[:, :, at] = columns[:, :, at] - rounded
+    return levels.swapaxes(2, 3)

@@ -1,0 +1,198 @@
+"""What calibration samples show about the values around layers, in constant memory.
+
+Each statistic is kept in two parts. Techniques are fitted to the larger, and used only if they
+lower the error on the smaller.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from graphopt import Array, Rewriter, Value
+
+from .layers import Layer, Site
+
+T = TypeVar("T")
+
+_JUDGE_EVERY = 4
+_PATCHES_PER_SAMPLE = 384
+_KEPT_PATCHES = 32
+_LARGEST_BLOCK = 384
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Per channel: the extremes, zero included, and the power in all and in the loudest sample."""
+
+    low: Array
+    high: Array
+    squares: Array
+    peak_power: Array
+    count: int
+
+    @classmethod
+    def of(cls, x: Array, axis: int) -> "Ranges":
+        channels = np.moveaxis(x, axis, 0).reshape(x.shape[axis], x.size // x.shape[axis])
+        squares = np.einsum("ij,ij->i", channels, channels).astype(np.float64)
+        count = channels.shape[1]
+        low, high = channels.min(1, initial=0), channels.max(1, initial=0)
+        return cls(low, high, squares, squares / max(count, 1), count)
+
+    def __add__(self, other: "Ranges") -> "Ranges":
+        return Ranges(
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+            self.squares + other.squares,
+            np.maximum(self.peak_power, other.peak_power),
+            self.count + other.count,
+        )
+
+    @property
+    def power(self) -> Array:
+        return self.squares / max(self.count, 1)
+
+    @property
+    def reach(self) -> Array:
+        return np.asarray(np.maximum(self.high, -self.low))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums over the patches that a layer's filters see, as [group, block, element of the block].
+
+    Products are kept only within blocks, which holds memory and time linear in a filter's size.
+    """
+
+    sums: Array
+    products: Array
+    count: int
+
+    @classmethod
+    def of(cls, patches: Array) -> "Moments":
+        blocks = in_blocks(patches)
+        return cls(blocks.sum(2), blocks.swapaxes(2, 3) @ blocks, patches.shape[1])
+
+    def __add__(self, other: "Moments") -> "Moments":
+        sums, products = self.sums + other.sums, self.products + other.products
+        return Moments(sums, products, self.count + other.count)
+
+
+@dataclass
+class Parts(Generic[T]):
+    fitted: T
+    judged: T | None = None
+
+
+def in_blocks(rows: Array) -> Array:
+    """[group, row, element] as [group, block, row, element of the block], padded with zeros."""
+    groups, count, length = rows.shape
+    blocks = math.ceil(length / _LARGEST_BLOCK)
+    if padding := -length % blocks:
+        rows = np.pad(rows, ((0, 0), (0, 0), (0, padding)))
+    return rows.reshape(groups, count, blocks, rows.shape[2] // blocks).swapaxes(1, 2)
+
+
+class Statistics:
+    """Runs the model once on each fitting sample, for `layers` and the further `sites`."""
+
+    def __init__(self, rw: Rewriter, layers: Sequence[Layer], sites: Iterable[Site]) -> None:
+        self.ranges: dict[Site, Parts[Ranges]] = {}
+        self._moments: dict[Hashable, Parts[Moments]] = {}
+        self._examples: dict[Hashable, Array] = {}
+        self._views = {
+            layer: _view(rw, layer) for layer in layers if layer.is_conv or layer.is_product
+        }
+        inputs = [layer.site for layer in layers if not layer.is_table]
+        self._collect(rw, list(dict.fromkeys([*inputs, *sites])))
+
+    def total(self, site: Site) -> Ranges:
+        parts = self.ranges[site]
+        return parts.fitted if parts.judged is None else parts.fitted + parts.judged
+
+    def is_usable(self, site: Site) -> bool:
+        total = self.total(site)
+        return total.count > 0 and bool(np.isfinite(total.squares).all())
+
+    def moments(self, layer: Layer) -> Parts[Moments] | None:
+        return self._moments.get(self._views.get(layer))
+
+    def examples(self, layer: Layer) -> Array | None:
+        """A few patches, as [group, patch, channel and tap]."""
+        return self._examples.get(self._views.get(layer))
+
+    def _collect(self, rw: Rewriter, sites: Sequence[Site]) -> None:
+        values = list(dict.fromkeys(value for value, _ in sites))
+        if not values:
+            return
+        random = np.random.default_rng(rw.options.seed)
+        with rw.calibration.trial(values) as trial, np.errstate(all="ignore"):
+            for position, sample in enumerate(rw.calibration.fitting):
+                arrays = dict(zip(values, trial.run(sample), strict=True))
+                judges = position % _JUDGE_EVERY == 1
+                for site in sites:
+                    _add(self.ranges, site, Ranges.of(arrays[site[0]], site[1]), judges)
+                for view in dict.fromkeys(self._views.values()):
+                    if arrays[view.x].size:
+                        patches = view.patches(arrays[view.x], random)
+                        _add(self._moments, view, Moments.of(patches), judges)
+                        self._examples.setdefault(view, patches[:, :_KEPT_PATCHES].copy())
+
+
+Summand = TypeVar("Summand", Ranges, Moments)
+Key = TypeVar("Key", bound=Hashable)
+
+
+def _add(totals: dict[Key, Parts[Summand]], key: Key, new: Summand, judges: bool) -> None:
+    if (parts := totals.get(key)) is None:
+        totals[key] = Parts(new)
+    elif judges:
+        parts.judged = new if parts.judged is None else parts.judged + new
+    else:
+        parts.fitted = parts.fitted + new
+
+
+@dataclass(frozen=True)
+class _View:
+    """How a layer cuts its input into patches. Layers with equal views share their moments."""
+
+    x: Value
+    groups: int = 1
+    kernel: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    pads: tuple[int, ...] = ()
+
+    def patches(self, x: Array, random: np.random.Generator) -> Array:
+        """Patches at random places, as [group, patch, channel and tap]."""
+        windows = self._windows(x) if self.kernel else x.reshape(-1, x.shape[-1])
+        places = windows.shape[: len(self.kernel) + 1]
+        count = math.prod(places)
+        picked = random.choice(count, min(count, _PATCHES_PER_SAMPLE), replace=False)
+        rows = windows[np.unravel_index(picked, places)]
+        return np.asarray(rows.reshape(len(picked), self.groups, -1).swapaxes(0, 1))
+
+    def _windows(self, x: Array) -> Array:
+        """A view of `x` as [batch, *place, channel, *tap]."""
+        rank = len(self.kernel)
+        if any(self.pads):
+            x = np.pad(x, [(0, 0), (0, 0), *zip(self.pads[:rank], self.pads[rank:], strict=True)])
+        spans = [
+            (size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True)
+        ]
+        windows = np.lib.stride_tricks.sliding_window_view(x, (1, 1, *spans))
+        taps = tuple(slice(None, None, gap) for gap in self.dilations)
+        return np.moveaxis(windows[(..., 0, 0, *taps)], 1, rank + 1)
+
+
+def _view(rw: Rewriter, layer: Layer) -> _View:
+    if layer.is_product:
+        return _View(layer.x)
+    kernel = layer.shape[2:]
+    dilations = rw.attribute(layer.node, "dilations") or (1,) * len(kernel)
+    pads = rw.attribute(layer.node, "pads") or ()
+    if "SAME" in str(rw.attribute(layer.node, "auto_pad")):
+        pads = tuple(math.ceil((k - 1) * gap / 2) for k, gap in zip(kernel, dilations, strict=True))
+        pads *= 2
+    return _View(layer.x, layer.groups, kernel, dilations, pads)
