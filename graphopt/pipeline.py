@@ -17,6 +17,7 @@ from graphopt.checking.structure import structural_fault
 from graphopt.errors import CheckError, InputError
 from graphopt.lossy_stage import LossyStage
 from graphopt.model.interface import fix_sizes, keep_outputs
+from graphopt.model.io_layout import set_io_layout
 from graphopt.model.load import ModelSource, load
 from graphopt.model.opset import upgrade_opset
 from graphopt.model.samples import read_samples
@@ -56,6 +57,7 @@ class Pipeline:
         self.plan = make_plan(self.registry, options)
         self.original = load(source)
         self.before = Summary.of(self.original, size_on_disk(self.original))
+        self._notes: list[str] = []
         self._narrowed = self._narrow_interface()
         self.lab = Lab(
             options.provider, options.seed, self.registry.definitions, options.custom_ops
@@ -64,7 +66,7 @@ class Pipeline:
         self._reproducers = Reproducers(options.reproducers)
         self._banned: dict[Identity, Outcome] = {}
         self._stopped: dict[str, str] = {}
-        self._notes = [self.lab.provider_note] if self.lab.provider_note else []
+        self._notes += filter(None, [self.lab.provider_note])
 
     def run(self) -> tuple[Path, Report]:
         """The result's file, which lasts as long as `staging`, and the report."""
@@ -106,7 +108,11 @@ class Pipeline:
             fix_sizes(self.original, options.dim, options.shape)
         if options.outputs:
             keep_outputs(self.original, options.outputs)
-        return bool(options.dim or options.shape or options.outputs)
+        if options.io_layout:
+            changed = ", ".join(set_io_layout(self.original, options.io_layout))
+            layout = options.io_layout.upper()
+            self._notes.append(f"now {layout}: {changed}" if changed else f"already {layout}")
+        return bool(options.dim or options.shape or options.outputs or options.io_layout)
 
     def _at_requested_opset(self) -> ir.Model:
         if (version := self.options.opset) in (None, self.before.opset):
@@ -226,6 +232,7 @@ class Pipeline:
         return Report(
             target=self.plan.target.name,
             provider=self.lab.provider,
+            device=self.lab.device,
             passes=[found.name for found in self.plan.passes],
             before=self.before,
             after=after,

@@ -8,6 +8,7 @@ from .clean_up import CLEAN_UP
 from .control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
 from .cuda.skip_norm import SKIP_NORM
 from .cuda.split_gelu import SPLIT_GELU
+from .definitions.cuda import CUDA_DEFINITIONS
 from .definitions.standard import STANDARD_DEFINITIONS
 from .fold_constants import FOLD_CONSTANTS
 from .fuse import FUSIONS
@@ -45,4 +46,4 @@ def graphopt_targets() -> list[Target]:
 
 @hookimpl
 def graphopt_definitions() -> list[Definition]:
-    return STANDARD_DEFINITIONS
+    return [*STANDARD_DEFINITIONS, *CUDA_DEFINITIONS]

@@ -4,7 +4,7 @@ Values are numbered as they are met, so equal fragments give equal bytes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx
 import onnx_ir as ir
@@ -27,6 +27,8 @@ _ARITHMETIC = frozenset(
     "InstanceNormalization LSTM LayerNormalization MatMul Mul PRelu RMSNormalization RNN Sub "
     "Sum".split()
 )
+# CUDA learns the layout of these inputs as it prepacks them, which it does only to initializers.
+_PREPACKED_INPUTS = {("com.microsoft", "NhwcConv", 1)}
 
 
 class Unwritable(Exception):
@@ -91,7 +93,8 @@ class Fragments:
         """The fragment with its weights as inputs, to be mapped rather than copied."""
         writer = _Writer(self, fragment, feed_weights=True)
         serialized = writer.write().SerializeToString()
-        return Program(serialized, writer.weights, tuple(writer.jitterable), bool(fragment.seeds))
+        jitterable, random = tuple(writer.jitterable), bool(fragment.seeds)
+        return Program(serialized, writer.weights, jitterable, random, writer.prepacked)
 
     def standalone(self, fragment: Fragment, feeds: Mapping[str, Stored]) -> onnx.ModelProto:
         """The fragment with its weights inside, for inputs of the shapes of `feeds`."""
@@ -130,7 +133,7 @@ class Fragments:
             if value.const_value is not None
         }
         jitterable = (*program.jitterable, *defaults)
-        return Program(program.model, {**program.weights, **defaults}, jitterable, program.random)
+        return replace(program, weights={**program.weights, **defaults}, jitterable=jitterable)
 
     def input_names(self) -> dict[str, str]:
         """What `whole` calls each input of the model."""
@@ -142,6 +145,7 @@ class Fragments:
 class _Writer:
     def __init__(self, source: Fragments, fragment: Fragment, *, feed_weights: bool) -> None:
         self.weights: dict[str, Stored] = {}
+        self.prepacked: dict[str, Stored] = {}
         self.jitterable: list[str] = []
         self._source, self._fragment, self._feed_weights = source, fragment, feed_weights
         self._proto = onnx.ModelProto()
@@ -201,8 +205,7 @@ class _Writer:
                 self._node(graph, node)
 
     def _node(self, graph: onnx.GraphProto, node: ir.Node) -> None:
-        is_weight = node.op_type in _ARITHMETIC
-        inputs = ["" if value is None else self._read(value, is_weight) for value in node.inputs]
+        inputs = [self._operand(node, position) for position in range(len(node.inputs))]
         proto = graph.node.add(op_type=node.op_type, input=inputs)
         if node.domain:
             proto.domain, proto.overload = node.domain, node.overload
@@ -221,6 +224,20 @@ class _Writer:
             proto.output.append(self._names[value])
             if value in self._fragment.stands_for:
                 self._names[self._fragment.stands_for[value]] = self._names[value]
+
+    def _operand(self, node: ir.Node, position: int) -> str:
+        if (value := node.inputs[position]) is None:
+            return ""
+        is_prepacked = (node.domain, node.op_type, position) in _PREPACKED_INPUTS
+        if not (is_prepacked and self._feed_weights) or (tensor := constant_tensor(value)) is None:
+            return self._read(value, node.op_type in _ARITHMETIC)
+        name = self._fresh()
+        self.prepacked[name] = self._source.lab.store_weight(value, tensor)
+        proto = self._proto.graph.initializer.add(name=name, data_type=int(tensor.dtype))
+        proto.dims.extend(tensor.shape.numpy())
+        proto.data_location = onnx.TensorProto.EXTERNAL
+        proto.external_data.add(key="location", value=name)
+        return name
 
     def _attribute(self, proto: onnx.AttributeProto, attribute: ir.Attr) -> None:
         if attribute.is_ref():

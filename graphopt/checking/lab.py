@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphopt.checking.definitions import Definition, Definitions
 from graphopt.checking.libraries import usable_libraries
-from graphopt.checking.providers import choose_provider
+from graphopt.checking.providers import choose_provider, device_of
 from graphopt.model import atomic
 from graphopt.model.tensors import FileTensor
 from graphopt.options import StrPath
@@ -56,6 +56,7 @@ class Lab:
         custom_ops: Sequence[StrPath] = (),
     ) -> None:
         self.provider, self.provider_note = choose_provider(provider)
+        self.device = device_of(self.provider)
         self.seed = seed
         self.libraries = usable_libraries(custom_ops)
         self.definitions = Definitions(definitions, self.provider)

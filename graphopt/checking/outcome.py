@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphopt.accuracy import Accuracy
+from graphopt.runtime.placement import Placement
 
 
 class Verdict(enum.StrEnum):
@@ -47,6 +48,7 @@ class Comparison:
     error: the largest difference over the output's scale, on the given or most ordinary inputs.
     noise_floor: how far the reference itself moves under jitter, if that had to be measured.
     accuracy: the figures behind the verdict, where a budget stood in for the tolerance.
+    placement: where the nodes of the model ran, if the provider is not the CPU.
     """
 
     verdict: Verdict
@@ -61,6 +63,8 @@ class Comparison:
     definitions: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     accuracy: Accuracy | None = None
+    device: str = ""
+    placement: Placement | None = None
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.VERIFIED

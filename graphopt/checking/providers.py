@@ -1,14 +1,13 @@
 """Choosing the execution provider, by really running something on it."""
 
-import ctypes
-import sys
 from functools import cache
 
 import numpy as np
 import onnx
 
 from graphopt.errors import InputError, UncheckedError
-from graphopt.runtime.session import PROVIDER_NAMES, probe_provider
+from graphopt.runtime.devices import PROVIDER_NAMES, cuda_driver, device_name
+from graphopt.runtime.session import probe_provider
 from graphopt.runtime.worker import WORKER, WorkerError
 from graphopt.spelling import unknown
 
@@ -16,6 +15,8 @@ _PROBE_SECONDS = 120
 _REMEDIES = {
     "cuda": "it needs an NVIDIA GPU, its driver, and graphopt's `cuda` extra "
     "(pip install '.[cuda]' in graphopt's folder)",
+    "webgpu": "it needs graphopt's `webgpu` extra (pip install '.[webgpu]' in graphopt's folder), "
+    "and a GPU with its driver or the software Vulkan driver that docs/gpu.md describes",
 }
 
 
@@ -24,7 +25,8 @@ def choose_provider(requested: str) -> tuple[str, str]:
     if requested not in ("auto", *PROVIDER_NAMES):
         raise InputError(unknown("provider", requested, ["auto", *PROVIDER_NAMES]))
     if requested == "auto":
-        if _has_cuda_driver() and _obstacle("cuda") is None:
+        # Without the driver a probe can only fail, after loading large libraries.
+        if cuda_driver() is not None and _obstacle("cuda") is None:
             return "cuda", ""
         return "cpu", "CUDA does not run here, so the checks ran on the CPU"
     if requested != "cpu" and (obstacle := _obstacle(requested)):
@@ -43,13 +45,12 @@ def require_opset(version: int) -> None:
         )
 
 
-def _has_cuda_driver() -> bool:
-    """Without the driver a probe can only fail, after loading large libraries."""
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
+@cache
+def device_of(provider: str) -> str:
+    """The hardware behind a provider that is known to run."""
+    if provider == "cpu":
+        return device_name(provider)
+    return WORKER.call(_PROBE_SECONDS, device_name, provider)
 
 
 @cache

@@ -22,6 +22,7 @@ from graphopt.runtime import model_job
 from graphopt.runtime.arrays import fetch
 from graphopt.runtime.judging import Failure
 from graphopt.runtime.model_job import ModelJob, ModelResult, Sample, renamed
+from graphopt.runtime.placement import Placement, find_placement
 from graphopt.runtime.probes import WELL_CONDITIONED
 from graphopt.runtime.session import LoadError, Program, RunError
 from graphopt.runtime.worker import WorkerError
@@ -99,7 +100,10 @@ class Reference:
             return Comparison(Verdict.UNCHECKED, self.lab.provider, self.obstacle)
         candidate = Runnable(model, path, self.lab)
         try:
-            result, notes = self._compare(candidate, optimized)
+            seeds = paired_seeds(self.original.random, candidate.random)
+            program = candidate.program(seeds, candidate.stand_ins)
+            result, notes = self._compare(candidate, seeds, program, optimized)
+            placement = None if result.failures else self._placement(*program)
         except (WorkerError, Unwritable) as error:
             return Comparison(Verdict.UNCHECKED, self.lab.provider, str(error))
         comparison = Comparison(
@@ -112,6 +116,8 @@ class Reference:
             noise_floor=result.noise or None,
             definitions=names_of(self.original.stand_ins, candidate.stand_ins),
             notes=(*self.notes, *notes),
+            device=self.lab.device,
+            placement=placement,
         )
         return self._rejection(comparison, result.failures[0]) if result.failures else comparison
 
@@ -185,9 +191,19 @@ class Reference:
                 break
         return samples
 
-    def _compare(self, candidate: Runnable, optimized: bool) -> tuple[ModelResult, list[str]]:
-        seeds = paired_seeds(self.original.random, candidate.random)
-        program = candidate.program(seeds, candidate.stand_ins)
+    def _placement(self, program: Program, renames: dict[str, str] | None) -> Placement | None:
+        if self.lab.provider == "cpu":
+            return None
+        feeds = renamed(self.samples[0].feeds, renames)
+        return self.lab.call(find_placement, program, self._backend, feeds)
+
+    def _compare(
+        self,
+        candidate: Runnable,
+        seeds: Mapping[ir.Node, int],
+        program: tuple[Program, dict[str, str] | None],
+        optimized: bool,
+    ) -> tuple[ModelResult, list[str]]:
         notes = []
         result = self._judge(candidate, *program, optimized=False)
         if self._only_kernels_fail(candidate, seeds, result):

@@ -31,6 +31,12 @@ def optimize(
     dim: flags.Dims = None,
     shape: flags.Shapes = None,
     outputs: Annotated[Names, flag("Keep only these outputs.", "A,B")] = None,
+    layout: Annotated[
+        str | None, flag("The layout inside, for ort-cuda: nhwc (default) or nchw.", "LAYOUT")
+    ] = None,
+    io_layout: Annotated[
+        str | None, flag("The layout of image inputs and outputs: nhwc or nchw.", "LAYOUT")
+    ] = None,
     fold_limit: Annotated[
         str | None, flag("How much folding may grow the model, as in 1MB.", "SIZE")
     ] = None,
@@ -73,6 +79,8 @@ def optimize(
                 dim=parse_dims(dim or ()),
                 shape=parse_shapes(shape or ()),
                 outputs=flags.names(outputs),
+                layout=layout,
+                io_layout=io_layout,
                 fold_limit=None if fold_limit is None else parse_size(fold_limit),
                 inputs=inputs,
                 provider=provider,

@@ -16,6 +16,9 @@ def verify(
     a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
     inputs: flags.Inputs = None,
+    io_layout: Annotated[
+        str | None, flags.flag("B has its images in this layout: nhwc or nchw.", "LAYOUT")
+    ] = None,
     provider: flags.Provider = "auto",
     seed: flags.Seed = 0,
     plugins: flags.Plugins = None,
@@ -39,6 +42,7 @@ def verify(
             a,
             b,
             inputs=inputs,
+            io_layout=io_layout,
             provider=provider,
             seed=seed,
             plugins=plugins or (),

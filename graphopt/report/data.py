@@ -89,6 +89,7 @@ class Report:
 
     target: str
     provider: str
+    device: str
     passes: list[str]
     before: Summary
     after: Summary

@@ -18,6 +18,8 @@ ULPS = 4
 NOISE_FACTOR = 4
 JITTER_ULPS = 2
 JITTER_TRIALS = 12
+SPREAD_TRIALS = 4
+SPREAD_ULPS = 32
 
 _JITTER_PERIOD = 4093
 _HASH_FACTOR = 0x9E3779B97F4A7C15
@@ -43,7 +45,7 @@ class Judge:
     """Compares `actual` with `expected`, under a tolerance that jittered runs may widen."""
 
     def __init__(self, expected: Sequence[Any], actual: Sequence[Any]) -> None:
-        self._expected = expected
+        self._expected, self._actual = expected, actual
         self._gaps = [_Gap(*pair) for pair in zip(expected, actual, strict=True)]
         self._noise = [_Distance()] * len(expected)
 
@@ -51,6 +53,16 @@ class Judge:
         for at, (expected, moved) in enumerate(zip(self._expected, jittered, strict=True)):
             if not self._gaps[at].within(self._noise[at]):
                 self._noise[at] = self._noise[at].join(_Gap(expected, moved).distance)
+
+    def allow_spread(self, again: Sequence[Any]) -> None:
+        """Widen by how far a second run on the same inputs is from `actual`.
+
+        A GPU's kernels may sum in any order. More than rounding's worth is no such effect.
+        """
+        for at, (actual, repeated) in enumerate(zip(self._actual, again, strict=True)):
+            spread = _Gap(actual, repeated)
+            if spread.is_rounding:
+                self._noise[at] = self._noise[at].join(_Distance(spread.distance.amount))
 
     @property
     def agrees(self) -> bool:
@@ -127,6 +139,10 @@ class _Gap:
             self.distance.amount <= self._tolerance(noise)
             and self.distance.unequal <= NOISE_FACTOR * noise.unequal
         )
+
+    @property
+    def is_rounding(self) -> bool:
+        return self.distance.amount <= self._allowed * SPREAD_ULPS / ULPS
 
     def relative(self, distance: _Distance) -> float:
         return distance.amount / self._scale if self._scale else 0.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphopt.runtime.arrays import Stored, fetch, store
-from graphopt.runtime.compare import JITTER_TRIALS, Judge, overflows
+from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Judge, overflows
 from graphopt.runtime.judging import Failure, Jitter, Rounding
 from graphopt.runtime.session import Backend, LoadError, Program, RunError, Session
 
@@ -99,6 +99,8 @@ def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
     ]
     if job.rounding is not Rounding.NONE and not all(judge.agrees for judge in judges):
         _widen(job, judges)
+        if not job.backend.is_repeatable:
+            _allow_spread(job, judges, scratch)
     natural = [j for s, j in zip(job.samples, judges, strict=True) if s.kind == "given"] or judges[
         :1
     ]
@@ -123,6 +125,15 @@ def _candidate_outputs(job: ModelJob, scratch: Path) -> list[list[Stored]] | Fai
             return Failure(sample.kind, sample.feeds, str(error))
         results.append([store(outputs[at], scratch) for at in job.outputs])
     return results
+
+
+def _allow_spread(job: ModelJob, judges: Sequence[Judge], scratch: Path) -> None:
+    for _ in range(SPREAD_TRIALS):
+        if all(judge.agrees for judge in judges):
+            return
+        if not isinstance(outputs := _candidate_outputs(job, scratch), Failure):
+            for judge, again in zip(judges, outputs, strict=True):
+                judge.allow_spread(list(map(fetch, again)))
 
 
 def _widen(job: ModelJob, judges: Sequence[Judge]) -> None:

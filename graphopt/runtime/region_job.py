@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.runtime.arrays import Shape, Stored, fetch, is_float
-from graphopt.runtime.compare import JITTER_TRIALS, Judge, overflows
+from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Judge, overflows
 from graphopt.runtime.judging import Failure, Jitter, Rounding
 from graphopt.runtime.probes import KINDS, WELL_CONDITIONED, Domain, draw
 from graphopt.runtime.session import Backend, Program, RunError, Session
@@ -149,6 +149,9 @@ class _Trial:
         except RunError as error:
             return Failure(kind, feeds, str(error))
         judge = self._judge(expected, actual, feeds)
+        for _ in range(0 if self.job.backend.is_repeatable else SPREAD_TRIALS):
+            if not judge.agrees:
+                judge.allow_spread(self._run(self._new, feeds)[0])
         if judge.agrees:
             self.result.error = max(self.result.error, judge.error * (kind in WELL_CONDITIONED))
         elif kind not in WELL_CONDITIONED and self._definition_agrees(expected, feeds):

@@ -10,7 +10,7 @@ import traceback
 
 import numpy as np
 
-from graphopt.runtime.session import onnxruntime
+from graphopt.runtime.devices import onnxruntime
 
 
 def serve() -> None:

@@ -1,24 +1,22 @@
 """Running a model in ONNX Runtime."""
 
-import contextlib
 import os
 import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 from graphopt.runtime import narrow
 from graphopt.runtime.arrays import Mapped, Stored, fetch
+from graphopt.runtime.devices import is_device_fault, onnxruntime, select_provider
+from graphopt.runtime.worker import WorkerError
 
-_PROVIDERS: dict[str, list[Any]] = {
-    "cpu": ["CPUExecutionProvider"],
-    "cuda": [("CUDAExecutionProvider", {"use_tf32": "0"}), "CPUExecutionProvider"],
-}
-PROVIDER_NAMES = tuple(_PROVIDERS)
 _EXHAUSTED = re.compile(r"bad_alloc|Failed to allocate|out of memory", re.IGNORECASE)
 _SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|cpp|h):\d+ (?:.*?\) |\w+ )?")
+
+_opened: set[str] = set()
 
 
 class RunError(Exception):
@@ -31,12 +29,21 @@ class LoadError(RunError):
 
 @dataclass(frozen=True)
 class Backend:
-    """Where and how models run. To be timed, they run `deployed`: with ORT's own settings."""
+    """Where and how models run. To be timed, they run `deployed`: with ORT's own settings.
+
+    `profile` is the start of the path of a file in which to note each kernel that runs.
+    """
 
     provider: str = "cpu"
     optimized: bool = False
     threads: int = 1
     deployed: bool = False
+    profile: str = ""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the same inputs are sure to give the same bits."""
+        return self.provider == "cpu"
     libraries: tuple[str, ...] = ()
 
 
@@ -48,21 +55,12 @@ class Program:
     weights: Mapping[str, Stored] = field(default_factory=dict)
     jitterable: tuple[str, ...] = ()
     random: bool = False
-    constants: Mapping[str, Mapped] = field(default_factory=dict)
+    constants: Mapping[str, Stored] = field(default_factory=dict)
 
     @property
     def is_large(self) -> bool:
         """Whether it is worth starting threads for."""
         return any(isinstance(weight, Mapped) for weight in self.weights.values())
-
-
-@cache
-def onnxruntime() -> Any:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    onnxruntime.set_default_logger_severity(4)
-    return onnxruntime
 
 
 class Session:
@@ -86,6 +84,9 @@ class Session:
         if self.program.random:
             self._session = _open(self.program, self.backend)
 
+    def finish_profile(self) -> Path:
+        return Path(self._session.end_profiling())
+
 
 def probe_provider(provider: str, model: bytes, feeds: Mapping[str, Any]) -> str | None:
     """Why `provider` cannot run `model` by itself, or None if it can."""
@@ -107,7 +108,8 @@ def probe_library(path: str) -> str | None:
 
 def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
     ort = onnxruntime()
-    _limit_memory(backend.provider == "cpu")
+    _opened.add(backend.provider)
+    _limit_memory(_opened == {"cpu"})
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = backend.threads
@@ -118,19 +120,16 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     else:
         _set_up_for_checks(options, backend)
-    providers = _PROVIDERS[backend.provider]
-    if backend.provider == "cuda":
-        _preload_cuda()
+    if backend.profile:
+        options.enable_profiling, options.profile_file_prefix = True, backend.profile
     if alone and backend.provider != "cpu":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        providers = providers[:1]
-    constants = [ort.OrtValue.ortvalue_from_numpy(fetch(at)) for at in program.constants.values()]
+    constants = [ort.OrtValue.ortvalue_from_numpy(fetch(c)) for c in program.constants.values()]
     if constants:
         options.add_external_initializers(list(program.constants), constants)
     try:
-        return ort.InferenceSession(
-            program.model, options, providers=providers, enable_fallback=False
-        )
+        providers = select_provider(backend.provider, options, tf32=backend.deployed)
+        return ort.InferenceSession(program.model, options, providers, enable_fallback=False)
     except Exception as error:
         raise _explained(error, LoadError) from None
 
@@ -144,12 +143,8 @@ def _set_up_for_checks(options: Any, backend: Backend) -> None:
     if backend.provider == "cpu":
         # Prepacking keeps a second copy of the weights, and gains nothing over a few runs.
         options.add_session_config_entry("session.disable_prepacking", "1")
-
-
-@cache
-def _preload_cuda() -> None:
-    with contextlib.suppress(Exception):
-        onnxruntime().preload_dlls()
+    else:
+        options.use_deterministic_compute = True
 
 
 def _limit_memory(on: bool) -> None:
@@ -165,4 +160,6 @@ def _limit_memory(on: bool) -> None:
 
 def _explained(error: Exception, kind: type[RunError]) -> Exception:
     message = _SOURCE_PLACE.sub("", " ".join(str(error).split()))[:400]
+    if is_device_fault(str(error)):
+        return WorkerError(f"the device failed: {message}")
     return MemoryError(message) if _EXHAUSTED.search(message) else kind(message)

@@ -22,7 +22,7 @@ _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class WorkerError(Exception):
-    """The job crashed, ran out of time, or ran out of memory."""
+    """The job crashed, ran out of time or of memory, or met a fault of the device."""
 
 
 class Worker:
@@ -74,6 +74,8 @@ class Worker:
                 raise
             finally:
                 watchdog.cancel()
+            if isinstance(error, MemoryError | WorkerError):
+                self.stop()  # A device that has failed once stays unusable in that process.
         if isinstance(error, MemoryError):
             raise WorkerError("the check ran out of memory")
         if error is not None:

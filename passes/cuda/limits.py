@@ -38,14 +38,6 @@ def _group_width(rw: Builder, norm: Node) -> str | None:
     return None
 
 
-def _group_skip_shape(rw: Builder, norm: Node) -> str | None:
-    """contrib_ops/cuda/diffusion/group_norm.cc broadcasts over positions, never over the batch."""
-    shape, skip = rw.shape(operand(norm)), rw.shape(operand(norm, 3))
-    if skip in (shape, (shape[0], 1, 1, shape[-1]), (shape[0], shape[-1])):
-        return None
-    return "SkipGroupNorm adds only a value of the same shape, or one for each image and channel"
-
-
 def _rows(rw: Builder, norm: Node) -> str | None:
     """contrib_ops/cpu/skip_layer_norm_helper.h, which the CUDA kernel calls."""
     return None if rw.rank(operand(norm)) in (2, 3) else f"{norm.op_type} takes 2 or 3 axes"
@@ -63,15 +55,6 @@ def _split_gelu_width(rw: Builder, node: Node) -> str | None:
     if rw.shape(operand(node))[-1] in _SPLIT_GELU_WIDTHS:
         return None
     return f"BiasSplitGelu has kernels only for the widths {_SPLIT_GELU_WIDTHS}"
-
-
-def _interpolates_planes(rw: Builder, resize: Node) -> str | None:
-    """ResizeImpl in core/providers/cuda/tensor/resize_impl.cu"""
-    if rw.attribute(resize, "mode") == "nearest" or rw.rank(operand(resize)) < 4:
-        return None
-    if rw.shape(operand(resize))[:2] == rw.shape(resize.outputs[0])[:2]:
-        return None
-    return "CUDA interpolates only with the channels first"
 
 
 def _positive_scale(rw: Builder, attention: Node) -> str | None:
@@ -92,13 +75,12 @@ CUDA_OPERATORS = {
     ],
     # CUDA has no kernel for it, so it is written only where it can go on to become a GroupNorm.
     "GroupNormalization": [_channels_last, _SINGLE_OR_HALF, _group_width],
-    "Resize": [_interpolates_planes],
     # contrib_ops/cuda/diffusion/bias_split_gelu.cc registers the types and requires three axes.
     "com.microsoft::BiasSplitGelu": [_SINGLE_OR_HALF, input_rank(3), _split_gelu_width],
     "com.microsoft::GroupNorm": _GROUP_NORM,
     # contrib_ops/cuda/diffusion/nhwc_conv.cc registers the types; the schema is that of images.
     "com.microsoft::NhwcConv": [_SINGLE_OR_HALF, input_rank(4), _constant_weight],
-    "com.microsoft::SkipGroupNorm": [*_GROUP_NORM, _group_skip_shape],
+    "com.microsoft::SkipGroupNorm": _GROUP_NORM,
     "com.microsoft::SkipLayerNormalization": _SKIP_NORM,
     "com.microsoft::SkipSimplifiedLayerNormalization": _SKIP_NORM,
 }

@@ -20,6 +20,7 @@ _SUM = op.Add("x", "skip", name="add")
 
 @rule(op("GroupNorm", domain=_ORT)(_SUM, const(), const(), name="norm"))
 def skip_group_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) -> Replacement:
+    """contrib_ops/cuda/diffusion/group_norm.cc broadcasts over positions, never over the batch."""
     total = add.outputs[0]
     batch, *_, channels = shape = rw.shape(total)
     if rw.shape(x) != shape or rw.shape(skip) not in (shape, (batch, 1, 1, channels)):
@@ -28,7 +29,7 @@ def skip_group_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) 
     inputs = [x, *norm.inputs[1:], skip]
     outputs = 2 if is_shared else 1
     fused = rw.node("SkipGroupNorm", *inputs, domain=_ORT, outputs=outputs, **norm.attributes)
-    return dict(zip([norm.outputs[0], total], fused.outputs, strict=False))
+    return _proposal(rw, fused, norm, total)
 
 
 @rule(
@@ -58,7 +59,15 @@ def skip_layer_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) 
     )
     for statistic in fused.outputs[1:3]:
         statistic.name = ""
-    return dict(zip([norm.outputs[0], total], fused.outputs[::3], strict=False))
+    return _proposal(rw, fused, norm, total)
+
+
+def _proposal(rw: Rewriter, fused: Node, norm: Node, total: Value) -> Replacement:
+    """The sum is the last output of `fused`, if that has more than one."""
+    if reason := rw.target.objection(rw, fused):
+        return Decline(f"{norm.op_type} nodes stay apart from their Add: {reason}", hint=True)
+    result, *others = fused.outputs
+    return {norm.outputs[0]: result} | ({total: others[-1]} if others else {})
 
 
 SKIP_NORM = Pass(

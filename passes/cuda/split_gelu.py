@@ -18,7 +18,10 @@ def bias_split_gelu(rw: Rewriter, left: Value, right: Value) -> Replacement:
     found = rw.match(op.Add("x", const("bias")), whole)
     if found is None or found["bias"].shape != rw.shape(found["x"])[-1:]:
         return Decline("no bias vector is added before the split")
-    return rw.domain("com.microsoft").BiasSplitGelu(found["x"], found["bias"])
+    fused = rw.node("BiasSplitGelu", found["x"], found["bias"], domain="com.microsoft")
+    if reason := rw.target.objection(rw, fused):
+        return Decline(f"Gelu gates stay unfused: {reason}", hint=True)
+    return fused.outputs
 
 
 SPLIT_GELU = Pass(

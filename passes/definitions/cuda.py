@@ -91,4 +91,4 @@ def _require_launchable(rw: Builder, node: Node, x: Value, groups: int) -> None:
         raise Decline(f"CUDA's {node.op_type} refuses {channels} channels in {groups} groups")
 
 
-DEFINITIONS = [nhwc_conv, group_norm, skip_group_norm, bias_split_gelu]
+CUDA_DEFINITIONS = [nhwc_conv, group_norm, skip_group_norm, bias_split_gelu]

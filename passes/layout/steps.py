@@ -125,7 +125,7 @@ def _spatial_reshape(rw: Rewriter, node: Node) -> Step | None:
 
 
 def _resize(rw: Rewriter, node: Node) -> Step | None:
-    """CUDA interpolates only over the last axes, so the channels can be last only for "nearest"."""
+    """Only "nearest": CUDA interpolates over the last axes (cuda/tensor/resize_impl.cu)."""
     crops = rw.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     if rw.attribute(node, "mode") != "nearest" or crops:
         return None
