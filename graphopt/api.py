@@ -16,10 +16,11 @@ from graphopt.errors import CheckError, GraphoptError, UncheckedError
 from graphopt.model import atomic
 from graphopt.model.external import Origin
 from graphopt.model.interface import calling_differences
+from graphopt.model.io_layout import set_io_layout
 from graphopt.model.load import ModelSource, load
 from graphopt.model.samples import read_samples
 from graphopt.model.save import check_destination, data_path_of, runnable_path, save, to_proto
-from graphopt.options import Options, Samples, StrPath, require_budget
+from graphopt.options import Options, Samples, StrPath, layout_named, require_budget
 from graphopt.pipeline import Pipeline
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
@@ -77,6 +78,7 @@ def verify(
     b: ModelSource,
     *,
     inputs: Samples | None = None,
+    io_layout: str | None = None,
     min_sqnr: float | None = None,
     provider: str = "auto",
     seed: int = 0,
@@ -86,16 +88,18 @@ def verify(
     """Check that `b` computes what `a` does. The answer is true only if that was verified.
 
     With `min_sqnr`, each float output has to reach that many decibels, and need not be equal.
+    With `io_layout`, `b` is compared with `a` as it would be with its images in that layout.
     """
     require_budget(min_sqnr)
     WORKER.start()
     original, other = load(a), load(b)
+    permuted = io_layout and set_io_layout(original, layout_named(io_layout, "io-layout"))
     given = [] if inputs is None else read_samples(inputs, original)
     lab = Lab(provider, seed, load_registry(plugins).definitions, custom_ops)
     try:
         if differences := calling_differences(original, other):
             return Comparison(Verdict.REJECTED, lab.provider, "; ".join(differences))
-        reference = Reference(original, runnable_path(original), given, lab)
+        reference = Reference(original, None if permuted else runnable_path(original), given, lab)
         if min_sqnr is not None:
             return compare_within_budget(reference, other, runnable_path(other), min_sqnr)
         return reference.compare(other, runnable_path(other), optimized=True)

@@ -55,7 +55,7 @@ class Options:
                 object.__setattr__(self, name, [single])
         for name in ("layout", "io_layout"):
             if (layout := getattr(self, name)) is not None:
-                object.__setattr__(self, name, _layout_named(layout, name.replace("_", "-")))
+                object.__setattr__(self, name, layout_named(layout, name.replace("_", "-")))
         require_budget(self.min_sqnr)
         if self.calibration is not None and not self.is_lossy:
             raise InputError("--calibration does nothing by itself; add --int8 auto")
@@ -73,7 +73,7 @@ def require_budget(min_sqnr: float | None) -> None:
         raise InputError(f"--min-sqnr {min_sqnr} is no budget; give decibels, such as 20")
 
 
-def _layout_named(name: str, flag: str) -> str:
+def layout_named(name: str, flag: str) -> str:
     if (layout := str(name).lower()) not in LAYOUTS:
         raise InputError(f"--{flag} {name} is not a layout; choose nhwc or nchw")
     return layout

@@ -111,7 +111,11 @@ class Pipeline:
         if options.io_layout:
             changed = ", ".join(set_io_layout(self.original, options.io_layout))
             layout = options.io_layout.upper()
-            self._notes.append(f"now {layout}: {changed}" if changed else f"already {layout}")
+            self._notes.append(
+                f"changed to {layout}: {changed}"
+                if changed
+                else f"the images were {layout} already"
+            )
         return bool(options.dim or options.shape or options.outputs or options.io_layout)
 
     def _at_requested_opset(self) -> ir.Model:

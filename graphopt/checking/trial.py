@@ -136,7 +136,7 @@ def _with_constant_weights(program: Program) -> Program:
     inputs = [info for info in model.graph.input if info.name not in program.weights]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
-    mapped = {}
+    mapped = dict(program.constants)
     for name, weight in program.weights.items():
         if isinstance(weight, Mapped):
             mapped[name] = weight

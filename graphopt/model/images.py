@@ -17,7 +17,7 @@ _CHANNEL_AXES = dict.fromkeys(
     """AveragePool BatchNormalization Conv ConvInteger ConvTranspose DeformConv DepthToSpace
     FusedConv GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample GroupNormalization
     InstanceNormalization LRN LpPool MaxPool MaxRoiPool MaxUnpool QLinearConv RoiAlign
-    SpaceToDepth""".split(),  # noqa: SIM905
+    SpaceToDepth""".split(),
     FIRST,
 ) | dict.fromkeys(["GroupNorm", "NhwcConv", "NhwcFusedConv", "NhwcMaxPool", "SkipGroupNorm"], LAST)
 
@@ -51,8 +51,9 @@ def _channel_axis(shapes: Shapes, start: ir.Value, images: dict[ir.Value, int]) 
     if is_matrices or is_weight:
         return None
     sizes = shapes.shape(start) or ()
-    by_size = [axis for axis in (FIRST, LAST) if sizes[axis] in _COLOR_COUNTS]
-    return by_size[0] if by_size else FIRST if start.is_graph_input() else None
+    guesses = [axis for image, axis in images.items() if shapes.shape(image) == sizes]
+    guesses += [axis for axis in (FIRST, LAST) if sizes[axis] in _COLOR_COUNTS]
+    return next(iter(guesses), FIRST if start.is_graph_input() else None)
 
 
 def _axis_by_operators(shapes: Shapes, value: ir.Value) -> int | None:
@@ -61,13 +62,14 @@ def _axis_by_operators(shapes: Shapes, value: ir.Value) -> int | None:
         if node is not None and node.op_type in _CHANNEL_AXES:
             flag = node.attributes.get("channels_last")
             return _CHANNEL_AXES[node.op_type] if flag is None else LAST if flag.value else FIRST
-    return FIRST if any(map(_groups_channels, readers)) else None
+    return FIRST if _borders_group_norm(value) else None
 
 
-def _groups_channels(node: ir.Node) -> bool:
-    """Whether `node` is the Reshape with which exporters begin a GroupNorm."""
-    readers = node.outputs[0].consumers() if node.op_type == "Reshape" else ()
-    return any(reader.op_type == "InstanceNormalization" for reader in readers)
+def _borders_group_norm(value: ir.Value) -> bool:
+    """Exporters spell GroupNorm as an InstanceNormalization between two Reshapes."""
+    reshapes = [node for node in _neighbours(value) if node.op_type == "Reshape"]
+    grouped = [v for node in reshapes for v in (node.inputs[0], node.outputs[0]) if v is not None]
+    return any(n.op_type == "InstanceNormalization" for v in grouped for n in _neighbours(v))
 
 
 def _same_image(shapes: Shapes, start: ir.Value) -> Iterator[tuple[ir.Value, Axes]]:

@@ -106,10 +106,11 @@ def model_sentence(check: Comparison, subject: str = "Whole model") -> str:
         return f"{subject}: {check.verdict}: {check.reason}"
     given = f"{check.given_samples} given" if check.given_samples else "all made up"
     floor = f" (noise floor {format_error(check.noise_floor)})" if check.noise_floor else ""
+    device = f" On {check.device}, {check.placement}." if check.placement else ""
     return (
         f"{subject}: verified on {counted(check.samples, 'input')} ({given}) at "
         f"{counted(len(check.shapes), 'size')}, on the {check.provider} provider; "
-        f"largest error {format_error(check.error)}{floor}."
+        f"largest error {format_error(check.error)}{floor}.{device}"
     )
 
 

@@ -44,6 +44,7 @@ class Backend:
     def is_repeatable(self) -> bool:
         """Whether the same inputs are sure to give the same bits."""
         return self.provider == "cpu"
+
     libraries: tuple[str, ...] = ()
 
 
