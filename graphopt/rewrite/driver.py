@@ -64,6 +64,7 @@ class Driver:
         self._refused: set[Identity] = set()
         self._repeats: Counter[Identity] = Counter()
         self._last_idle: dict[str, int] = {}
+        self._refreshed_at = 0
         self._hints: dict[tuple[str, str, object], tuple[str, ir.Node | None]] = {}
         nodes = sum(len(graph) for graph in walk.graphs(editor.model))
         self._max_commits = _COMMITS_PER_NODE * nodes + _SPARE_COMMITS
@@ -101,9 +102,18 @@ class Driver:
                     self._last_idle[found.name] = before
                 else:
                     log.info("%s: %d committed", found.name, len(commits) - before)
-            if len(commits) == before_round:
+            if len(commits) == before_round and not self._learns_more():
                 return
         raise self._unsettled()
+
+    def _learns_more(self) -> bool:
+        """Whether the rewritten model says more about its shapes, as a second run would find."""
+        is_stale = self._refreshed_at != len(self.journal.commits)
+        self._refreshed_at = len(self.journal.commits)
+        if is_stale and self._editor.shapes.refresh():
+            self._last_idle.clear()
+            return True
+        return False
 
     def _run_pass(self, found: Pass) -> None:
         try:

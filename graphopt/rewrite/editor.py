@@ -58,7 +58,7 @@ class Editor:
         self._name(added)
         in_order = self.order.insert(graph, added, near or list(itertools.islice(graph, 1)))
         moves = [
-            (use, new)
+            (use, _behind_output_name(old, new))
             for old, new in replace.items()
             for use in old.uses()
             if use.node not in drafted
@@ -184,6 +184,14 @@ class Editor:
         for domain in sorted({node.domain for node in nodes}):
             version = self.model.opset_imports.setdefault(domain, 1)
             root.opset_imports.setdefault(domain, version)
+
+
+def _behind_output_name(old: ir.Value, new: ir.Value) -> ir.Value:
+    """What the readers of `old` move to: not the Identity that only gives an output its name."""
+    node = new.producer()
+    if node is None or node.op_type != "Identity" or not old.is_graph_output():
+        return new
+    return node.inputs[0] or new
 
 
 def _weights_of(graph: ir.Graph) -> list[ir.Value]:

@@ -26,11 +26,7 @@ class Shapes:
         self._model = model
         self._symbols = Symbols()
         self._scope = Scope(model, self._symbols)
-        nodes = _live_nodes(model.graph)
-        for _ in range(_MAX_LEARNING_ROUNDS):
-            if not self._learn_minimums(nodes):
-                break
-            self._scope.known.clear()
+        self._settle_minimums()
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         """The element type; None if it is unknown or `value` is not a tensor."""
@@ -70,6 +66,21 @@ class Shapes:
         if is_news or not all(says_the_same(after, each) for each in (before, derived) if each):
             self._outdate_dependents(new)
 
+    def refresh(self) -> bool:
+        """Derive everything again from the model as it is now; report whether more is known.
+
+        `replaced` follows changes downstream only. This also finds higher minimums, and what
+        has become true of the inputs of bodies and functions.
+        """
+        scope = self._scope
+        before = {value: facts for value, facts in scope.known.items() if value.graph is not None}
+        scope.outdated |= before
+        scope.known.clear()
+        scope.call_sites = None
+        if self._settle_minimums():
+            return True
+        return not all(says_the_same(facts, scope.facts(value)) for value, facts in before.items())
+
     def forget(self, values: Iterable[ir.Value]) -> None:
         """Drop what is kept about values that have left the model."""
         for value in values:
@@ -80,11 +91,21 @@ class Shapes:
         """Write the shapes of the model's outputs, and correct or drop false annotations."""
         annotate(self._model, self._scope.facts)
 
+    def _settle_minimums(self) -> bool:
+        """Report whether a minimum has risen, in which case all earlier facts are dropped."""
+        nodes = _live_nodes(self._model.graph)
+        rounds = 0
+        while rounds < _MAX_LEARNING_ROUNDS and self._learn_minimums(nodes):
+            self._scope.known.clear()
+            self._scope.outdated.clear()
+            rounds += 1
+        return rounds > 0
+
     def _learn_minimums(self, nodes: list[ir.Node]) -> bool:
         """Derive all facts; report whether some symbol turned out to have a higher minimum."""
-        before = dict(self._symbols.minimums)
         for value in self._model.graph.inputs:
             self._scope.facts(value)
+        before = dict(self._symbols.minimums)
         requirements: dict[tuple[Dim, int], None] = {}
         for node in nodes:
             for value in node.outputs:

@@ -149,8 +149,8 @@ def function_outputs(scope: Scope, function: ir.Function, call: Call) -> list[Fa
 def function_inputs(scope: Scope, body: ir.Graph, sites: Sequence[ir.Node]) -> list[Facts]:
     """What all calls of a function agree on."""
     inputs = []
-    for index, parameter in enumerate(body.inputs):
+    for index in range(len(body.inputs)):
         values = [site.inputs[index] if index < len(site.inputs) else None for site in sites]
         alternatives = [UNKNOWN if value is None else scope.facts(value) for value in values]
-        inputs.append(shared(alternatives, scope.symbols.source(parameter)))
+        inputs.append(shared(alternatives, scope.symbols.fresh))
     return inputs

@@ -38,7 +38,7 @@ class Scope:
     # The If, Loop or Scan that each body belongs to.
     owners: dict[ir.Graph, ir.Node] = field(default_factory=dict)
     requirements: dict[ir.Node, list[tuple[Dim, int]]] = field(default_factory=dict)
-    _call_sites: dict[ir.Graph, list[ir.Node]] | None = None
+    call_sites: dict[ir.Graph, list[ir.Node]] | None = None
 
     def facts(self, value: ir.Value) -> Facts:
         pending = [value]
@@ -50,7 +50,7 @@ class Scope:
             elif self.parent is not None and not self._holds(top):
                 self.known[top] = self.parent.facts(top)
             elif node is None:
-                self.known[top] = self._source(top)
+                self._derive_source(top)
             elif missing := [each for each in reads(node) if each not in self.known]:
                 pending += missing
             else:
@@ -73,9 +73,7 @@ class Scope:
         opset = self.model.opset_imports.get(node.domain)
         if opset is None:
             opset = 1 if node.graph is None else node.graph.opset_imports.get(node.domain, 1)
-        return Call(
-            node, inputs, self._attributes(node), opset, self.symbols.source((self, node)), []
-        )
+        return Call(node, inputs, self._attributes(node), opset, self.symbols.fresh, [])
 
     def _holds(self, value: ir.Value) -> bool:
         graph = value.graph
@@ -95,21 +93,28 @@ class Scope:
                 resolved[name] = ir.Attr(name, given.type, given.value)
         return resolved
 
-    def _source(self, value: ir.Value) -> Facts:
+    def _derive_source(self, value: ir.Value) -> None:
         graph = value.graph
         if not value.is_graph_input() or not isinstance(graph, ir.Graph):
-            return UNKNOWN if value.const_value is None else of_constant(value.const_value)
-        if graph is self.model.graph:
-            return self.symbols.declared(value)
-        inputs = self._body_inputs(graph)
-        position = list(graph.inputs).index(value)
-        return inputs[position] if position < len(inputs) else UNKNOWN
+            self.known[value] = (
+                UNKNOWN if value.const_value is None else of_constant(value.const_value)
+            )
+        elif graph is self.model.graph:
+            self.known[value] = self.symbols.declared(value)
+        else:
+            self._record(graph.inputs, self._body_inputs(graph))
+
+    def _record(self, values: Sequence[ir.Value], derived: Sequence[Facts]) -> None:
+        for index, value in enumerate(values):
+            facts = derived[index] if index < len(derived) else UNKNOWN
+            earlier = self.known.get(value) or self.outdated.pop(value, None)
+            self.known[value] = facts if earlier is None else combined(earlier, facts)
 
     def _body_inputs(self, body: ir.Graph) -> Sequence[Facts]:
         if body not in self.owners and self.parent is None:
-            if body not in (self._call_sites or ()):
+            if body not in (self.call_sites or ()):
                 self._index_bodies()
-            if sites := (self._call_sites or {}).get(body):
+            if sites := (self.call_sites or {}).get(body):
                 return nesting.function_inputs(self, body, sites)
         try:
             return nesting.body_inputs(self, self.call(self.owners[body]))
@@ -118,25 +123,22 @@ class Scope:
 
     def _index_bodies(self) -> None:
         functions = self.model.functions
-        self._call_sites = {function.graph: [] for function in functions.values()}
-        for graph in (self.model.graph, *self._call_sites):
+        self.call_sites = {function.graph: [] for function in functions.values()}
+        for graph in (self.model.graph, *self.call_sites):
             for node in graph.all_nodes():
                 self.owners.update(dict.fromkeys(bodies(node), node))
                 if node.op_identifier() in functions:
-                    self._call_sites[functions[node.op_identifier()].graph].append(node)
+                    self.call_sites[functions[node.op_identifier()].graph].append(node)
 
     def _derive(self, node: ir.Node) -> None:
         try:
             call = self.call(node)
             outputs = [_bounded(call, facts) for facts in self._apply(call)]
-            if call.requirements:
+            if call.requirements and node.graph is self.model.graph:
                 self.requirements[node] = call.requirements
         except (Underivable, *_MALFORMED):
             outputs = []
-        for index, value in enumerate(node.outputs):
-            facts = outputs[index] if index < len(outputs) else UNKNOWN
-            earlier = self.known.get(value) or self.outdated.pop(value, None)
-            self.known[value] = facts if earlier is None else combined(earlier, facts)
+        self._record(node.outputs, outputs)
 
     def _apply(self, call: Call) -> Sequence[Facts]:
         node = call.node

@@ -1,6 +1,5 @@
 """The symbols of one model, and the least value that each can take."""
 
-from collections.abc import Callable, Hashable
 from itertools import count
 
 import onnx_ir as ir
@@ -15,19 +14,14 @@ _MAX_MINIMUM = 4096
 
 class Symbols:
     def __init__(self) -> None:
+        # The least value of each size of the model's inputs.
         self.minimums: dict[str, int] = {}
-        self._numbers: dict[Hashable, int] = {}
+        self._numbers = count(1)
+        self._unnamed: dict[tuple[ir.Value, int], int] = {}
 
-    def source(self, owner: Hashable) -> Callable[[], Size]:
-        """A maker of new symbols. Each maker for one `owner` gives the same ones in order."""
-        counter = count()
-
-        def fresh() -> Size:
-            number = self._numbers.setdefault((owner, next(counter)), len(self._numbers) + 1)
-            name = f"?{number}"
-            return Size.symbol(name, self.minimums.get(name, 0), age=number)
-
-        return fresh
+    def fresh(self) -> Size:
+        number = next(self._numbers)
+        return Size.symbol(f"?{number}", age=number)
 
     def declared(self, value: ir.Value) -> Facts:
         """The facts of an input of the model. Sizes are related only if they share a name."""
@@ -35,15 +29,20 @@ class Symbols:
             return Facts(container=value.type)
         if value.shape is None:
             return Facts(value.dtype)
-        fresh = self.source(value)
-        dims: list[Dim] = []
-        for dim in value.shape:
-            name = declared_name(dim)
-            if name is not None:
-                dims.append(Size.symbol(name, self.minimums.get(name, 0)))
-            else:
-                dims.append(dim if isinstance(dim, int) and dim >= 0 else fresh())
+        dims = (
+            dim if isinstance(dim, int) and dim >= 0 else self._input_size(value, axis, dim)
+            for axis, dim in enumerate(value.shape)
+        )
         return Facts(value.dtype, tuple(dims))
+
+    def _input_size(self, value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Size:
+        name, age = declared_name(dim), 0
+        if name is None:
+            if (value, axis) not in self._unnamed:
+                self._unnamed[value, axis] = next(self._numbers)
+            age = self._unnamed[value, axis]
+            name = f"?{age}"
+        return Size.symbol(name, self.minimums.setdefault(name, 0), age)
 
     def learn(self, size: Dim, least: int) -> None:
         """Note that the model fails unless `size >= least`."""
@@ -53,12 +52,11 @@ class Symbols:
             for atom in size.atoms:
                 if atom.low >= 0:
                     self.learn(Size.of(atom), 1)
-        elif len(size.symbols) == 1:
+        elif len(size.symbols) == 1 and size.symbols <= self.minimums.keys():
             (name,) = size.symbols
-            for candidate in range(self.minimums.get(name, 0), _MAX_MINIMUM):
+            for candidate in range(self.minimums[name], _MAX_MINIMUM):
                 if _may_reach(size, {name: candidate}, least):
-                    if candidate:
-                        self.minimums[name] = candidate
+                    self.minimums[name] = candidate
                     return
 
 

@@ -124,7 +124,7 @@ def test_a_branch_teaches_no_minimum():
                          else_branch = b () => (float[] q) { q = Neg(x) }>"""
     shapes, values, _ = facts("float[N,1,L] x, bool c", body, KERNEL)
     assert shapes.minimum("L") == 0
-    assert str(shapes.shape(values["y"])) == "(N, 1, ?1)"
+    assert shapes.shape(values["y"])[2].symbols.isdisjoint("L")
 
 
 def test_a_loop_keeps_only_the_lengths_that_no_iteration_changes():
@@ -180,6 +180,16 @@ def test_merging_twins_relates_what_depends_on_them():
     values["b"].replace_all_uses_with(values["a"])
     shapes.replaced(values["b"], values["a"])
     assert shapes.shape(values["y"]) == shapes.shape(values["a"])
+
+
+def test_a_symbol_keeps_its_meaning_when_its_node_is_derived_again():
+    body = "t = Concat<axis = 0>(a, b) r = Reshape<allowzero = 1>(x, t) y = Transpose(r)"
+    shapes, values, _ = facts("float[] x, int64[1] a, int64[1] b", body)
+    _, columns = shapes.shape(values["r"])
+    five = ir.Value(const_value=ir.tensor([5]))
+    values["a"].replace_all_uses_with(five)
+    shapes.replaced(values["a"], five)
+    assert shapes.shape(values["y"]) == (columns, 5)
 
 
 def test_a_replacement_inherits_facts():
