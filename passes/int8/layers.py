@@ -83,7 +83,7 @@ class Layer:
         weight = np.asarray(rw.constant(self.weight))
         weight = (weight.T if self.transposed else weight) * np.float32(self.factor)
         by_filter = np.moveaxis(weight, self.filter_axis, 0)
-        return by_filter.reshape(self.groups, -1, by_filter.shape[1], self.taps)
+        return np.reshape(by_filter, (self.groups, -1, by_filter.shape[1], self.taps))
 
     def as_weight(self, filters: Array) -> Array:
         """The inverse of `filters`, less any transposition and factor."""
@@ -119,8 +119,9 @@ def _is_stored_weight(rw: Rewriter, cast: Node) -> bool:
 
 
 def _all_nodes(rw: Rewriter) -> Iterator[Node]:
-    for graph in (rw.model.graph, *rw.model.functions.values()):
-        yield from graph.all_nodes()
+    yield from rw.model.graph.all_nodes()
+    for function in rw.model.functions.values():
+        yield from function.all_nodes()
 
 
 def _weighted_nodes(rw: Rewriter) -> Iterator[Node]:

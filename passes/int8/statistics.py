@@ -7,7 +7,7 @@ lower the error on the smaller.
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -182,8 +182,8 @@ class _View:
             (size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True)
         ]
         windows = np.lib.stride_tricks.sliding_window_view(x, (1, 1, *spans))
-        taps = tuple(slice(None, None, gap) for gap in self.dilations)
-        return np.moveaxis(windows[(..., 0, 0, *taps)], 1, rank + 1)
+        taps: tuple[Any, ...] = (..., 0, 0, *(slice(None, None, gap) for gap in self.dilations))
+        return np.moveaxis(windows[taps], 1, rank + 1)
 
 
 def _view(rw: Rewriter, layer: Layer) -> _View:
