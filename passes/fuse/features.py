@@ -1,17 +1,22 @@
-"""What is known about the last axis of a tensor: which features it holds, and which repeat."""
+"""Which entries of a wider tensor a value holds, through Slice, Split and Gather."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from graphopt import Decline, Node, Rewriter, Value
+from graphopt import Decline, Rewriter, Value
 
 from ..algebra.axes import axis_of, operand, sliced_axes
-from ..algebra.operators import BROADCASTING, UNARY, VIEWS
-from ..algebra.permutation import perm_of
+from ..algebra.operators import VIEWS
+from .common import scalar, source_node
 from .sizes import Shape, reshaped
 
-_MAX_DEPTH = 12
+
+@dataclass(frozen=True)
+class Cut:
+    """The `part` of one axis of `source`."""
+
+    source: Value
+    axis: int
+    part: slice
 
 
 @dataclass(frozen=True)
@@ -21,26 +26,32 @@ class Features:
     root: Value
     shape: Shape
     indices: range
+    # Values that the model already has, by the indices that they hold.
+    holders: dict[range, Value] = field(default_factory=dict, compare=False)
 
     def __getitem__(self, part: slice) -> "Features":
         return replace(self, indices=self.indices[part])
 
     def draft(self, rw: Rewriter) -> Value:
+        shape = (*self.shape[:-1], len(self.indices))
+        if self.indices in self.holders:
+            return reshaped(rw, self.holders[self.indices], shape)
         whole = reshaped(rw, self.root, self.shape)
-        if len(self.indices) == self.shape[-1]:
+        if shape == self.shape:
             return whole
         return rw.op.Slice(whole, starts=[self.indices.start], ends=[self.indices.stop], axes=[-1])
 
 
 def features_of(rw: Rewriter, value: Value) -> Features:
     """`value` as a part of the widest tensor that it was cut from."""
-    node = rw.producer(value, "Slice", "Split", "Gather")
-    if node is not None and (part := _cut(rw, node, value)) is not None:
-        return features_of(rw, operand(node))[part]
     shape = rw.shape(value)
-    if not shape or not isinstance(shape[-1], int):
+    if (cut := cut_of(rw, value)) and cut.axis == rw.rank(cut.source) - 1:
+        found = features_of(rw, cut.source)[cut.part]
+    elif shape and isinstance(shape[-1], int):
+        found = Features(before_views(rw, value), shape, range(shape[-1]))
+    else:
         raise Decline("the size of a head is not fixed")
-    return Features(before_views(rw, value), shape, range(shape[-1]))
+    return replace(found, holders=found.holders | {found.indices: value})
 
 
 def half_of(rw: Rewriter, value: Value) -> Features:
@@ -55,67 +66,29 @@ def half_of(rw: Rewriter, value: Value) -> Features:
 
 
 def before_views(rw: Rewriter, value: Value) -> Value:
-    while (view := rw.producer(value, *VIEWS)) and rw.shapes.shape(operand(view)):
+    while (view := source_node(rw, value, *VIEWS)) and rw.shapes.shape(operand(view)):
         value = operand(view)
     return value
 
 
-def _cut(rw: Rewriter, node: Node, output: Value) -> slice | None:
-    """The part of the last axis that `output` is, if the node cuts along no other."""
-    shape = rw.shapes.shape(operand(node))
-    if not shape or not isinstance(shape[-1], int):
+def cut_of(rw: Rewriter, value: Value) -> Cut | None:
+    """What `value` was cut from, if that was along one axis of fixed size, at fixed places."""
+    node = source_node(rw, value, "Slice", "Split", "Gather")
+    if node is None or any(v is not None and rw.tensor(v) is None for v in node.inputs[1:]):
         return None
-    axes = sliced_axes(rw, node) if node.op_type == "Slice" else (axis_of(rw, node),)
-    if axes != (len(shape) - 1,):
+    source = operand(node)
+    if (shape := rw.shapes.shape(source)) is None:
+        return None
+    axis, *others = sliced_axes(rw, node) if node.op_type == "Slice" else (axis_of(rw, node),)
+    if others or not isinstance(size := shape[axis], int):
         return None
     if node.op_type == "Split":
-        sizes = [rw.shape(each)[-1] for each in node.outputs[: node.outputs.index(output) + 1]]
-        return slice(sum(sizes[:-1]), sum(sizes)) if isinstance(sum(sizes), int) else None
+        sizes = [rw.shape(each)[axis] for each in node.outputs[: node.outputs.index(value) + 1]]
+        return Cut(source, axis, slice(sum(sizes[:-1]), sum(sizes)))
     if node.op_type == "Gather":
-        index = rw.constant(node.inputs[1])
-        start = None if index is None or index.size != 1 else index.item() % shape[-1]
-        return None if start is None else slice(start, start + 1)
+        index = scalar(rw, node.inputs[1])
+        start = None if index is None else int(index) % size
+        return None if start is None else Cut(source, axis, slice(start, start + 1))
     (start,), (end,) = rw.attribute(node, "starts"), rw.attribute(node, "ends")
     (step,) = rw.attribute(node, "steps") or (1,)
-    return slice(start, end, step) if step > 0 else None
-
-
-def is_doubled(rw: Rewriter, value: Value, interleaved: bool, depth: int = _MAX_DEPTH) -> bool:
-    """Whether the two halves of the last axis are equal; or, if `interleaved`, each pair."""
-    if rw.shape(value)[-1:] in ((), (1,)):
-        return True
-    if (array := rw.constant(value)) is not None:
-        halves = (
-            (array[..., ::2], array[..., 1::2]) if interleaved else np.array_split(array, 2, -1)
-        )
-        return np.array_equal(*halves)
-    if not depth or (node := rw.producer(value)) is None:
-        return False
-    if _doubles(rw, node) and (not interleaved or rw.shape(value)[-1] == 2):
-        return True
-    if node.op_type in (*UNARY, *BROADCASTING):
-        inputs = [each for each in node.inputs if each is not None]
-        return all(is_doubled(rw, each, interleaved, depth - 1) for each in inputs)
-    return _keeps_doubling(rw, node, interleaved) and is_doubled(
-        rw, operand(node), interleaved, depth - 1
-    )
-
-
-def _doubles(rw: Rewriter, node: Node) -> bool:
-    if node.op_type not in ("Concat", "Tile", "Expand"):
-        return False
-    is_twice = rw.shape(node.outputs[0])[-1:] == tuple(2 * n for n in rw.shape(operand(node))[-1:])
-    return is_twice and (node.op_type != "Concat" or len(set(node.inputs)) == 1)
-
-
-def _keeps_doubling(rw: Rewriter, node: Node, interleaved: bool) -> bool:
-    if node.op_type not in (*VIEWS, "Expand", "Transpose", "Slice", "Gather"):
-        return False
-    before, last = rw.shape(operand(node)), rw.rank(operand(node)) - 1
-    if node.op_type == "Transpose":
-        return perm_of(rw, node)[-1] == last
-    if node.op_type == "Slice":
-        return last not in sliced_axes(rw, node)
-    if node.op_type == "Gather":
-        return axis_of(rw, node) != last
-    return before[-1:] == rw.shape(node.outputs[0])[-1:] or (interleaved and before[-1:] == (2,))
+    return Cut(source, axis, slice(start, end, step)) if step > 0 else None

@@ -10,7 +10,18 @@ from graphopt import Dim, Node, Rewriter, Value
 
 from ..algebra.axes import operand
 from .common import is_widening, readers, scaling, source_node
-from .order import REARRANGEMENTS, Order, after, by_axis, contiguous, repeated, transposed
+from .features import cut_of
+from .order import (
+    REARRANGEMENTS,
+    Order,
+    after,
+    by_axis,
+    contiguous,
+    joined,
+    narrowed,
+    repeated,
+    transposed,
+)
 from .sizes import Shape, reshaped
 
 # The two forms that the fused operators take, as orders of batch, heads, length and depth.
@@ -32,11 +43,21 @@ class Operand(NamedTuple):
 
 
 class Ancestor(NamedTuple):
-    """A value from which `chain` makes an operand, by rearranging it and scaling it by `factor`."""
+    """A value from which `chain` makes an operand, by rearranging it and scaling it by `factor`.
+
+    If the value is a draft, `start` is the order in which it holds what the chain starts from.
+    """
 
     value: Value
     chain: tuple[Node, ...]
     factor: float
+    start: Order | None = None
+
+    def order(self, rw: Rewriter) -> Order | None:
+        order: Order | None = self.start or contiguous(rw.shape(self.value))
+        for node in self.chain:
+            order = after(rw, node, order)
+        return order
 
 
 @dataclass(frozen=True)
@@ -52,7 +73,7 @@ class Heads:
         """The nodes that `draft` adds, less those that are then no longer needed."""
         shapes = [rw.shape(self.ancestor.value), shape_in(form, self.sizes)]
         added = int(shapes[0] != shapes[1])
-        if not self._lies_as(form):
+        if not self.lies_as(form):
             stored = self._stored_order(rw)
             added = 1 + (shapes[0] != self._sizes_in(stored)) + (form == PACKED)
         return added - self._private_nodes()
@@ -64,7 +85,7 @@ class Heads:
 
     def draft(self, rw: Rewriter, form: Form, sized: Sequence[Value] = ()) -> Value:
         value = self.ancestor.value
-        if not self._lies_as(form):
+        if not self.lies_as(form):
             stored = self._stored_order(rw)
             value = reshaped(rw, value, self._sizes_in(stored), sized)
             value = rw.op.Transpose(value, perm=[stored.index(axis) for axis in form])
@@ -74,7 +95,7 @@ class Heads:
         outputs = [node.outputs[0] for node in reversed(self.ancestor.chain)]
         return len(list(itertools.takewhile(_has_one_reader, outputs)))
 
-    def _lies_as(self, order: Form) -> bool:
+    def lies_as(self, order: Form) -> bool:
         return tuple(axis for axis in order if axis in self.nesting) == self.nesting
 
     def _sizes_in(self, order: Form) -> Shape:
@@ -82,7 +103,7 @@ class Heads:
 
     def _stored_order(self, rw: Rewriter) -> Form:
         """All four axes as they lie; those of size 1 where the ancestor has them, if it does."""
-        orders = filter(self._lies_as, itertools.permutations(SPLIT))
+        orders = filter(self.lies_as, itertools.permutations(SPLIT))
         return min(orders, key=lambda o: self._sizes_in(o) != rw.shape(self.ancestor.value))
 
 
@@ -109,22 +130,40 @@ def ancestors(rw: Rewriter, value: Value) -> Iterator[Ancestor]:
 
 
 def find_heads(rw: Rewriter, source: Operand, leading: Shape, heads: Dim) -> list[Heads]:
-    """Every ancestor of `source` that holds its heads in some order of whole axes.
+    """Every ancestor of `source` that holds its heads in whole axes, the furthest first.
 
     `leading` is what the operand's axes before length and depth are broadcast to.
     """
     shape = source.shape(rw)
     sizes = (math.prod(leading) // heads, heads, *shape[-2:])
     found = []
-    for ancestor in ancestors(rw, source.value):
-        order: Order | None = contiguous(rw.shape(ancestor.value))
-        for node in ancestor.chain:
-            order = after(rw, node, order)
-        order = transposed(order, rw.shape(source.value), source.axes)
+    earlier = list(ancestors(rw, source.value))
+    for ancestor in (*earlier, *_unstacked(rw, earlier[-1])):
+        order = transposed(ancestor.order(rw), rw.shape(source.value), source.axes)
         axes = by_axis(repeated(order, shape, (*leading, *shape[-2:])), sizes)
         if axes is not None and (held := _held_by(ancestor, axes)) is not None:
             found.append(held)
-    return found
+    return found[::-1]
+
+
+def _unstacked(rw: Rewriter, picked: Ancestor) -> Iterator[Ancestor]:
+    """A slice of one projection for queries, keys and values, if `picked` is one of the three."""
+    if (cut := cut_of(rw, picked.value)) is None:
+        return
+    shape = rw.shape(cut.source)
+    for stacked in ancestors(rw, cut.source):
+        axes = by_axis(stacked.order(rw), shape)
+        if axes is None or len(axes[cut.axis]) != 1 or not stacked.chain:
+            continue
+        ((count, width),) = axes.pop(cut.axis)
+        if not isinstance(count, int) or not isinstance(width, int):
+            continue
+        indices = range(count)[cut.part]
+        if len(indices) == 1 and rw.shape(stacked.value)[-1] == count * width:
+            start = indices[0] * width
+            part = rw.op.Slice(stacked.value, starts=[start], ends=[start + width], axes=[-1])
+            order = joined(narrowed(loops, count * width, width) for loops in axes)
+            yield Ancestor(part, picked.chain, picked.factor * stacked.factor, order)
 
 
 def _held_by(ancestor: Ancestor, axes: list[Order]) -> Heads | None:

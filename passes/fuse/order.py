@@ -85,6 +85,15 @@ def repeated(order: Order | None, shape: Shape, larger: Shape) -> Order | None:
     return joined(tiled)
 
 
+def narrowed(order: Order, width: int, new_width: int) -> Order:
+    """The same loops, over a source whose rows have been cut from one width to another."""
+    rows = [quotient(loop.stride, width) for loop in order]
+    return tuple(
+        loop if count is None else Loop(loop.size, count * new_width)
+        for loop, count in zip(order, rows, strict=True)
+    )
+
+
 def after(rw: Rewriter, node: Node, order: Order | None) -> Order | None:
     """The order of a node's output, given that of its input. Elementwise nodes keep it."""
     if node.op_type == "Transpose":

@@ -10,18 +10,20 @@ from graphopt import Decline, Node, Pass, Pattern, Replacement, Rewriter, Value,
 
 from ..algebra.axes import axis_of, operand
 from ..algebra.operators import VIEWS
-from .common import FLOATS, next_node, obstacle, propose, require_operator
-from .features import Features, before_views, features_of, half_of, is_doubled
-from .heads import PACKED, SPLIT, Form, Operand, find_heads
+from .angles import halved
+from .common import next_node, obstacle, propose, require_operator
+from .features import Features, before_views, features_of, half_of
+from .heads import PACKED, SPLIT, Form, Operand, find_heads, shape_in
 from .sizes import Shape, expanded, padded, reshaped
 
 
 @dataclass(frozen=True)
 class _Rotation:
+    """`result` is `x` turned by the cosines and sines in `tables`, one of each for a pair."""
+
     x: Features
     interleaved: bool
-    cos: Value
-    sin: Value
+    tables: list[Value]
     result: Value
 
 
@@ -51,9 +53,10 @@ def rotate_whole(
     features, interleaved = _paired(rw, a, b, concat, flatten)
     if features != features_of(rw, x):
         return Decline("the halves are not those of the other term")
-    if not all(is_doubled(rw, table, interleaved) for table in (cos, sin)):
-        return Decline("the two features of a pair may get different angles")
-    return _fuse(rw, _Rotation(features, interleaved, cos, sin, total.outputs[0]), [x, a, b])
+    tables = [halved(rw, table, interleaved) for table in (cos, sin)]
+    return _fuse(
+        rw, _Rotation(features, interleaved, tables, total.outputs[0]), [x, a, b, cos, sin]
+    )
 
 
 _FIRST = op.Sub(op.Mul("a", "cos"), op.Mul("b", "sin"))
@@ -68,7 +71,7 @@ def rotate_halves(
     if rw.rank(a) != len(features.shape):
         return Decline("the tables have an axis for the pairs")
     result = (flatten or concat).outputs[0]
-    return _fuse(rw, _Rotation(features, interleaved, cos, sin, result), [a, b])
+    return _fuse(rw, _Rotation(features, interleaved, [cos, sin], result), [a, b, cos, sin])
 
 
 def _paired(
@@ -88,49 +91,43 @@ def _paired(
     raise Decline("the two parts are not joined as they were cut")
 
 
-def _fuse(rw: Rewriter, rotation: _Rotation, parts: list[Value]) -> Replacement:
-    x, result = rotation.x, rotation.result
-    turned = len(x.indices)
-    if len(x.shape) not in (3, 4) or rw.dtype(result) not in FLOATS:
-        return Decline("the operator takes no tensor of this rank or type")
-    if any(rw.rank(table) > len(x.shape) for table in (rotation.cos, rotation.sin)):
-        return Decline("the tables have more axes than the heads")
-    if reason := obstacle(rw, result, *parts, rotation.cos, rotation.sin):
+def _fuse(rw: Rewriter, rotation: _Rotation, inputs: list[Value]) -> Replacement:
+    if reason := _misfit(rw, rotation) or obstacle(rw, rotation.result, *inputs):
         return Decline(reason)
-    if not _is_not_broadcast(rw, rotation):
-        return Decline("the tables may broadcast the result")
     form = _form(rw, rotation)
     require_operator(rw, "RotaryEmbedding")
-    x, result = _with_unturned_rest(rw, x, result)
-    source = x.draft(rw)
-    shape = rw.shape(source)
-    sizes = tuple(shape[axis] for axis in form) if len(shape) == 4 else (shape[0], 1, *shape[1:])
-    packed = _packed(rw, source, form, sizes)
+    x, result = _with_unturned_rest(rw, rotation.x, rotation.result)
+    source, turned = x.draft(rw), len(rotation.x.indices)
+    packed = _packed(rw, source, form)
     fused = rw.node(
         "RotaryEmbedding",
         packed or source,
-        *(_cache(rw, rotation, table, form, source) for table in (rotation.cos, rotation.sin)),
-        num_heads=sizes[1] if packed else None,
+        *(_cache(rw, table, turned // 2, form, source) for table in rotation.tables),
+        num_heads=_sizes(rw, source, form)[1] if packed else None,
         interleaved=1 if rotation.interleaved else None,
-        rotary_embedding_dim=None if turned == shape[-1] else turned,
+        rotary_embedding_dim=None if turned == len(x.indices) else turned,
     )
     y = fused.outputs[0]
     if packed and form == SPLIT:
-        y = rw.op.Transpose(reshaped(rw, y, tuple(shape[axis] for axis in PACKED)), perm=PACKED)
+        y = rw.op.Transpose(reshaped(rw, y, _sizes(rw, source, PACKED)), perm=PACKED)
     return propose(rw, fused, {result: reshaped(rw, y, rw.shape(result), [source])})
 
 
-def _is_not_broadcast(rw: Rewriter, rotation: _Rotation) -> bool:
-    return math.prod(rw.shape(rotation.result)) == math.prod(rotation.x.shape[:-1]) * len(
-        rotation.x.indices
-    )
+def _misfit(rw: Rewriter, rotation: _Rotation) -> str | None:
+    shape = (*rotation.x.shape[:-1], len(rotation.x.indices))
+    if len(shape) not in (3, 4):
+        return "the operator takes only three or four axes"
+    has_more_axes = any(rw.rank(table) > len(shape) for table in rotation.tables)
+    if has_more_axes or math.prod(rw.shape(rotation.result)) != math.prod(shape):
+        return "the tables may broadcast the result"
+    return None
 
 
 def _form(rw: Rewriter, rotation: _Rotation) -> Form:
     """Whether the heads come before the positions. All heads must get the same angles."""
     if len(rotation.x.shape) == 3:
         return PACKED
-    tables = [padded(rw.shape(table), 4) for table in (rotation.cos, rotation.sin)]
+    tables = [padded(rw.shape(table), 4) for table in rotation.tables]
     for form in (SPLIT, PACKED):
         is_fixed = isinstance(rotation.x.shape[form[1]], int)
         if is_fixed and all(shape[form[1]] == 1 for shape in tables):
@@ -151,37 +148,34 @@ def _with_unturned_rest(rw: Rewriter, x: Features, result: Value) -> tuple[Featu
     return (head, concat.outputs[0]) if fits else (x, result)
 
 
-def _packed(rw: Rewriter, source: Value, form: Form, sizes: Shape) -> Value | None:
+def _sizes(rw: Rewriter, source: Value, form: Form) -> Shape:
+    """Batch, heads, length and depth."""
+    shape = rw.shape(source)
+    return tuple(shape[axis] for axis in form) if len(shape) == 4 else (shape[0], 1, *shape[1:])
+
+
+def _packed(rw: Rewriter, source: Value, form: Form) -> Value | None:
     """The heads in three axes. Rotating before they are split lets Attention absorb the split."""
     if rw.rank(source) == 3:
         return source
-    found = find_heads(rw, Operand(source, form), sizes[:2], sizes[1])
-    dtype = rw.dtype(source)
-    plain = [
-        h
-        for h in found
-        if h.ancestor.factor == 1 and h.sizes == sizes and rw.dtype(h.ancestor.value) == dtype
-    ]
-    if not plain:
-        raise Decline("its input is empty")
-    best = min(plain, key=lambda heads: heads.cost(rw, PACKED))
-    return best.draft(rw, PACKED) if form == PACKED or best.cost(rw, PACKED) < 0 else None
+    sizes, dtype = _sizes(rw, source, form), rw.dtype(source)
+    for held in find_heads(rw, Operand(source, form), sizes[:2], sizes[1]):
+        is_plain = held.ancestor.factor == 1 and rw.dtype(held.ancestor.value) == dtype
+        if is_plain and held.sizes == sizes and held.lies_as(PACKED):
+            return held.draft(rw, PACKED)
+    return None if form == SPLIT else reshaped(rw, source, shape_in(PACKED, sizes))
 
 
-def _cache(rw: Rewriter, rotation: _Rotation, table: Value, form: Form, source: Value) -> Value:
-    """One angle for each pair, at the full batch and length, which the kernels do not broadcast."""
-    rank, pairs = rw.rank(source), len(rotation.x.indices) // 2
+def _cache(rw: Rewriter, table: Value, pairs: int, form: Form, source: Value) -> Value:
+    """`table` at the full batch and length, which the kernels do not broadcast."""
+    rank = rw.rank(source)
     axes = [axis for axis in range(rank) if rank == 3 or axis != form[1]]
     shape = tuple(padded(rw.shape(table), rank)[axis] for axis in axes)
-    earlier = before_views(rw, table)
-    if padded(rw.shape(earlier), 3) == shape:
-        table = earlier
-    elif padded(rw.shape(table), 3) != shape:
-        table = reshaped(rw, table, shape)
-    if shape[-1] == 2 * pairs:
-        end, steps = (2 * pairs, [2]) if rotation.interleaved else (pairs, None)
-        table = rw.op.Slice(table, starts=[0], ends=[end], axes=[-1], steps=steps)
-    return expanded(rw, table, (*(rw.shape(source)[axis] for axis in axes[:2]), pairs), [source])
+    table = before_views(rw, table)
+    if padded(rw.shape(table), 3) != shape:
+        table = reshaped(rw, table, shape, [source])
+    batch, _, length, _ = _sizes(rw, source, form)
+    return expanded(rw, table, (batch, length, pairs), [source])
 
 
 ROTARY = Pass(
