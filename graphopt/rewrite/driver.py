@@ -110,7 +110,7 @@ class Driver:
         """Whether the rewritten model says more about its shapes, as a second run would find."""
         is_stale = self._refreshed_at != len(self.journal.commits)
         self._refreshed_at = len(self.journal.commits)
-        if is_stale and self._editor.shapes.refresh():
+        if is_stale and self.editor.shapes.refresh():
             self._last_idle.clear()
             return True
         return False
