@@ -40,6 +40,16 @@ def optimize(
     fold_limit: Annotated[
         str | None, flag("How much folding may grow the model, as in 1MB.", "SIZE")
     ] = None,
+    int8: Annotated[str | None, flag("Quantize: auto, dynamic, static or weights.", "MODE")] = None,
+    calibration: Annotated[
+        Path | None, flag("Real samples for --int8, in the forms of --inputs.", "PATH")
+    ] = None,
+    min_sqnr: Annotated[
+        float | None, flag("The accuracy that --int8 keeps in each output (default: 20).", "DB")
+    ] = None,
+    reduce_range: Annotated[
+        bool, switch("--reduce-range", "Use 7-bit weights, for x86 CPUs without VNNI.")
+    ] = False,
     inputs: flags.Inputs = None,
     provider: flags.Provider = "auto",
     seed: flags.Seed = 0,
@@ -82,6 +92,10 @@ def optimize(
                 layout=layout,
                 io_layout=io_layout,
                 fold_limit=None if fold_limit is None else parse_size(fold_limit),
+                int8=int8,
+                calibration=calibration,
+                min_sqnr=min_sqnr,
+                reduce_range=reduce_range,
                 inputs=inputs,
                 provider=provider,
                 seed=seed,

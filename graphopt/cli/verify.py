@@ -16,6 +16,9 @@ def verify(
     a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
     inputs: flags.Inputs = None,
+    min_sqnr: Annotated[
+        float | None, flags.flag("Ask for this SQNR in each float output, not equality.", "DB")
+    ] = None,
     io_layout: Annotated[
         str | None, flags.flag("B has its images in this layout: nhwc or nchw.", "LAYOUT")
     ] = None,
@@ -42,6 +45,7 @@ def verify(
             a,
             b,
             inputs=inputs,
+            min_sqnr=min_sqnr,
             io_layout=io_layout,
             provider=provider,
             seed=seed,

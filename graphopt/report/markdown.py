@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from graphopt.report import wording
+from graphopt.report import lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.text import printable
 
@@ -20,8 +20,9 @@ def to_markdown(report: Report, title: str) -> str:
     blocks = [
         f"## {_text(title)}, optimized for {_text(report.target)}",
         _text(wording.rewrites_sentence(report)),
-        _text(wording.model_sentence(check)),
+        _text(wording.model_sentence(check, wording.check_subject(report))),
         _text(wording.sizes_sentence(check) or ""),
+        *_accuracy(report),
         _table(wording.overview(report)),
         _table(wording.pass_table(report)),
         _section("Problems", report.problems),
@@ -30,6 +31,16 @@ def to_markdown(report: Report, title: str) -> str:
         _section("Notes", wording.notes(report)),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _accuracy(report: Report) -> list[str]:
+    if report.accuracy is None:
+        return []
+    return [
+        _text(lossy.accuracy_sentence(report.accuracy)),
+        _table(lossy.output_table(report.accuracy)),
+        _table(lossy.float_layer_table(report.accuracy)),
+    ]
 
 
 def _text(text: object) -> str:

@@ -9,14 +9,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from graphopt.accuracy import Accuracy
 from graphopt.checking.outcome import Comparison, Difference, Verdict
-from graphopt.report import wording
+from graphopt.report import lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.text import printable
 
 _COLOURS = {Verdict.VERIFIED: "green", Verdict.REJECTED: "red", Verdict.UNCHECKED: "yellow"}
 _FIGURE = re.compile(r"[-+]?\d[\d,.e+-]*( \w+|%)?|")
 _SHOWN_VALUES = 8
+_SHOWN_LAYERS = 30
 
 
 def show_report(console: Console, report: Report, title: str) -> None:
@@ -25,7 +27,9 @@ def show_report(console: Console, report: Report, title: str) -> None:
     for table in (wording.overview(report), wording.pass_table(report)):
         show_table(console, table.headings, table.rows)
     show_line(console, wording.rewrites_sentence(report))
-    _show_check(console, report.model_check, "Whole model")
+    _show_check(console, report.model_check, wording.check_subject(report))
+    if report.accuracy:
+        _show_accuracy(console, report.accuracy)
     for note in wording.notes(report):
         show_line(console, f"Note: {note}")
     for hint in report.hints:
@@ -33,7 +37,9 @@ def show_report(console: Console, report: Report, title: str) -> None:
 
 
 def show_comparison(console: Console, comparison: Comparison) -> None:
-    if comparison.difference is None:
+    if comparison.accuracy:
+        _show_accuracy(console, comparison.accuracy)
+    elif comparison.difference is None:
         _show_check(console, comparison, "Comparison")
     else:
         _show_difference(console, comparison.difference, comparison.provider)
@@ -67,6 +73,16 @@ def _show_check(console: Console, check: Comparison, subject: str) -> None:
     show_line(console, wording.model_sentence(check, subject), _COLOURS[check.verdict])
     if sizes := wording.sizes_sentence(check):
         show_line(console, sizes)
+
+
+def _show_accuracy(console: Console, accuracy: Accuracy) -> None:
+    show_line(console, lossy.accuracy_sentence(accuracy), "green" if accuracy.is_met else "red")
+    console.line()
+    outputs, layers = lossy.output_table(accuracy), lossy.float_layer_table(accuracy)
+    show_table(console, outputs.headings, outputs.rows)
+    show_table(console, layers.headings, layers.rows[:_SHOWN_LAYERS])
+    if (more := len(layers.rows) - _SHOWN_LAYERS) > 0:
+        show_line(console, f"and {more:,} more; --report lists them all")
 
 
 def _show_difference(console: Console, difference: Difference, provider: str) -> None:

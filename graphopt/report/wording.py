@@ -100,6 +100,11 @@ def rewrites_sentence(report: Report) -> str:
     )
 
 
+def check_subject(report: Report) -> str:
+    """What `model_check` is about. With a budget, that is not the model that was written."""
+    return "Whole model, before lossy rewrites" if report.accuracy else "Whole model"
+
+
 def model_sentence(check: Comparison, subject: str = "Whole model") -> str:
     """How far a whole model was checked."""
     if check.verdict is not Verdict.VERIFIED:
