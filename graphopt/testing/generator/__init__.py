@@ -1,0 +1,1 @@
+"""The parts that `graphopt.testing.strategies` builds its models from."""
