@@ -15,7 +15,7 @@ from graphopt.shapes import Dim, Shapes
 
 Layout = tuple[Shape, ...]
 
-_UNEQUAL = (3, 5, 2, 7, 4, 6)
+_ODD, _EVEN = (3, 5, 7, 9, 11), (2, 4, 6, 8, 10)
 _WITHOUT_REAL_RUNS = ((16, 24, 32), (8,), (64,))
 _LARGEST_SIZE = 8192
 _LARGE_SYMBOLS = 3
@@ -25,7 +25,7 @@ _UNREAD_ELEMENTS = 1 << 25
 
 
 def symbolic_layouts(region: Region, shapes: Shapes, *, only_source: bool) -> list[Layout]:
-    """Layouts from the inputs' symbolic shapes: unequal sizes, ones, and large sizes."""
+    """Layouts from the inputs' symbolic shapes: odd, even, ones, and large sizes."""
     known = [shapes.shape(value) for value in region.inputs]
     dims = [shape for shape in known if shape is not None]
     if len(dims) < len(known):
@@ -49,13 +49,14 @@ def _assignments(
 
     def from_ladder(ladder: Sequence[int]) -> dict[str, int]:
         pairs = zip(least, itertools.cycle(ladder))
-        return {name: size + max(least[name] - 1, 0) for name, size in pairs}
+        return {name: size + least[name] // 2 * 2 for name, size in pairs}
 
-    yield from_ladder(_UNEQUAL)
+    yield from_ladder(_ODD)
+    yield from_ladder(_EVEN)
     yield from_ladder((1,))
     constants = size_constants(nested([*region.old_nodes, *region.new_nodes]), _LARGEST_SIZE)
     for name in list(least)[:_LARGE_SYMBOLS]:
-        yield from_ladder(_UNEQUAL) | {name: max(least[name], 1)}
+        yield from_ladder(_ODD) | {name: max(least[name], 1)}
         if constants and constants[-1] > 1:
             yield from_ladder((2, 1, 3)) | {name: max(least[name], 2 * constants[-1]) + 5}
     yield from map(from_ladder, _WITHOUT_REAL_RUNS if only_source else ())
