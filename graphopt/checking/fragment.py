@@ -284,7 +284,7 @@ class _Writer:
         if tensor is None:
             raise Unwritable(f"nothing computes {value.name!r}")
         large = tensor.nbytes > INLINE_BYTES
-        is_weight = tensor.dtype in _FLOATS and (is_weight or large)
+        is_weight = tensor.dtype in _FLOATS and (large or (is_weight and not _is_round(tensor)))
         if (value, is_weight) not in self._constants:
             name = self._constants[value, is_weight] = self._fresh()
             if self._feed_weights and (is_weight or large) and is_plain(tensor.dtype):
@@ -303,3 +303,8 @@ class _Writer:
             proto.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
         else:
             proto.raw_data = tensor.tobytes()
+
+
+def _is_round(tensor: ir.TensorProtocol) -> bool:
+    """A number such as 0.5 has no rounding error, and jittering it would excuse a wrong size."""
+    return tensor.size == 1 and (float(tensor.numpy().item()) * 16).is_integer()
