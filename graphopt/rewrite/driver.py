@@ -137,9 +137,10 @@ class Driver:
 
     def _live_graphs(self) -> Iterator[ir.Graph]:
         order = self.editor.order
+        yield self.editor.model.graph
         functions = [function.graph for function in self.editor.model.functions.values()]
+        yield from functions
         tops = [self.editor.model.graph, *functions]
-        yield from tops
         for body in list(order.owner):
             if list(order.scopes(body))[-1] in tops:
                 yield body

@@ -10,6 +10,7 @@ from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import bodies, nested, reads
 from graphopt.rewrite.builder import detach
+from graphopt.rewrite.calls import Calls
 from graphopt.rewrite.change import Change, can_become_output, is_draft, is_used
 from graphopt.rewrite.order import Order
 from graphopt.shapes import Shapes
@@ -29,6 +30,7 @@ class Editor:
         self.order = Order(model)
         self.on_replace: list[OnReplace] = [self.shapes.replaced]
         self._keep = keep
+        self._calls = Calls(model)
         self._serial = itertools.count()
         graphs = walk.graphs(model)
         values = [value for graph in graphs for value in _values_of(graph)]
@@ -67,6 +69,7 @@ class Editor:
             use.node.replace_input_with(use.idx, new)
         for old, new in replace.items():
             self._hand_over(old, new, drafted)
+        self._calls.update(added, change.removed)
         self._remove(change, replace)
         self._import_domains(graph, drafted)
         if not (in_order and all(map(self.order.precedes_consumers, replace.values()))):
