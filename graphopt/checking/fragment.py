@@ -13,6 +13,7 @@ from graphopt.checking.definitions import Definition
 from graphopt.checking.lab import Lab
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import upstream
+from graphopt.model.standins import restore_map
 from graphopt.rewrite.builder import Builder, detach
 from graphopt.rewrite.proposal import Decline
 from graphopt.runtime.arrays import INLINE_BYTES, Stored, is_narrow
@@ -76,6 +77,7 @@ def declared_type(value: ir.Value) -> onnx.TypeProto:
     proto = onnx.TypeProto()
     if value.type is not None:
         ir.serde.serialize_type_into(proto, value.type)
+        restore_map(proto)
     return proto
 
 

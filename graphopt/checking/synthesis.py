@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.checking.domains import domain_of
-from graphopt.checking.fragment import is_plain
+from graphopt.checking.fragment import declared_type, is_plain
 from graphopt.checking.sizing import Sizes, Sizing
 from graphopt.runtime.arrays import Array, Shape, is_narrow
 from graphopt.runtime.probes import Domain, draw, padded
@@ -50,6 +50,8 @@ class Synthesizer:
             if domain is None or not isinstance(value.type, ir.TensorType):
                 if like is not None:
                     feeds[name] = like
+                elif declared_type(value).HasField("map_type"):
+                    feeds[name] = self._map(value, kind)
                 elif domain is not None:
                     is_sequence = isinstance(value.type, ir.SequenceType)
                     items = [draw(domain, shape, "signed", self.rng) for _ in range(3)]
@@ -77,6 +79,17 @@ class Synthesizer:
                         {value.name or "": np.full(dims.numpy(), mark).astype(domain.dtype)}
                     )
         return found[:_MAX_BRANCH_VALUES]
+
+    def _map(self, value: ir.Value, kind: str) -> dict[Any, Any]:
+        """A map with the keys that its readers know."""
+        declared = declared_type(value).map_type
+        has_words = declared.key_type == ir.DataType.STRING
+        vocabulary = "string_vocabulary" if has_words else "int64_vocabulary"
+        known = (node.attributes.get(vocabulary) for node in value.consumers())
+        keys = next((found.value for found in known if found), ["a", "b"] if has_words else [0, 1])
+        dtype = ir.DataType(declared.value_type.tensor_type.elem_type or ir.DataType.FLOAT)
+        drawn = draw(Domain(dtype.numpy()), (len(keys),), kind, self.rng)
+        return dict(zip(keys, drawn.tolist(), strict=True))
 
     def _floats(self, domain: Domain, shape: Shape, kind: str, like: Array | None) -> Array:
         if kind != "varied" or like is None or not like.size or like.ndim != len(shape):

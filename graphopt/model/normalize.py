@@ -1,6 +1,6 @@
 """Brings a model into the one form that the rest of graphopt relies on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx
@@ -83,19 +83,28 @@ def _remove_if(repeated: Any, unwanted: Callable[[Any], bool]) -> None:
 
 
 def make_names_unique(model: ir.Model) -> None:
-    """Rename values that share a name across scopes. The main graph's keep theirs."""
-    values = [value for graph in walk.graphs(model) for value in walk.values(graph) if value.name]
-    taken = {value.name for value in values}
-    owners: dict[str | None, ir.Value] = {}
-    suffixes: dict[str | None, int] = {}
-    for value in values:
-        name = value.name
-        if owners.setdefault(name, value) is value:
+    """Rename values that share a name across scopes, and nodes that share one in a graph.
+
+    The first keeps its name, so the main graph's values do.
+    """
+    graphs = walk.graphs(model)
+    _rename_repeats([value for graph in graphs for value in walk.values(graph)])
+    for graph in graphs:
+        _rename_repeats(list(graph))
+
+
+def _rename_repeats(items: Sequence[ir.Value | ir.Node]) -> None:
+    taken = {item.name for item in items}
+    owners: dict[str, ir.Value | ir.Node] = {}
+    suffixes: dict[str, int] = {}
+    for item in items:
+        name = item.name
+        if not name or owners.setdefault(name, item) is item:
             continue
         suffix = suffixes.get(name, 0) + 1
-        while f"{name}_{suffix}" in taken:
+        while (fresh := f"{name}_{suffix}") in taken:
             suffix += 1
         suffixes[name] = suffix
-        value.name = f"{name}_{suffix}"
-        taken.add(value.name)
-        owners[value.name] = value
+        item.name = fresh
+        taken.add(fresh)
+        owners[fresh] = item

@@ -16,7 +16,7 @@ _MAP_DOMAIN = "graphopt.map"
 
 
 def hide_maps(body: Body) -> None:
-    for type_proto in _innermost_types(body):
+    for type_proto in map(_innermost, _declared_types(body)):
         if type_proto.HasField("map_type"):
             encoded = type_proto.map_type.SerializeToString().hex()
             type_proto.opaque_type.domain = _MAP_DOMAIN
@@ -24,10 +24,15 @@ def hide_maps(body: Body) -> None:
 
 
 def restore_maps(body: Body) -> None:
-    for type_proto in _innermost_types(body):
-        if type_proto.HasField("opaque_type") and type_proto.opaque_type.domain == _MAP_DOMAIN:
-            encoded = bytes.fromhex(type_proto.opaque_type.name)
-            type_proto.map_type.MergeFromString(encoded)
+    for type_proto in _declared_types(body):
+        restore_map(type_proto)
+
+
+def restore_map(type_proto: onnx.TypeProto) -> None:
+    inner = _innermost(type_proto)
+    if inner.HasField("opaque_type") and inner.opaque_type.domain == _MAP_DOMAIN:
+        encoded = bytes.fromhex(inner.opaque_type.name)
+        inner.map_type.MergeFromString(encoded)
 
 
 def hide_sparse(body: Body, weights: list[ir.TensorProtocol]) -> None:
@@ -84,12 +89,12 @@ def _constant_attributes(body: Body) -> Iterator[onnx.AttributeProto]:
             yield from node.attribute
 
 
-def _innermost_types(body: Body) -> Iterator[onnx.TypeProto]:
-    infos = list(body.value_info)
-    if isinstance(body, onnx.GraphProto):
-        infos += [*body.input, *body.output]
-    for info in infos:
-        type_proto = info.type
-        while (kind := type_proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            type_proto = getattr(type_proto, kind).elem_type
-        yield type_proto
+def _declared_types(body: Body) -> list[onnx.TypeProto]:
+    interface = [*body.input, *body.output] if isinstance(body, onnx.GraphProto) else []
+    return [info.type for info in (*interface, *body.value_info)]
+
+
+def _innermost(type_proto: onnx.TypeProto) -> onnx.TypeProto:
+    while (kind := type_proto.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        type_proto = getattr(type_proto, kind).elem_type
+    return type_proto

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.model.dataflow import nested
+from graphopt.model.tensors import tensor_of
 from graphopt.rewrite.proposal import Array, Decline
 from graphopt.rewrite.reader import Reader
 from graphopt.rewrite.schemas import Signature
@@ -104,7 +105,7 @@ class Builder(Reader):
         if isinstance(data, ir.Value):
             return data
         if isinstance(data, np.ndarray | np.generic | int | float | list | tuple):
-            data = ir.tensor(np.asarray(_default_array(data), order="C"))
+            data = tensor_of(_default_array(data))
         if not hasattr(data, "tobytes"):
             raise TypeError(f"{type(data).__name__} is neither a value nor an array")
         return ir.Value(const_value=data)  # type: ignore[arg-type]
@@ -204,5 +205,5 @@ def _attribute(name: str, setting: Any, formal: Signature | None) -> ir.Attr:
     kind = ir.AttributeType(types[name]) if name in types else None
     if isinstance(setting, np.ndarray | np.generic):
         is_tensor = kind is ir.AttributeType.TENSOR
-        setting = ir.tensor(np.asarray(setting)) if is_tensor else setting.tolist()
+        setting = tensor_of(np.asarray(setting)) if is_tensor else setting.tolist()
     return ir.convenience.convert_attribute(name, setting, kind)
