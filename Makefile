@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv. Without make, run the same commands by hand.
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PY := "$(BIN)/python"
+INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check
+STAMP = $(PY) -c "open('$@', 'w').close()"
+
+.PHONY: demo test lint test-gpu test-oldest
+
+demo: $(VENV)/.base
+	$(PY) -m graphopt demo
+
+test: lint
+	$(PY) -m pytest -q -n auto
+
+lint: $(VENV)/.dev
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+test-gpu: $(VENV)/.dev
+	$(INSTALL) -e ".[cuda]"
+	$(PY) -m pytest -q tests/gpu
+
+test-oldest:
+	$(MAKE) VENV=.venv-oldest PINS="onnx==1.23.0 onnxruntime-gpu==1.30.0" test
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml $(VENV)/pyvenv.cfg
+	$(INSTALL) -e .
+	$(STAMP)
+
+$(VENV)/.dev: pyproject.toml $(VENV)/pyvenv.cfg
+	$(INSTALL) -e ".[dev]" $(PINS)
+	$(STAMP)
