@@ -1,5 +1,7 @@
 """Constant scales and shifts, folded into the weights right before or after them."""
 
+import math
+
 import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
@@ -8,8 +10,11 @@ from .affine import AFFINE, Affine, affine_of
 from .axes import operand
 from .fused import movable_affine
 from .linear import PRODUCTS, WEIGHTED, Linear, linear_of
-from .uses import is_free_to_change, readers
+from .operators import VIEWS
+from .permutation import perm_of
+from .uses import is_free_to_change, readers, require_unshared
 
+_LONGEST_CHAIN = 3
 _WEIGHTED = op(*WEIGHTED)(name="before")
 
 
@@ -50,6 +55,46 @@ def _scale_alike(linear: Linear, step: Affine, other: Linear, other_step: Affine
         and (other.layout, other.outputs_first) == (linear.layout, linear.outputs_first)
         and np.array_equal(step.scale, other_step.scale)
     )
+
+
+@rule(op(*AFFINE)(name="node"))
+def into_weights_before_views(rw: Rewriter, node: Node) -> Replacement:
+    """Across views and Transposes that keep the channels on one axis."""
+    if (step := affine_of(rw, node)) is None:
+        return None
+    chain: list[Node] = []
+    value = step.x
+    while len(chain) < _LONGEST_CHAIN and (view := rw.producer(value, *VIEWS, "Transpose")):
+        chain.insert(0, view)
+        value = operand(view)
+    if not chain or (before := rw.producer(value, *WEIGHTED)) is None:
+        return None
+    require_unshared(rw, before, *chain)
+    linear = linear_of(rw, before)
+    if rw.shape(node.outputs[0]) != rw.shape(step.x) or rw.rank(value) < -linear.axis:
+        return Decline("the constant broadcasts the result")
+    if step.scales and not is_free_to_change(rw, linear.weight):
+        return Decline("a shared weight would have to be stored twice")
+    axis = linear.axis
+    for view in chain:
+        axis = _axis_after(rw, view, axis)
+    step = step.along(axis, max(step.scale.size, step.shift.size))
+    shape = (-1, *[1] * (-1 - linear.axis))
+    value = linear.with_outputs(Affine(value, step.scale.reshape(shape), step.shift.reshape(shape)))
+    for view in chain:
+        value = rw.copy(view, value).outputs[0]
+    return value
+
+
+def _axis_after(rw: Rewriter, view: Node, axis: int) -> int:
+    """Where `view` puts an axis of its input. Both are counted from the end."""
+    source, result = rw.shape(operand(view)), rw.shape(view.outputs[0])
+    if view.op_type == "Transpose":
+        return perm_of(rw, view).index(axis + len(source)) - len(source)
+    for moved in range(-len(result), 0):
+        if result[moved] == source[axis] and math.prod(result[moved:]) == math.prod(source[axis:]):
+            return moved
+    raise Decline("a view merges or splits the channels")
 
 
 @rule(op(*PRODUCTS)(op(*AFFINE)(name="before"), ..., name="after"))

@@ -36,6 +36,12 @@ PADDED = "Conv<pads=[1,1,1,1]>"
             "m = MatMul(x, w4x6); a = Add(m, w6); t = Transpose(a); y = Div(t, 8.0)",
             "Add MatMul Transpose",
         ),
+        (
+            IMAGE,
+            """c = Conv(x, w5x4x1x5); s = Squeeze(c, [3]); t = Transpose<perm=[0,2,1]>(s);
+               y = Add(t, w5)""",
+            "Conv Squeeze Transpose",
+        ),
         (IMAGE, "c = Conv(x, w2x4x1x1); r = Relu(c); y = Mul(r, 3.0)", "Conv Relu"),
         (
             IMAGE,
@@ -60,6 +66,7 @@ def test_scales_and_shifts_fold(inputs, body, left):
         (IMAGE, 'a = Add(x, 0.5); y = Conv<auto_pad="SAME_UPPER">(a, w2x4x3x3)'),
         (IMAGE, "a = Add(x, 0.5); y = ConvTranspose(a, w4x2x2x2)"),
         (IMAGE, "c = Conv(x, w5x4x1x1); y = Mul(c, w5)"),
+        (IMAGE, "c = Conv(x, w5x4x1x5); s = Squeeze(c, [3]); y = Add(s, w5)"),
         (IMAGE, "c = Conv(x, w1x4x1x1); y = Mul(c, w3x1x1)"),
         (IMAGE, "c = Conv(x, w2x4x1x1); y = Mul(c, w1x1x2x1x1)"),
         (IMAGE, "c = Conv(x, w2x4x1x1); y = Div(2.0, c)"),

@@ -60,6 +60,16 @@ def test_resize_is_given_its_images_planar(mode):
             f"{TO_FIRST}; u = Transpose<perm=[0,3,1,2]>(z); y = Add(t, u)",
             "Add Transpose",
         ),
+        (
+            "float[N,2,5,4] x",
+            "a = Reshape(x, [-1,5,4]); t = Transpose<perm=[0,2,1]>(a); y = Reshape(t, [-1,2,4,5])",
+            "Transpose",
+        ),
+        (
+            "float[N,6,5] x",
+            "t = Transpose<perm=[0,2,1]>(x); a = Reshape(t, [0,5,2,3]); y = Transpose(a)",
+            "Reshape Transpose",
+        ),
         (IMAGE, f"{TO_FIRST}; r = Relu(t); {TO_LAST}; y1 = Exp(r)", "Exp Relu Transpose"),
     ],
 )
@@ -80,6 +90,11 @@ def test_a_tensorflow_block_keeps_only_its_outer_transposes():
         (f"{TO_FIRST}; r = Softmax<axis=2>(t); {TO_LAST}", 11),
         (f"{TO_FIRST}; a = ReduceMean<axes=[3]>(t); r = Sub(t, a); {TO_LAST}", 13),
         (f'{TO_FIRST}; r = Resize<mode="cubic">(t, "", [1.,1.,2.,2.]); {TO_LAST}', 17),
+        (f"{TO_FIRST}; a = Reshape(t, [0,2,6,4]); y = Transpose<perm=[0,1,3,2]>(a)", 17),
+        (
+            "a = Reshape(x, [0,2,2,12]); t = Transpose<perm=[0,2,1,3]>(a); y = Flatten(t)",
+            17,
+        ),
         (f"{TO_FIRST}; y = Tile(t, [1,1,4,4])", 17),
         (f"{TO_FIRST}; y1 = Exp(t); y2 = Abs(t); y3 = Relu(t)", 17),
     ],
