@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -14,17 +15,18 @@ import onnx_ir as ir
 from graphopt.checking.definitions import Definition, Definitions
 from graphopt.checking.libraries import usable_libraries
 from graphopt.checking.providers import choose_provider, device_of
+from graphopt.errors import InputError
 from graphopt.model import atomic
 from graphopt.model.tensors import FileTensor
 from graphopt.options import StrPath
 from graphopt.runtime.arrays import INLINE_BYTES, Mapped, Stored, store
 from graphopt.runtime.session import Backend
-from graphopt.runtime.worker import WORKER
+from graphopt.runtime.worker import WORKER, WorkerTimeout
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_BASE_SECONDS = 60.0
+_BASE_SECONDS, _LEAST_SECONDS = 40.0, 4.0
 _SECONDS_PER_MEGABYTE = 2.0
 _MAX_THREADS = 8
 
@@ -62,18 +64,23 @@ class Lab:
         self.definitions = Definitions(definitions, self.provider)
         self.scratch = Scratch()
         self.arrays = self.scratch.file(".bin")
-        self._seconds = _BASE_SECONDS
+        self._seconds, self._weight_seconds = _base_seconds(), 0.0
 
     def allow_time_for(self, weight_bytes: int) -> None:
-        self._seconds = _BASE_SECONDS + _SECONDS_PER_MEGABYTE * weight_bytes / 1e6
+        self._weight_seconds = _SECONDS_PER_MEGABYTE * weight_bytes / 1e6
 
     def backend(self, *, large: bool = False, optimized: bool = False) -> Backend:
         threads = min(os.cpu_count() or 1, _MAX_THREADS) if large else 1
         return Backend(self.provider, optimized, threads, libraries=self.libraries)
 
     def call(self, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with atomic.explaining_failure(self.scratch.folder):
-            return WORKER.call(self._seconds, job, *args, **kwargs)
+        try:
+            with atomic.explaining_failure(self.scratch.folder):
+                return WORKER.call(self._seconds + self._weight_seconds, job, *args, **kwargs)
+        except WorkerTimeout:
+            # An endless loop is met again and again, and must not cost the full wait each time.
+            self._seconds = max(self._seconds / 4, min(self._seconds, _LEAST_SECONDS))
+            raise
 
     def store(self, content: object) -> Stored:
         with atomic.explaining_failure(self.scratch.folder):
@@ -93,3 +100,12 @@ class Lab:
                 stored.path, stored.offset, tensor.dtype, stored.shape, tensor.name
             )
         return stored
+
+
+def _base_seconds() -> float:
+    setting = os.environ.get("GRAPHOPT_TIME_LIMIT")
+    if not setting:
+        return _BASE_SECONDS
+    if not re.fullmatch("[1-9][0-9]{0,5}", setting):
+        raise InputError(f"GRAPHOPT_TIME_LIMIT is {setting!r}; set it to whole seconds, as in 300")
+    return float(setting)

@@ -11,7 +11,7 @@ from graphopt.checking.sizing import MEDIUM, ONES, SMALL, Sizes
 from graphopt.checking.synthesis import Synthesizer
 from graphopt.errors import InputError
 from graphopt.model.dataflow import nested
-from graphopt.runtime.arrays import Array
+from graphopt.runtime.arrays import Array, size_of
 from graphopt.runtime.model_job import Sample
 from graphopt.runtime.probes import KINDS
 from graphopt.runtime.session import LoadError, RunError
@@ -21,6 +21,7 @@ Run = Callable[[str, Mapping[str, Any]], Sample]
 
 _LIGHT_ELEMENTS = 1 << 17
 _MAX_ELEMENTS = 1 << 24
+_MAX_KEPT_BYTES = 1 << 30
 _MAX_GUESSES = 400
 _MAX_BRANCH_GUESSES = 40
 _LARGEST_SIZE = 4096
@@ -116,6 +117,8 @@ class Search:
         override: bool = False,
         cautious: bool = True,
     ) -> bool:
+        if sum(size_of(sample.outputs) for sample in self.samples) > _MAX_KEPT_BYTES:
+            return False
         if self._sizing.elements(sizes) > _MAX_ELEMENTS:
             self.obstacle = self.obstacle or "its inputs are too large to make up"
             return False

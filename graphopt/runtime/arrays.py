@@ -43,6 +43,13 @@ def store(content: Any, path: Path) -> Stored:
     return Mapped(str(path), offset, content.dtype, content.shape)
 
 
+def size_of(stored: Stored) -> int:
+    """The bytes in an array, wherever it lies, or in a list of them."""
+    if isinstance(stored, np.ndarray | Mapped):
+        return math.prod(stored.shape) * stored.dtype.itemsize
+    return sum(map(size_of, stored)) if isinstance(stored, list) else 0
+
+
 def is_numeric(content: Any) -> bool:
     return is_narrow(content) or (isinstance(content, np.ndarray) and content.dtype.kind in "fiub")
 

@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from graphopt.runtime.arrays import Stored, fetch, store
+from graphopt.runtime.arrays import Stored, fetch, size_of, store
 from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Judge, overflows
 from graphopt.runtime.judging import Failure, Jitter, Rounding
 from graphopt.runtime.session import Backend, LoadError, Program, RunError, Session
 
 Feeds = Mapping[str, Stored]
+
+_MAX_OUTPUT_BYTES = 2 << 30
 
 _held: list[Session] = []
 
@@ -61,7 +64,7 @@ def run_each(
         if rewind and results:
             session.rewind()
         try:
-            results.append([store(output, scratch) for output in session.run(given)])
+            results.append(_stored(session.run(given), scratch))
         except RunError:
             results.append(None)
     return results
@@ -77,6 +80,12 @@ def try_inputs(
     outputs = _held[0].run(feeds)
     if overflows(outputs, kind):
         raise RunError("the inputs overflow")
+    return _stored(outputs, scratch)
+
+
+def _stored(outputs: Sequence[Any], scratch: Path) -> list[Stored]:
+    if size_of(outputs) > _MAX_OUTPUT_BYTES:
+        raise MemoryError
     return [store(output, scratch) for output in outputs]
 
 

@@ -1,8 +1,6 @@
 """Running a model in ONNX Runtime."""
 
-import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 from graphopt.runtime import narrow
 from graphopt.runtime.arrays import Mapped, Stored, fetch
 from graphopt.runtime.devices import is_device_fault, onnxruntime, select_provider
+from graphopt.runtime.memory import limit_memory
 from graphopt.runtime.worker import WorkerError
 
 _EXHAUSTED = re.compile(r"bad_alloc|Failed to allocate|out of memory", re.IGNORECASE)
@@ -110,7 +109,7 @@ def probe_library(path: str) -> str | None:
 def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
     ort = onnxruntime()
     _opened.add(backend.provider)
-    _limit_memory(_opened == {"cpu"})
+    limit_memory(_opened == {"cpu"})
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = backend.threads
@@ -146,17 +145,6 @@ def _set_up_for_checks(options: Any, backend: Backend) -> None:
         options.add_session_config_entry("session.disable_prepacking", "1")
     else:
         options.use_deterministic_compute = True
-
-
-def _limit_memory(on: bool) -> None:
-    """Cap allocations at half of the machine. GPU drivers reserve far more than they use."""
-    if sys.platform == "linux":
-        import resource
-
-        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-        half = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-        capped = half if ceiling == resource.RLIM_INFINITY else min(half, ceiling)
-        resource.setrlimit(resource.RLIMIT_DATA, (capped if on else ceiling, ceiling))
 
 
 def _explained(error: Exception, kind: type[RunError]) -> Exception:

@@ -25,6 +25,10 @@ class WorkerError(Exception):
     """The job crashed, ran out of time or of memory, or met a fault of the device."""
 
 
+class WorkerTimeout(WorkerError):
+    """The job ran out of time."""
+
+
 class Worker:
     """Starts on demand, and again after a crash. Jobs must not count on what earlier ones left."""
 
@@ -64,11 +68,10 @@ class Worker:
                 watchdog.join(0.1)
                 late = not watchdog.is_alive()
                 self.stop()
-                raise WorkerError(
-                    f"ONNX Runtime took more than {seconds:.0f} s"
-                    if late
-                    else f"ONNX Runtime crashed (status {process.returncode})"
-                ) from None
+                if late:
+                    limit = f"{seconds:.0f} s, a limit that GRAPHOPT_TIME_LIMIT raises"
+                    raise WorkerTimeout(f"ONNX Runtime took more than {limit}") from None
+                raise WorkerError(f"ONNX Runtime crashed (status {process.returncode})") from None
             except BaseException:
                 self.stop()
                 raise

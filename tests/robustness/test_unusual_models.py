@@ -147,7 +147,8 @@ def test_names_that_are_missing_repeated_or_not_ascii():
 def test_empty_tensors():
     model = parse(
         """g (float[0,4] nothing, float[n,4] x) => (float[?,4] y, float[0,3] z) {
-            i = Identity(nothing) e = Neg(empty) y = Concat<axis=0>(i, x, e, x) z = MatMul(i, w) }""",
+            i = Identity(nothing) e = Neg(empty)
+            y = Concat<axis=0>(i, x, e, x) z = MatMul(i, w) }""",
         empty=np.zeros((0, 4), np.float32),
         w=normal(4, 3),
     )
