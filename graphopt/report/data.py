@@ -36,7 +36,7 @@ class Drawing:
 
 @dataclass(frozen=True)
 class RewriteRecord:
-    """One proposal. The first of each rule and verdict has a `drawing`."""
+    """One proposal. The first of each kind has a `drawing`, up to a few for each rule."""
 
     id: int
     pass_name: str
@@ -52,6 +52,11 @@ class RewriteRecord:
     definitions: list[str] = field(default_factory=list)
     reproducer: str | None = None
     drawing: Drawing | None = None
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What records have in common that one drawing stands for."""
+        return self.pass_name, self.rule, self.verdict, *map(frozenset, (self.removed, self.added))
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,13 @@ from graphopt.model.external import Origin
 from graphopt.model.load import load
 from graphopt.model.save import check_destination
 from graphopt.report.data import Report
+from graphopt.report.html import to_html
 from graphopt.report.markdown import to_markdown
 
 _FORMS: dict[str, Callable[[Report, str], str]] = {
     ".json": lambda report, _: report.to_json(),
     ".md": to_markdown,
+    ".html": to_html,
 }
 
 
@@ -26,7 +28,7 @@ def check_destinations(model: Path, output: Path, reports: Sequence[Path]) -> No
 def check_reports(reports: Sequence[Path], models: Sequence[Path]) -> None:
     for path in reports:
         if path.suffix.lower() not in _FORMS:
-            raise InputError(f"cannot write the report {path}; end it with {' or '.join(_FORMS)}")
+            raise InputError(f"cannot write the report {path}; end it with .json, .md or .html")
         if path.resolve() in [model.resolve() for model in models]:
             raise InputError(f"the report would overwrite the model {path}; give it another name")
         check_writable(path)

@@ -61,7 +61,8 @@ def format_operators(counts: Mapping[str, int]) -> str:
 def operator_counts(report: Report) -> list[tuple[str, int, int]]:
     """Each operator with its count before and after, the most frequent first."""
     before, after = Counter(report.before.operators), Counter(report.after.operators)
-    return [(name, before[name], after[name]) for name, _ in (before | after).most_common()]
+    counts = [(name, before[name], after[name]) for name in before | after]
+    return sorted(counts, key=lambda row: (-max(row[1:]), -row[2]))
 
 
 def overview(report: Report) -> Table:

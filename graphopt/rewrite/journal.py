@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from graphopt.rewrite.change import Change
 Identity = tuple[str, str, tuple[str, ...], tuple[str, ...]]
 """What tells a proposal from all others, in this run and in a replay of it."""
 
-_DRAWN_NODES = 40
+_DRAWN_NODES, _DRAWN_KINDS = 40, 4
 _NAMED_NODES = 8
 
 
@@ -32,34 +32,33 @@ class Journal:
     hints: list[Hint] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
     """For each pass that was stopped, why."""
-    _drawn: set[tuple[str, str, str]] = field(default_factory=set)
+    _drawn: dict[tuple[str, str, str], set[object]] = field(default_factory=dict)
 
     def record(
         self, identity: Identity, change: Change | None, outcome: Outcome, committed: bool
     ) -> None:
         pass_name, rule_name, _, _ = identity
         removed, added = (change.removed[::-1], change.added) if change else ([], [])
-        kind = pass_name, rule_name, outcome.verdict
-        drawing = _drawing(change) if change and kind not in self._drawn else None
-        self._drawn.add(kind)
-        self.records.append(
-            RewriteRecord(
-                id=len(self.records) + 1,
-                pass_name=pass_name,
-                rule=rule_name,
-                verdict=outcome.verdict,
-                committed=committed,
-                nodes=[node.name or "" for node in removed[:_NAMED_NODES]],
-                removed=dict(Counter(node.op_type for node in removed)),
-                added=dict(Counter(node.op_type for node in added)),
-                probes=outcome.probes,
-                error=outcome.error,
-                reason=outcome.reason,
-                definitions=list(outcome.definitions),
-                reproducer=outcome.reproducer,
-                drawing=drawing,
-            )
+        record = RewriteRecord(
+            id=len(self.records) + 1,
+            pass_name=pass_name,
+            rule=rule_name,
+            verdict=outcome.verdict,
+            committed=committed,
+            nodes=[node.name or "" for node in removed[:_NAMED_NODES]],
+            removed=dict(Counter(node.op_type for node in removed)),
+            added=dict(Counter(node.op_type for node in added)),
+            probes=outcome.probes,
+            error=outcome.error,
+            reason=outcome.reason,
+            definitions=list(outcome.definitions),
+            reproducer=outcome.reproducer,
         )
+        drawn = self._drawn.setdefault((pass_name, rule_name, outcome.verdict), set())
+        if change and record.kind not in drawn and len(drawn) < _DRAWN_KINDS:
+            drawn.add(record.kind)
+            record = replace(record, drawing=_drawing(change))
+        self.records.append(record)
         if committed and change is not None:
             self.commits.append(identity)
             self.notes.update(dict.fromkeys(filter(None, [change.rewrite.note, outcome.warning])))

@@ -1,0 +1,64 @@
+"""The report as one HTML file that needs no network and runs no script."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import jinja2
+
+from graphopt.checking.outcome import Verdict
+from graphopt.report import lossy, wording
+from graphopt.report.data import Report, RewriteRecord
+from graphopt.report.diagram import BOX_HEIGHT, Diagram, diagram
+from graphopt.report.text import printable
+from graphopt.units import counted, format_size
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A rewrite that was drawn, and how many of its rule had the same operators and verdict."""
+
+    record: RewriteRecord
+    count: int
+    before: Diagram
+    after: Diagram
+
+
+def to_html(report: Report, title: str) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda shown: printable(shown) if type(shown) is str else shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        counted=counted,
+        error=wording.format_error,
+        number="{:,}".format,
+        operators=wording.format_operators,
+        size=format_size,
+    )
+    return templates.get_template("report.html.jinja").render(
+        title=title,
+        report=report,
+        wording=wording,
+        lossy=lossy,
+        verdicts=list(Verdict),
+        pictures=_pictures(report),
+        box_height=BOX_HEIGHT,
+    )
+
+
+def _pictures(report: Report) -> list[Picture]:
+    counts = Counter(record.kind for record in report.rewrites)
+    return [
+        Picture(
+            record,
+            counts[record.kind],
+            diagram(drawing.before, {name: name for name in drawing.outputs if drawing.before}),
+            diagram(drawing.after, drawing.outputs),
+        )
+        for record in report.rewrites
+        if (drawing := record.drawing) and (drawing.before or drawing.outputs)
+    ]
