@@ -1,7 +1,8 @@
 """Everything that the plugins of one run supply, and where each thing came from."""
 
+import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,11 +10,14 @@ import pluggy
 
 from graphopt.checking.definitions import Definition
 from graphopt.errors import InputError
+from graphopt.faults import describe_fault
 from graphopt.gate import Gate
 from graphopt.plugins import hooks
 from graphopt.plugins.discovery import Plugin, discover
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
 from graphopt.target import Target
+
+log = logging.getLogger("graphopt")
 
 _Named = TypeVar("_Named", Pass, Target, Gate)
 _PASS_NAME = re.compile(r"[^\s,=]+")
@@ -60,7 +64,9 @@ class Registry:
         except (Exception, SystemExit) as error:
             if plugin.builtin:
                 raise
-            self.problems.append(f"the plugin {plugin.origin} was left out: {_describe(error)}")
+            log.debug("%s failed to load", plugin.origin, exc_info=True)
+            fault = error if isinstance(error, _Junk) else describe_fault(error)
+            self.problems.append(f"the plugin {plugin.origin} was left out: {fault}")
             return
         self._enter("pass", self.passes, supplies.passes, plugin)
         self._enter("target", self.targets, supplies.targets, plugin)
@@ -106,12 +112,12 @@ def _supplies(plugin: object) -> _Supplies:
 
 
 def _call(hook: pluggy.HookCaller, kind: type) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for answer in hook():
         found += answer if isinstance(answer, Iterable) else [answer]
     for item in found:
         if not isinstance(item, kind):
-            raise _Junk(f"{hook.name} returned a {type(item).__name__}, not a {kind.__name__}")
+            raise _Junk(f"{hook.name} returned {type(item).__name__}, not a {kind.__name__}")
     return found
 
 
@@ -120,13 +126,10 @@ def _sound(found: Pass) -> Pass:
         raise _Junk(f"the pass name {found.name!r} must be one word, without ',' or '='")
     if not isinstance(found.phase, Phase):
         raise _Junk(f"the phase of {found.name} must be a graphopt.Phase")
+    if not isinstance(found.before, Collection) or not isinstance(found.after, Collection):
+        raise _Junk(f"`before` and `after` of {found.name} must be lists of pass names")
     if not isinstance(found.rules, Sequence) or not all(
         isinstance(rule, Rule | GraphRule) for rule in found.rules
     ):
         raise _Junk(f"{found.name} needs a list of functions marked @rule or @graph_rule")
     return found
-
-
-def _describe(error: BaseException) -> str:
-    message = " ".join(str(error).split())
-    return message if isinstance(error, _Junk) else f"{type(error).__name__}: {message}"

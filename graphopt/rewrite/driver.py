@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import onnx_ir as ir
 from graphopt.checking.calibration import Calibration
 from graphopt.checking.outcome import Outcome, Verdict
 from graphopt.errors import GraphoptError
+from graphopt.faults import describe_fault
 from graphopt.model import walk
 from graphopt.report.data import Hint
 from graphopt.rewrite.builder import detach
@@ -130,10 +130,7 @@ class Driver:
         except (Exception, SystemExit) as error:
             detach(self._rw._finish_attempt()[1])
             log.debug("%s failed", found.name, exc_info=True)
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            self.journal.problems[found.name] = (
-                f"raised {type(error).__name__}: {error} (in {place.name}, line {place.lineno})"
-            )
+            self.journal.problems[found.name] = f"raised {describe_fault(error)}"
 
     def _live_graphs(self) -> Iterator[ir.Graph]:
         order = self.editor.order

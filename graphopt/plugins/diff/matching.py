@@ -131,11 +131,14 @@ class Matching:
     def _guessed_inputs(self, old: ir.Value, new: ir.Value) -> dict[ir.Value, ir.Value]:
         """For a node that was changed in place: its new inputs that stand where old ones stood."""
         before, after = old.producer(), new.producer()
-        if not self._fine or before is None or after is None or not _is_same_node(before, after):
+        if not self._fine or before is None or after is None:
+            return {}
+        if len(operands(before)) != len(operands(after)):
             return {}
         return {
             read: was_read
             for was_read, read in _edges(before, after)
+            if _resemble(before, after) or _resemble(was_read.producer(), read.producer())
             if self.numbering.is_computed(was_read) and self._may_pair(was_read, read, before.graph)
         }
 
@@ -159,10 +162,10 @@ def _edges(before: ir.Node, after: ir.Node) -> Iterator[tuple[ir.Value, ir.Value
             yield old, new
 
 
-def _is_same_node(before: ir.Node, after: ir.Node) -> bool:
-    named_alike = bool(before.name) and before.name == after.name
-    alike = named_alike or before.op_type == after.op_type
-    return alike and len(operands(before)) == len(operands(after))
+def _resemble(before: ir.Node | None, after: ir.Node | None) -> bool:
+    if before is None or after is None:
+        return False
+    return before.op_type == after.op_type or (bool(before.name) and before.name == after.name)
 
 
 def _arity(graph: ir.Graph) -> tuple[int, int]:

@@ -72,7 +72,7 @@ class Numbering:
             sources = [value for value in operands(node) if value is not None]
             for body in bodies_by_name(node):
                 self._number(body, depth + 1)
-                sources += body.outputs
+                sources.extend(body.outputs)
             key = self._likeness.operator(node), tuple(map(self.reference, sources))
             for position, value in enumerate(node.outputs):
                 self._set(value, self._likeness.constant(value) or (key, position))
