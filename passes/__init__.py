@@ -14,6 +14,7 @@ from .fold_constants import FOLD_CONSTANTS
 from .fuse import FUSIONS
 from .int8 import INT8
 from .layout import CHANNELS_LAST
+from .onnxsim import ONNXSIM
 from .shapes import FOLD_SHAPES, SHARE_SIZES
 from .targets import TARGETS
 
@@ -36,6 +37,7 @@ def graphopt_passes() -> list[Pass]:
         SKIP_NORM,
         SPLIT_GELU,
         INT8,
+        ONNXSIM,
     ]
 
 
