@@ -1,15 +1,18 @@
 """The commands, and the flags that come before any of them."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
+from graphopt.cli.build import build
 from graphopt.cli.demo import demo
+from graphopt.cli.inspect import inspect
 from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
 from graphopt.cli.verify import verify
 
-_COMMANDS = [optimize, verify, passes, demo]
+_COMMANDS: list[Callable[..., None]] = [optimize, verify, inspect, passes, build, demo]
 
 app = typer.Typer(
     add_completion=False,

@@ -55,6 +55,7 @@ def bench(
     provider: str = "cpu",
     threads: int = 1,
     seconds: float = 3.0,
+    custom_ops: Sequence[StrPath] = (),
 ) -> Benchmark:
     """Time model files in turn, under ONNX Runtime's default optimizations.
 
@@ -63,7 +64,7 @@ def bench(
     """
     _validate(models, threads, seconds, has_two_sources=inputs is not None and bool(dim or shape))
     loaded = [load(path) for path in models]
-    lab = Lab(provider, seed=0)
+    lab = Lab(provider, seed=0, custom_ops=custom_ops)
     try:
         if inputs is None:
             feeds = _made_up_feeds(loaded, dim or {}, shape or {}, lab)
@@ -73,7 +74,11 @@ def bench(
             Entry(os.fspath(path), str(_runnable_file(model, lab)), given)
             for path, model, given in zip(models, loaded, feeds, strict=True)
         ]
-        timings = _time(entries, Backend(lab.provider, threads=threads, deployed=True), seconds)
+        timings = _time(
+            entries,
+            Backend(lab.provider, threads=threads, deployed=True, libraries=lab.libraries),
+            seconds,
+        )
     finally:
         lab.scratch.close()
     rows = [

@@ -1,0 +1,1 @@
+"""`graphopt build`: several models, each optimized, gated, and skipped when nothing changed."""

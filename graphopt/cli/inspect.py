@@ -1,0 +1,34 @@
+"""`graphopt inspect`."""
+
+import json as json_format
+from dataclasses import asdict
+from typing import Annotated
+
+from graphopt.cli import flags
+from graphopt.cli.output import console, progress
+
+
+def inspect(
+    model: flags.Model,
+    dim: flags.Dims = None,
+    shape: flags.Shapes = None,
+    brief: Annotated[
+        bool, flags.switch("--brief", "Do not look for what could be improved.")
+    ] = False,
+    json: flags.Json = False,
+) -> None:
+    """Show a model's interface, operators, weights and cost, and what could be improved."""
+    from graphopt.inspection.display import show_inspection
+    from graphopt.inspection.facts import inspect_model
+    from graphopt.model.interface import fix_sizes, parse_dims, parse_shapes
+    from graphopt.model.load import load
+    from graphopt.report.data import SCHEMA_VERSION
+
+    loaded = load(model)
+    fix_sizes(loaded, parse_dims(dim or ()), parse_shapes(shape or ()))
+    with progress(quiet=True):
+        found = inspect_model(loaded, with_advice=not brief)
+    if json:
+        print(json_format.dumps({"schema_version": SCHEMA_VERSION} | asdict(found), indent=1))
+    else:
+        show_inspection(console(), found, model.name)
