@@ -15,7 +15,7 @@ from .fuse import FUSIONS
 from .int8 import INT8
 from .layout import CHANNELS_LAST
 from .onnxsim import ONNXSIM
-from .shapes import FOLD_SHAPES, SHARE_SIZES
+from .shapes import DROP_INDEX_GRIDS, FOLD_SHAPES, SHARE_SIZES
 from .targets import TARGETS
 
 
@@ -29,6 +29,7 @@ def graphopt_passes() -> list[Pass]:
         CLEAN_UP,
         FOLD_SHAPES,
         FOLD_CONSTANTS,
+        DROP_INDEX_GRIDS,
         SHARE_SIZES,
         BATCH_NORM,
         *FUSIONS,

@@ -11,6 +11,7 @@ _EVERYWHERE = (
     "clean-up",
     "fold-shapes",
     "fold-constants",
+    "drop-index-grids",
     "share-sizes",
     "fold-batch-norm",
     "fuse-group-norm",
