@@ -16,8 +16,6 @@ from graphopt import (
     graph_rule,
 )
 
-_MIN_GROWTH_BYTES = 32_000
-_GROWTH_SHARE = 0.1
 _LARGEST_STEP_BYTES = 1 << 30
 _SMALL_CAST_ELEMENTS = 256
 _NEVER = frozenset(
@@ -80,7 +78,7 @@ def _sources(node: Node, foldable: dict[Node, None]) -> list[Node]:
 
 def _fold(rw: Rewriter, node: Node, foldable: dict[Node, None]) -> Rewrite | Decline:
     outputs = [value for value in node.outputs if value.uses() or value.is_graph_output()]
-    room = _freed_bytes(rw, node, foldable) + _allowed_growth(rw)
+    room = _freed_bytes(rw, node, foldable) + rw.allowed_growth
     too_large = Decline("it would grow the file beyond --fold-limit")
     if sum(_bytes(rw, value) or 0 for value in outputs) > room:
         return too_large
@@ -91,14 +89,6 @@ def _fold(rw: Rewriter, node: Node, foldable: dict[Node, None]) -> Rewrite | Dec
     if sum(array.nbytes for array in arrays) > room:
         return too_large
     return Rewrite(dict(zip(outputs, arrays, strict=True)))
-
-
-def _allowed_growth(rw: Rewriter) -> int:
-    first, now = rw.weight_bytes
-    limit = rw.options.fold_limit
-    if limit is None:
-        limit = max(_MIN_GROWTH_BYTES, int(first * _GROWTH_SHARE))
-    return max(first + limit - now, 0)
 
 
 def _freed_bytes(rw: Rewriter, end: Node, foldable: dict[Node, None]) -> int:

@@ -14,7 +14,7 @@ from graphopt.model.interface import interface_differences
 from graphopt.model.load import load
 from graphopt.model.save import to_proto
 from graphopt.plugins.diff.proposals import Proposals
-from graphopt.rewrite.proposal import InvalidRewrite, Rewrite
+from graphopt.rewrite.proposal import InvalidRewrite, Replacement
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule, Pass, Phase
 from graphopt.shapes import Dim
@@ -36,7 +36,7 @@ def model_pass(
     """
 
     @functools.wraps(function)
-    def propose(rw: Rewriter, **options: Any) -> Iterator[Rewrite | InvalidRewrite]:
+    def propose(rw: Rewriter, **options: Any) -> Iterator[Replacement]:
         if rw.graph is not rw.model.graph:
             return
         copy = _loaded(function(_scratch_copy(rw), **options), rw.model)

@@ -13,6 +13,9 @@ from graphopt.target import Target
 
 Evaluate = Callable[[Sequence[ir.Value]], list[Array]]
 
+_MIN_GROWTH_BYTES = 32_000
+_GROWTH_SHARE = 0.1
+
 
 class Rewriter(Builder):
     """Reads the model and drafts replacements. `graph` is the graph or body being visited."""
@@ -47,6 +50,15 @@ class Rewriter(Builder):
     def weight_bytes(self) -> tuple[int, int]:
         """The size of all constants: when the run began, and now."""
         return self._editor.first_weight_bytes, self._editor.weight_bytes
+
+    @property
+    def allowed_growth(self) -> int:
+        """By how many more bytes the constants may grow under `--fold-limit`."""
+        first, now = self.weight_bytes
+        limit = self.options.fold_limit
+        if limit is None:
+            limit = max(_MIN_GROWTH_BYTES, int(first * _GROWTH_SHARE))
+        return max(first + limit - now, 0)
 
     def _finish_attempt(self) -> tuple[list[ir.Node], list[ir.Node]]:
         """Hand the driver the nodes seen and the nodes drafted, and start afresh."""

@@ -242,3 +242,13 @@ def test_passes_that_change_nothing_propose_nothing(trap):
     ]
     report = graphopt.optimize(path, passes=["same", "round-trip"], plugins=plugins).report
     assert (report.rewrites, report.problems) == ([], [])
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(None, []), (100_000, [V])])
+def test_large_new_constants_need_a_fold_limit(limit, expected, tmp_path):
+    text = "g (float[N,128] x) => (float[N,128] y) { %s y = MatMul(x, w) }"
+    row, size = normal(1, 128), np.array([128, 128])
+    before = parse(text % "w = Expand(row, size)", row=row, size=size)
+    result = edited(before, parse(text % "", w=row.repeat(128, 0)), tmp_path, fold_limit=limit)
+    assert verdicts(result) == expected
+    assert ["--fold-limit" in hint.message for hint in result.report.hints] == [True] * (not limit)

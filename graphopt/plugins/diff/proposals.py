@@ -10,16 +10,20 @@ from typing import cast
 import onnx_ir as ir
 
 from graphopt.model.constants import constant_tensor
-from graphopt.model.dataflow import bodies
+from graphopt.model.dataflow import bodies, upstream
 from graphopt.plugins.diff.likeness import Likeness
 from graphopt.plugins.diff.matching import Edit, Matching
 from graphopt.plugins.diff.regions import Regions, graph_of, swept
-from graphopt.rewrite.proposal import Rewrite
+from graphopt.rewrite.change import is_draft
+from graphopt.rewrite.proposal import Decline, Rewrite
 from graphopt.rewrite.rewriter import Rewriter
 
 # How many nodes upstream of a region may be what makes it right, as a Relu does for a second one.
 _CONTEXT_DEPTH = 3
 _JOINED_SIZES = (2, 3)
+_TOO_LARGE = "edits would add large constants; a higher `--fold-limit` lets them in"
+
+Answer = Rewrite | Decline
 
 
 class Proposals:
@@ -28,7 +32,7 @@ class Proposals:
         self._likeness = Likeness(rw.model.opset_imports)
         self._constants: dict[ir.Value, ir.Value] = {}
 
-    def __iter__(self) -> Iterator[Rewrite]:
+    def __iter__(self) -> Iterator[Answer]:
         matching = self._match(fine=True)
         for graph, unused in swept(matching).items():
             self._rw.graph = graph
@@ -49,14 +53,14 @@ class Proposals:
 
     def _each(
         self, edits: Sequence[Edit], *, context: int, tentative: bool
-    ) -> Generator[Rewrite, None, bool]:
+    ) -> Generator[Answer, None, bool]:
         """Propose the last first, so that what each reads is still there. True if all landed."""
         landed = True
         for edit in reversed(edits):
             landed &= yield from self._propose(edit, context, tentative)
         return landed
 
-    def _together(self) -> Iterator[Rewrite]:
+    def _together(self) -> Iterator[Answer]:
         """Try edits that may make up for each other, such as a scale moved between layers."""
         regions = self._wider()
         edits = regions.edits
@@ -74,12 +78,16 @@ class Proposals:
             if edit and is_open and (yield from self._propose(edit, _CONTEXT_DEPTH, True)):
                 landed.update(members)
 
-    def _propose(self, edit: Edit, context: int, tentative: bool) -> Generator[Rewrite, None, bool]:
+    def _propose(self, edit: Edit, context: int, tentative: bool) -> Generator[Answer, None, bool]:
         sources = [old for old in edit.leaves.values() if old is not None]
         if any(value.graph is None for value in [*edit.replace, *sources]):
             return False  # an edit that landed took it away
         rw = self._rw
         rw.graph = graph_of(edit)
+        if self._growth(edit) > rw.allowed_growth:
+            if not tentative:
+                yield Decline(_TOO_LARGE, hint=True, at=next(iter(edit.replace)).producer())
+            return False
         view = ir.GraphView(list(edit.leaves), list(edit.replace.values()), nodes=edit.nodes)
         inputs = [old or self._new_constant(new) for new, old in edit.leaves.items()]
         drafts = rw.inline(cast(ir.Graph, view), inputs)
@@ -90,6 +98,16 @@ class Proposals:
         )
         yield rewrite
         return rewrite.committed
+
+    def _growth(self, edit: Edit) -> int:
+        """The bytes of the constants that come with `edit`, less those that only it reads now."""
+        sources = set(edit.leaves.values())
+        nodes, leaves = upstream(edit.replace, lambda v: v not in sources and not _bytes(v))
+        going = set(nodes)
+        freed = [v for v in leaves if v not in sources and going.issuperset(v.consumers())]
+        new = [value for value, old in edit.leaves.items() if old is None]
+        unplaced = [v for v in new if v not in self._constants or is_draft(self._constants[v])]
+        return sum(map(_bytes, unplaced)) - sum(map(_bytes, freed))
 
     def _new_constant(self, value: ir.Value) -> ir.Value:
         """One draft for all regions that read it. A new input becomes an undefined value."""
@@ -114,3 +132,8 @@ class Proposals:
             found.update(dict.fromkeys(nodes))
             values = [value for node in nodes for value in node.inputs]
         return list(found)
+
+
+def _bytes(value: ir.Value) -> int:
+    tensor = constant_tensor(value)
+    return 0 if tensor is None else tensor.nbytes
