@@ -36,6 +36,7 @@ MERGE_CHAINS = Pass(
         slices.squeezed_slice_to_gather,
         slices.view_into_gather,
         counting.counting_gather_to_view,
+        counting.counting_gather_nd_to_view,
         concats.flatten_concats,
         concats.rejoin_split,
         concats.rejoin_slices,

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphopt import Array, Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
 
-from .axes import operand
+from .axes import axis_of, operand
 from .operators import VIEWS
 from .views import viewed_as, without_units
 
@@ -30,17 +30,38 @@ def counting_gather_to_view(rw: Rewriter, x: Value, total: Node, gather: Node) -
     return viewed_as(rw, source, rw.shape(gather.outputs[0]))
 
 
+@rule(op.GatherND("x", op.Concat(name="concat"), name="gather"))
+def counting_gather_nd_to_view(rw: Rewriter, x: Value, concat: Node, gather: Node) -> Replacement:
+    """Each coordinate counts along one axis of the indices, in the order of the axes of `x`."""
+    *shape, count = rw.shape(concat.outputs[0])
+    long_axes = [axis for axis, size in enumerate(shape) if size != 1]
+    if rw.attribute(gather, "batch_dims") or axis_of(rw, concat) != len(shape):
+        return None
+    if (
+        count != len(concat.inputs)
+        or tuple(without_units(shape)) != rw.shape(x)[: len(concat.inputs)]
+    ):
+        return Decline("the indices do not have the sizes of the data")
+    for position, counted in enumerate(long_axes):
+        along = [int(axis == counted) for axis in range(len(shape) + 1)]
+        if _strides(rw, operand(concat, position), _DEEPEST) != along:
+            return Decline("a coordinate does not count along its axis")
+    return viewed_as(rw, x, rw.shape(gather.outputs[0]))
+
+
 def _strides(rw: Rewriter, value: Value, depth: int) -> list[Dim]:
     """How much `value` grows along each axis from a first element of 0; 0 along unit axes."""
     shape = rw.shape(value)
     if (tensor := rw.tensor(value)) is not None and 0 < tensor.size <= _MAX_CONSTANT_SIZE:
         return _constant_strides(tensor.numpy())
-    if depth == 0 or (node := rw.producer(value, "Range", "Add", "Mul", *VIEWS)) is None:
+    if depth == 0 or (node := rw.producer(value, "Range", "Add", "Mul", "Expand", *VIEWS)) is None:
         raise Decline("the indices are not a sum of Ranges")
     if node.op_type == "Range":
         if _number(rw, operand(node)) != 0 or (step := _number(rw, operand(node, 2))) is None:
             raise Decline("a Range does not start at 0")
         return [0 if shape == (1,) else step]
+    if node.op_type == "Expand":
+        return _aligned(rw, operand(node), shape, depth)
     if node.op_type == "Add":
         terms = (_aligned(rw, operand(node, at), shape, depth) for at in (0, 1))
         return [a + b for a, b in zip(*terms, strict=True)]

@@ -22,6 +22,5 @@ _PARTS: Pattern = (
 
 def movable_affine(rw: Rewriter, node: Node | None) -> Affine | None:
     """Like `affine_of`, but None for a part of a normalization or a Gelu."""
-    if node is None or rw.match(_PARTS, node.outputs[0]) is not None:
-        return None
-    return affine_of(rw, node)
+    step = affine_of(rw, node)
+    return step if step and node and rw.match(_PARTS, node.outputs[0]) is None else None

@@ -30,6 +30,12 @@ def is_identity(perm: Perm) -> bool:
     return perm == tuple(range(len(perm)))
 
 
+def is_quick(perm: Perm) -> bool:
+    """Whether ONNX Runtime has a fast path for it: the last axis stays, or only one axis moves."""
+    others = ([axis for axis in perm if axis != moved] for moved in perm)
+    return perm[-1:] == (len(perm) - 1,) or any(rest == sorted(rest) for rest in others)
+
+
 def perm_of(rw: Rewriter, transpose: Node) -> Perm:
     perm = rw.attribute(transpose, "perm") or reversed(range(rw.rank(operand(transpose))))
     return tuple(perm)
@@ -114,6 +120,17 @@ def _softmax(rw: Rewriter, node: Node, perm: Perm) -> Passage:
     return Passage(node, perm)
 
 
+def _along_last_axis(rw: Rewriter, node: Node, perm: Perm) -> Passage:
+    if node.op_type == "MatMul":
+        fits = len(perm) > 1 and rw.rank(operand(node, 1)) == 2
+    else:
+        per_feature = all(rw.rank(value) <= 1 for value in node.inputs[1:] if value)
+        fits = per_feature and axis_of(rw, node) == len(perm) - 1
+    if not fits or perm[-1] != len(perm) - 1:
+        raise Decline("it works along the last axis")
+    return Passage(node, perm)
+
+
 def _gather(rw: Rewriter, node: Node, perm: Perm) -> Passage:
     axis, index_rank = axis_of(rw, node), rw.rank(operand(node, 1))
     if index_rank > 1:
@@ -189,6 +206,7 @@ _TABLE: Mapping[str, Callable[[Rewriter, Node, Perm], Passage]] = {
     **dict.fromkeys((*BROADCASTING, "PRelu"), _broadcasting),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(("LayerNormalization", "MatMul", "RMSNormalization"), _along_last_axis),
     "Concat": _concat,
     "Gather": _gather,
     "Pad": _pad,

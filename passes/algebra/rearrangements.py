@@ -13,7 +13,7 @@ from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
 
 from .axes import operand
 from .operators import VIEWS
-from .permutation import inverse, perm_of, permute
+from .permutation import inverse, is_quick, perm_of, permute
 from .transposes import transposed
 from .uses import require_data
 from .views import viewed_as
@@ -70,6 +70,9 @@ def _shortened(rw: Rewriter, chain: list[Node]) -> Value:
     views = (shape != rw.shape(x)) + (permute(shape, perm) != result)
     if 1 + views >= len(chain):
         raise Decline("no node would be saved")
+    old_perms = [perm_of(rw, node) for node in chain if node.op_type == "Transpose"]
+    if len(old_perms) == 1 and is_quick(old_perms[0]) and not is_quick(perm):
+        raise Decline("the merged Transpose would be slower")
     return viewed_as(rw, transposed(rw, viewed_as(rw, x, shape), perm), result)
 
 

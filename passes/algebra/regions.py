@@ -1,13 +1,13 @@
 """Transposes cancelled across the operators between them.
 
 A region is a connected set of nodes that can all work on permuted axes. It is rewritten when
-that leaves fewer Transposes on its borders, and they move no more data than before.
+that leaves fewer Transposes on its borders, and they take no longer than before.
 """
 
 import graphlib
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, graph_rule
@@ -18,6 +18,7 @@ from .permutation import (
     Perm,
     inverse,
     is_identity,
+    is_quick,
     passage,
     perm_of,
     permute,
@@ -28,6 +29,7 @@ from .uses import is_free_to_change, readers
 
 # Stands for every run-time size when amounts of data are compared.
 _TYPICAL_SIZE = 64
+_SLOW_TRANSPOSE_COST = 4
 
 
 class _Member(NamedTuple):
@@ -144,11 +146,11 @@ class _Plan:
     def gains(self) -> bool:
         wanted = [*self._inputs, *((value, self._upright(value)) for value in self._results)]
         located = {self._locate(v, perm) for v, perm in wanted if self._rw.tensor(v) is None}
-        new = [value for value, perm in located if not is_identity(perm)]
+        new = [(value, perm) for value, perm in located if not is_identity(perm)]
         entries = [v for v, _ in self._inputs if _is_transpose(self._rw, v.producer())]
-        old = {value for value in entries if not self._is_needed_as_it_is(value)}
-        old.update(node.outputs[0] for node in self._exits)
-        return len(new) < len(old) and self._volume(new) <= self._volume(old)
+        gone = {value.producer() for value in entries if not self._is_needed_as_it_is(value)}
+        old = [(n.outputs[0], perm_of(self._rw, n)) for n in gone.union(self._exits) if n]
+        return len(new) < len(old) and sum(map(self._cost, new)) <= sum(map(self._cost, old))
 
     def draft(self) -> dict[Value, Value]:
         for node, member in self._region.items():
@@ -184,8 +186,7 @@ class _Plan:
             self._drafted[source, perm] = transposed(self._rw, twin, perm)
         return self._drafted[source, perm]
 
-    def _volume(self, values: Iterable[Value]) -> int:
-        return sum(
-            math.prod(size if isinstance(size, int) else _TYPICAL_SIZE for size in shape)
-            for shape in map(self._rw.shape, values)
-        )
+    def _cost(self, transpose: _Transposed) -> int:
+        value, perm = transpose
+        sizes = [size if isinstance(size, int) else _TYPICAL_SIZE for size in self._rw.shape(value)]
+        return math.prod(sizes) * (1 if is_quick(perm) else _SLOW_TRANSPOSE_COST)

@@ -77,6 +77,12 @@ def test_transposes_merge(inputs, body, left):
     assert left_of(graph(inputs, body)) == left
 
 
+def test_sequence_first_layers_lose_their_transposes():
+    body = """t = Transpose<perm=[1,0,2]>(x); a = LayerNormalization(t, w4); b = MatMul(a, w4x3);
+              y = Transpose<perm=[1,0,2]>(b)"""
+    assert left_of(graph("float[N,T,4] x", body)) == "LayerNormalization MatMul"
+
+
 def test_a_tensorflow_block_keeps_only_its_outer_transposes():
     body = f"""{TO_FIRST}; a = Conv(t, w3x2x1x1); b = Transpose<perm=[0,2,3,1]>(a);
                c = Mul(b, w3); d = Add(c, w1x3); e = Relu(d); f = Pad(e, [0,1,1,0,0,1,1,0]);
