@@ -6,6 +6,7 @@ from .algebra import ALGEBRA
 from .batch_norm import BATCH_NORM
 from .clean_up import CLEAN_UP
 from .control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
+from .cpu import CPU_PASSES
 from .cuda.skip_norm import SKIP_NORM
 from .cuda.split_gelu import SPLIT_GELU
 from .definitions.cuda import CUDA_DEFINITIONS
@@ -34,6 +35,7 @@ def graphopt_passes() -> list[Pass]:
         BATCH_NORM,
         *FUSIONS,
         *ALGEBRA,
+        *CPU_PASSES,
         CHANNELS_LAST,
         SKIP_NORM,
         SPLIT_GELU,

@@ -30,6 +30,16 @@ _EVERYWHERE = (
     "slices-to-split",
 )
 
+_FASTER_ON_CPUS = (
+    "hoist-selection",
+    "avoid-skip-norm",
+    "conv-before-upsampling",
+    "shift-as-conv",
+    "fill-channel-blocks",
+    "conv1d-as-2d",
+    "linear-as-conv",
+)
+
 _SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)
 _SLOW_GROUP_NORM = (
     "ONNX Runtime's CPU provider runs GroupNormalization at half the speed of the "
@@ -46,7 +56,8 @@ PORTABLE = Target(
 ORT_CPU = Target(
     "ort-cpu",
     "The lowest latency in ONNX Runtime on a CPU",
-    _EVERYWHERE,
+    (*_EVERYWHERE, *_FASTER_ON_CPUS),
+    tunable=(*_FASTER_ON_CPUS, "winograd-conv"),
     opset=23,
     operators={
         "Attention": [opset_up_to(24, "Attention has no kernel from opset 25 on")],

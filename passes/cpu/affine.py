@@ -1,0 +1,61 @@
+"""A constant scale and shift between two Convs, written as a depthwise Conv.
+
+A shift cannot be folded into a Conv that pads. Left as an Add, it makes ONNX Runtime copy the
+tensor out of the blocked layout and back in.
+"""
+
+import numpy as np
+
+from graphopt import (
+    Array,
+    DataType,
+    Decline,
+    Node,
+    Pass,
+    Phase,
+    Replacement,
+    Rewriter,
+    Value,
+    const,
+    op,
+    rule,
+)
+
+from .blocked import is_blocked, require_float_model
+
+_FUSED_ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish")
+
+_CONVOLVED = op.Conv() | op(*_FUSED_ACTIVATIONS)(op.Conv(), ...)
+_SCALED = op.Mul("x", const("scale"))
+
+
+@rule(op.Add(_SCALED | "x", const("shift"), name="add"))
+def shift_as_conv(
+    rw: Rewriter, x: Value, scale: Array | None, shift: Array, add: Node
+) -> Replacement:
+    require_float_model(rw)
+    if rw.match(_CONVOLVED, x) is None or rw.rank(x) != 4 or rw.dtype(x) != DataType.FLOAT:
+        return None
+    if not any(node.op_type == "Conv" for node in add.outputs[0].consumers()):
+        return Decline("no Conv reads the result")
+    _, channels, *image = rw.shape(x)
+    if not isinstance(channels, int) or not is_blocked(channels, 1, channels) or image == [1, 1]:
+        return Decline("the tensor has no blocked kernel, or is too small to gain")
+    weight = _per_channel(np.ones((), np.float32) if scale is None else scale, channels)
+    bias = _per_channel(shift, channels)
+    return rw.op.Conv(x, weight.reshape(channels, 1, 1, 1), bias, group=channels)
+
+
+def _per_channel(array: Array, channels: int) -> Array:
+    shape = (1,) * (4 - array.ndim) + array.shape
+    if shape not in ((1, 1, 1, 1), (1, channels, 1, 1)):
+        raise Decline("a constant varies along another axis than the channels")
+    return np.resize(array, channels)
+
+
+SHIFT_AS_CONV = Pass(
+    "shift-as-conv",
+    [shift_as_conv],
+    description="Write a scale and shift between Convs as a depthwise Conv, to stay blocked",
+    phase=Phase.LAYOUT,
+)
