@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from graphopt.cli.bench import bench
 from graphopt.cli.build import build
 from graphopt.cli.demo import demo
 from graphopt.cli.inspect import inspect
@@ -12,7 +13,7 @@ from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
 from graphopt.cli.verify import verify
 
-_COMMANDS: list[Callable[..., None]] = [optimize, verify, inspect, passes, build, demo]
+_COMMANDS: list[Callable[..., None]] = [optimize, verify, inspect, bench, passes, build, demo]
 
 app = typer.Typer(
     add_completion=False,

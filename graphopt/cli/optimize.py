@@ -50,6 +50,10 @@ def optimize(
     reduce_range: Annotated[
         bool, switch("--reduce-range", "Use 7-bit weights, for x86 CPUs without VNNI.")
     ] = False,
+    tune: Annotated[
+        bool, switch("--tune", "Time the target's optional passes here, and keep the winners.")
+    ] = False,
+    threads: Annotated[int, flag("The threads that --tune times on (default: 1).", "N")] = 1,
     inputs: flags.Inputs = None,
     provider: flags.Provider = "auto",
     seed: flags.Seed = 0,
@@ -96,6 +100,8 @@ def optimize(
                 calibration=calibration,
                 min_sqnr=min_sqnr,
                 reduce_range=reduce_range,
+                tune=tune,
+                threads=threads,
                 inputs=inputs,
                 provider=provider,
                 seed=seed,

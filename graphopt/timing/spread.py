@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Fewer rounds allow no 95% interval for a median.
 MIN_ROUNDS = 6
@@ -12,17 +12,17 @@ MIN_ROUNDS = 6
 _SESSION_NOISE = 0.02
 
 
-@dataclass(frozen=True)
+@dataclass
 class Speedup:
     """How many times as fast as the baseline a model ran, with a 95% confidence interval."""
 
     ratio: float
     low: float
     high: float
+    within_noise: bool = field(init=False)
 
-    @property
-    def within_noise(self) -> bool:
-        return self.low <= 1 <= self.high or abs(self.ratio - 1) < _SESSION_NOISE
+    def __post_init__(self) -> None:
+        self.within_noise = self.low <= 1 <= self.high or abs(self.ratio - 1) < _SESSION_NOISE
 
     @property
     def is_gain(self) -> bool:

@@ -1,0 +1,81 @@
+"""`graphopt bench`."""
+
+import json as json_format
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from graphopt.cli import flags
+from graphopt.cli.output import console
+from graphopt.report.text import printable
+from graphopt.units import format_size
+
+if TYPE_CHECKING:
+    from graphopt.timing.latency import Benchmark
+
+
+def bench(
+    models: Annotated[
+        list[Path], typer.Argument(metavar="MODEL...", help="The first is the baseline.")
+    ],
+    inputs: flags.Inputs = None,
+    dim: flags.Dims = None,
+    shape: flags.Shapes = None,
+    provider: Annotated[
+        str, flags.flag("Where the models run: cpu (default), cuda, webgpu or auto.", "NAME")
+    ] = "cpu",
+    threads: Annotated[int, typer.Option(metavar="N", help="ONNX Runtime's threads.")] = 1,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 3.0,
+    json: flags.Json = False,
+) -> None:
+    """Compare the latency, load time and size of models."""
+    from graphopt.model.interface import parse_dims, parse_shapes
+    from graphopt.report.data import SCHEMA_VERSION
+    from graphopt.timing import latency
+
+    result = latency.bench(
+        *models,
+        inputs=inputs,
+        dim=parse_dims(dim or ()),
+        shape=parse_shapes(shape or ()),
+        provider=provider,
+        threads=threads,
+        seconds=seconds,
+    )
+    if json:
+        print(json_format.dumps({"schema_version": SCHEMA_VERSION} | asdict(result), indent=1))
+    else:
+        _show(result, made_up=inputs is None)
+
+
+def _show(result: "Benchmark", *, made_up: bool) -> None:
+    from rich.table import Column, Table
+
+    headings = ["Median ms", "Quartiles", "Load ms", "Size"]
+    figures = [Column(heading, justify="right", no_wrap=True) for heading in headings]
+    table = Table(Column("Model", overflow="fold"), *figures, box=None, pad_edge=False)
+    if len(result.models) > 1:
+        table.add_column("Speed-up (95% interval)")
+    for row in result.models:
+        speedup = [str(row.speedup)] if row.speedup else []
+        quartiles = " to ".join(map(_milliseconds, row.quartiles))
+        cells = _milliseconds(row.median), quartiles, _milliseconds(row.load_time)
+        table.add_row(printable(row.model), *cells, format_size(row.size), *speedup)
+    screen = console()
+    screen.print(table)
+    threads = "1 thread" if result.threads == 1 else f"{result.threads} threads"
+    screen.print(f"\n{result.rounds} interleaved rounds on {result.provider}, {threads}.")
+    for sizes in dict.fromkeys(_sizes(row.shapes) for row in result.models):
+        screen.print(printable(f"{'Made-up inputs' if made_up else 'Inputs'}: {sizes}"))
+    if made_up:
+        screen.print("Choose sizes with --dim or --shape, or give --inputs.")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.0f}" if seconds >= 0.1 else f"{seconds * 1000:#.3g}"
+
+
+def _sizes(shapes: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "none"
