@@ -14,7 +14,7 @@ from .models import count_nodes
 from .peers import PEERS
 from .process import measure
 from .tables import print_setting, print_table, progress
-from .tools import graphopt_command, output_folder, peer_command
+from .tools import graphopt_command, integers, output_folder, peer_command
 
 CHANNELS = 4
 
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument(
         "--nodes",
         metavar="N,M",
-        type=lambda text: [int(count) for count in text.split(",")],
+        type=integers,
         default=[5_000, 50_000],
     )
     parser.add_argument("--peer", choices=PEERS, help="measure this tool as well")

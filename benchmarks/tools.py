@@ -30,3 +30,7 @@ def output_folder(kept: Path | None) -> Iterator[Path]:
     else:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
+
+
+def integers(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
