@@ -63,14 +63,16 @@ def build(path: Path, layers: int, *, batch_norm: bool) -> None:
 def run(layers: int, folder: Path, *, batch_norm: bool) -> list[object]:
     source, output, report = (folder / name for name in ("in.onnx", "out.onnx", "report.json"))
     build(source, layers, batch_norm=batch_norm)
-    cost = measure(graphopt_command(source, output, "--strict", "--report", report), 3600)
+    cost = measure(graphopt_command(source, output, "--report", report), 3600)
     onnx.checker.check_model(output)
-    rewrites = json.loads(report.read_text())["rewrites"]
+    found = json.loads(report.read_text())
+    verdicts = [entry["verdict"] for entry in found["rewrites"]]
     size = layers * LAYER_BYTES
     return [
         "every weight rewritten" if batch_norm else "weights unchanged",
         f"{size / 1e9:.2f}",
-        sum(entry["verdict"] == "verified" for entry in rewrites),
+        f"{verdicts.count('verified')} of {len(verdicts)}",
+        found["model_check"]["verdict"],
         f"{cost.seconds:.0f}",
         f"{cost.peak_bytes / 1e9:.2f}",
         f"{cost.peak_bytes / size:.2f}",
@@ -88,7 +90,7 @@ def main() -> None:
             layers = round(args.gigabytes * 1e9 / LAYER_BYTES)
             rows.append(run(layers, Path(folder), batch_norm=batch_norm))
     print_setting(["graphopt"])
-    header = ["Model", "GB", "Verified rewrites", "Seconds", "Peak GB", "Peak / size"]
+    header = ["Model", "GB", "Verified", "Whole model", "Seconds", "Peak GB", "Peak / size"]
     print_table("A large model", header, rows)
 
 
