@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+
+import graphopt
+from tests.cuda_support import attributes, hints, optimized_for_cuda
+from tests.support import normal, operators, parse
+
+
+def exported_group_norm(sizes="n,8,h,w", groups=4, after="y = Identity(z)", dtype="float"):
+    """As torch.nn.GroupNorm is exported. `after` goes on from its result, z."""
+    _, channels, *positions = sizes.split(",")
+    per_channel, stored = (int(channels), *[1] * len(positions)), {"float": "f4"}.get(dtype, "f2")
+    graph = f"""g ({dtype}[{sizes}] x) => ({dtype}[{sizes}] y) {{
+        rows = Reshape(x, grouped)
+        unit = InstanceNormalization <epsilon = 1e-3> (rows, ones, zeros)
+        shape = Shape(x)
+        back = Reshape(unit, shape)
+        scaled = Mul(back, gamma)
+        z = Add(scaled, beta)
+        {after}
+    }}"""
+    return parse(
+        graph,
+        13,
+        grouped=[0, groups, -1],
+        ones=np.ones(groups, stored),
+        zeros=np.zeros(groups, stored),
+        gamma=normal(*per_channel, dtype=stored),
+        beta=normal(*per_channel, seed=1, dtype=stored),
+    )
+
+
+def test_group_norm_on_channels_last_images_is_one_node():
+    model = exported_group_norm("1,8,64,64")
+    result = graphopt.optimize(model, target="ort-cuda", io_layout="nhwc", provider="cpu")
+    assert operators(result.model) == {"GroupNorm": 1}
+    assert "com.microsoft::GroupNorm" in result.report.model_check.definitions
+
+
+@pytest.mark.parametrize("sizes", ["n,8,l", "n,8,h,w", "n,8,d,h,w"])
+def test_group_norm_takes_in_silu_at_any_rank(sizes):
+    model = exported_group_norm(sizes, after="gate = Sigmoid(z) y = Mul(gate, z)")
+    result = optimized_for_cuda(model).model
+    assert attributes(result, "GroupNorm")["activation"] == 1
+    assert not operators(result)["Sigmoid"]
+
+
+def test_group_norm_in_float16_gets_float32_parameters():
+    result = optimized_for_cuda(exported_group_norm(dtype="float16")).model
+    assert operators(result)["GroupNorm"] == 1
+    assert {tensor.data_type for tensor in result.graph.initializer} == {graphopt.DataType.FLOAT}
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "gate = Sigmoid(x) y = Mul(z, gate)",
+        "gate = Sigmoid(z) silu = Mul(z, gate) y = Add(silu, z)",
+        "gate = Sigmoid(z) silu = Mul(z, gate) y = Sub(silu, gate)",
+    ],
+)
+def test_near_misses_of_silu_stay_outside(after):
+    result = optimized_for_cuda(exported_group_norm(after=after)).model
+    assert attributes(result, "GroupNorm")["activation"] == 0
+
+
+@pytest.mark.parametrize(
+    ("sizes", "groups", "options", "reason"),
+    [
+        ("n,12,h,w", 4, {}, "even number of channels in a group, not 3"),
+        ("n,514,2,2", 1, {}, "at most 512"),
+        ("n,8,h,w", 4, {"layout": "nchw"}, "--layout nhwc"),
+    ],
+)
+def test_group_norm_beyond_the_kernel_stays_and_the_report_says_why(sizes, groups, options, reason):
+    result = optimized_for_cuda(exported_group_norm(sizes, groups), **options)
+    counts = operators(result.model)
+    assert (counts["InstanceNormalization"], counts["Transpose"]) == (1, 0)
+    assert reason in hints(result)
+
+
+@pytest.mark.parametrize(
+    ("skip", "fused"), [("n,4,h,w", 1), ("n,4,1,1", 1), ("1,4,1,1", 0), ("n,4,h,1", 0)]
+)
+@pytest.mark.parametrize("last", ["Conv(z, v)", "Mul(z, total)"])
+def test_skip_group_norm_takes_only_the_shapes_of_its_kernel(skip, fused, last):
+    graph = f"""g (float[n,4,h,w] x, float[{skip}] given) => (float[n,4,h,w] y) {{
+        a = Conv(x, v)
+        skip = Conv(given, u)
+        total = Add(skip, a)
+        z = GroupNormalization <num_groups = 2> (total, k, k)
+        y = {last}
+    }}"""
+    model = parse(graph, 21, v=normal(4, 4, 1, 1), u=normal(4, 4, 1, 1, seed=1), k=normal(4))
+    counts = operators(optimized_for_cuda(model).model)
+    assert (counts["SkipGroupNorm"], counts["GroupNorm"]) == (fused, 1 - fused)
+
+
+def residual(norm, sizes="n,s,8", skip=None, dtype="float"):
+    graph = f"""g ({dtype}[{sizes}] x, {dtype}[{skip or sizes}] skip) => ({dtype}[{sizes}] y) {{
+        total = Add(x, skip)
+        {norm}
+    }}"""
+    stored = "f4" if dtype == "float" else "f2"
+    return parse(graph, 23, k=normal(8, dtype=stored), b=normal(8, seed=1, dtype=stored))
+
+
+@pytest.mark.parametrize(
+    ("norm", "fused"),
+    [
+        ("y = LayerNormalization <epsilon = 0.01> (total, k, b)", "SkipLayerNormalization"),
+        ("z = LayerNormalization(total, k) y = Mul(z, total)", "SkipLayerNormalization"),
+        ("z = RMSNormalization(total, k) y = Mul(z, total)", "SkipSimplifiedLayerNormalization"),
+    ],
+)
+def test_a_residual_sum_joins_its_normalization(norm, fused):
+    counts = operators(optimized_for_cuda(residual(norm)).model)
+    assert (counts[fused], counts["Add"]) == (1, 0)
+
+
+@pytest.mark.parametrize("settings", [{"sizes": "n,h,w,8"}, {"skip": "n,1,8"}, {"dtype": "float16"}])
+def test_a_residual_sum_beyond_the_kernel_stays(settings):
+    model = residual("y = LayerNormalization(total, k, b)", **settings)
+    assert operators(optimized_for_cuda(model).model) == {"Add": 1, "LayerNormalization": 1}
+
+
+@pytest.mark.parametrize(
+    ("width", "halves", "approximate", "fused"),
+    [
+        (2560, "left, right", "none", 1),
+        (2560, "right, left", "none", 0),
+        (2560, "left, right", "tanh", 0),
+        (64, "left, right", "none", 0),
+    ],
+)
+def test_bias_split_gelu(width, halves, approximate, fused):
+    graph = f"""g (float[n,2,{width}] x) => (float[n,2,?] y) {{
+        biased = Add(bias, x)
+        {halves} = Split <axis = -1, num_outputs = 2> (biased)
+        gate = Gelu <approximate = "{approximate}"> (right)
+        y = Mul(gate, left)
+    }}"""
+    model = parse(graph, 20, bias=normal(width))
+    assert operators(optimized_for_cuda(model).model)["BiasSplitGelu"] == fused
