@@ -31,7 +31,14 @@ _FUNCTIONS = [
     }""",
     """SkipGroupNorm <groups, epsilon, activation, channels_last>
             (x, gamma, beta, skip) => (y, total) {
-        total = Add(x, skip)
+        target = Constant <value_ints = [0, -1]> ()
+        shape = Shape(x)
+        channels = Shape(gamma)
+        by_position = Concat <axis = 0> (target, channels)
+        rows = Reshape(x, by_position)
+        skip_rows = Reshape(skip, by_position)
+        sums = Add(rows, skip_rows)
+        total = Reshape(sums, shape)
         y = com.microsoft.GroupNorm <groups: int = @groups, epsilon: float = @epsilon,
             activation: int = @activation> (total, gamma, beta)
     }""",

@@ -15,7 +15,7 @@ CPU_PROVIDER = "CPUExecutionProvider"
 _DEVICE_FAULT = re.compile(
     r"(CUDA|CUDNN|CUDNN_FE|CUBLAS|CURAND|CUFFT) (failure|error)|(CUDNN|CUBLAS)_STATUS_"
     r"|CUDNN Frontend|WebGPU (validation|device)|Failed to (create|get) a WebGPU"
-    r"|\bdevice\W* (is |was )?lost|VK_ERROR_",
+    r"|\bdevice\W* (is |was )?lost|VK_ERROR_|limits_\.max",
     re.IGNORECASE,
 )
 

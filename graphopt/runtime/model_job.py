@@ -8,7 +8,7 @@ from typing import Any
 from graphopt.runtime.arrays import Stored, fetch, size_of, store
 from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Judge, overflows
 from graphopt.runtime.judging import Failure, Jitter, Rounding
-from graphopt.runtime.session import Backend, LoadError, Program, RunError, Session
+from graphopt.runtime.session import Backend, Program, RunError, Session, rule_out_device
 
 Feeds = Mapping[str, Stored]
 
@@ -94,12 +94,7 @@ def release() -> None:
 
 
 def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
-    try:
-        outputs = _candidate_outputs(job, scratch)
-    except LoadError as error:
-        return ModelResult(
-            failures=[Failure(job.samples[0].kind, job.samples[0].feeds, str(error))]
-        )
+    outputs = _candidate_outputs(job, scratch)
     if isinstance(outputs, Failure):
         return ModelResult(failures=[outputs])
     judges = [
@@ -125,12 +120,15 @@ def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
 
 
 def _candidate_outputs(job: ModelJob, scratch: Path) -> list[list[Stored]] | Failure:
-    session = Session(job.candidate, job.backend)
+    session = None
     results = []
     for sample in job.samples:
+        feeds = renamed(sample.feeds, job.candidate_names)
         try:
-            outputs = session.run(renamed(sample.feeds, job.candidate_names))
+            session = session or Session(job.candidate, job.backend)
+            outputs = session.run(feeds)
         except RunError as error:
+            rule_out_device(error, job.candidate, job.backend, feeds)
             return Failure(sample.kind, sample.feeds, str(error))
         results.append([store(outputs[at], scratch) for at in job.outputs])
     return results

@@ -11,7 +11,7 @@ from graphopt.runtime.arrays import Shape, Stored, fetch, is_float
 from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Judge, overflows
 from graphopt.runtime.judging import Failure, Jitter, Rounding
 from graphopt.runtime.probes import KINDS, WELL_CONDITIONED, Domain, draw
-from graphopt.runtime.session import Backend, Program, RunError, Session
+from graphopt.runtime.session import Backend, Program, RunError, Session, rule_out_device
 
 _THOROUGH_CASES = 2
 _SMALL_ELEMENTS = 1 << 13
@@ -147,6 +147,7 @@ class _Trial:
             self._new = self._new or Session(self.job.new, self.job.backend)
             actual, shapes = self._run(self._new, feeds)
         except RunError as error:
+            rule_out_device(error, self.job.new, self.job.backend, feeds)
             return Failure(kind, feeds, str(error))
         judge = self._judge(expected, actual, feeds)
         for _ in range(0 if self.job.backend.is_repeatable else SPREAD_TRIALS):

@@ -1,8 +1,9 @@
 """Running a model in ONNX Runtime."""
 
+import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,16 @@ class Session:
 
     def finish_profile(self) -> Path:
         return Path(self._session.end_profiling())
+
+
+def rule_out_device(
+    error: RunError, program: Program, backend: Backend, feeds: Mapping[str, Stored]
+) -> None:
+    """Raise if `program` failed only for a limit of the device, since the CPU runs it."""
+    if backend.provider != "cpu":
+        with contextlib.suppress(RunError):
+            Session(program, replace(backend, provider="cpu")).run(feeds)
+            raise WorkerError(f"the device failed where the CPU does not: {error}")
 
 
 def probe_provider(provider: str, model: bytes, feeds: Mapping[str, Any]) -> str | None:

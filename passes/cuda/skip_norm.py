@@ -18,6 +18,15 @@ _ORT = "com.microsoft"
 _SUM = op.Add("x", "skip", name="add")
 
 
+@rule(op("GroupNorm", domain=_ORT)(op.Reshape("x", ..., name="view"), ..., name="norm"))
+def group_norm_before_reshape(rw: Rewriter, x: Value, view: Node, norm: Node) -> Replacement:
+    """GroupNorm treats all positions alike, so it can go before their regrouping, next to a sum."""
+    before, after = rw.shape(x), rw.shape(norm.outputs[0])
+    if len(before) != 4 or (before[0], before[-1]) != (after[0], after[-1]):
+        return Decline("the Reshape does more than regroup positions")
+    return rw.copy(view, rw.copy(norm, x).outputs[0]).outputs
+
+
 @rule(op("GroupNorm", domain=_ORT)(_SUM, const(), const(), name="norm"))
 def skip_group_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) -> Replacement:
     """contrib_ops/cuda/diffusion/group_norm.cc broadcasts over positions, never over the batch."""
@@ -26,7 +35,7 @@ def skip_group_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) 
     if rw.shape(x) != shape or rw.shape(skip) not in (shape, (batch, 1, 1, channels)):
         return Decline("the sum broadcasts in a way that the kernel does not")
     is_shared = rw.sole_consumer(total) is not norm
-    inputs = [x, *norm.inputs[1:], skip]
+    inputs = [x, *norm.inputs[1:], _without_positions(rw, skip)]
     outputs = 2 if is_shared else 1
     fused = rw.node("SkipGroupNorm", *inputs, domain=_ORT, outputs=outputs, **norm.attributes)
     return _proposal(rw, fused, norm, total)
@@ -62,6 +71,13 @@ def skip_layer_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) 
     return _proposal(rw, fused, norm, total)
 
 
+def _without_positions(rw: Rewriter, skip: Value) -> Value:
+    """The kernel takes [N, C] as it is, which saves the node that made it [N, 1, 1, C]."""
+    batch, *positions, channels = rw.shape(skip)
+    found = rw.match(op("Reshape", "Unsqueeze")("rows", ...), skip) if positions == [1, 1] else None
+    return found["rows"] if found and rw.shapes.shape(found["rows"]) == (batch, channels) else skip
+
+
 def _proposal(rw: Rewriter, fused: Node, norm: Node, total: Value) -> Replacement:
     """The sum is the last output of `fused`, if that has more than one."""
     if reason := rw.target.objection(rw, fused):
@@ -72,7 +88,7 @@ def _proposal(rw: Rewriter, fused: Node, norm: Node, total: Value) -> Replacemen
 
 SKIP_NORM = Pass(
     "fuse-skip-norm",
-    [skip_group_norm, skip_layer_norm],
+    [group_norm_before_reshape, skip_group_norm, skip_layer_norm],
     description="Fuse a residual Add into the GroupNorm, LayerNorm or RMSNorm after it",
     phase=Phase.LAYOUT,
 )

@@ -121,7 +121,7 @@ def _spatial_reshape(rw: Rewriter, node: Node) -> Step | None:
     asked = rw.shapes.contents(operand(node, 1))
     if asked is None or 0 in asked[1:]:
         return None
-    return Step([node], lambda x: rw.copy(node, x, _reordered(rw, node, 1, perm)).outputs)
+    return Step([node], lambda x: rw.copy(node, x, _reordered(rw, operand(node, 1), perm)).outputs)
 
 
 def _resize(rw: Rewriter, node: Node) -> Step | None:
@@ -129,23 +129,29 @@ def _resize(rw: Rewriter, node: Node) -> Step | None:
     crops = rw.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     if rw.attribute(node, "mode") != "nearest" or crops:
         return None
-    perm = to_last(rw.rank(operand(node)))
-    if axes := rw.attribute(node, "axes"):
-        moved = [perm.index(axis) for axis in from_front(rw, axes, operand(node))]
-        return Step([node], lambda x: rw.copy(node, x, axes=moved).outputs)
     has_sizes = len(node.inputs) == 4 and node.inputs[3] is not None
+    if has_sizes and rw.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
     name, position = ("sizes", 3) if has_sizes else ("scales", 2 if rw.opset > 10 else 1)
-    return Step(
-        [node], lambda x: rw.copy(node, x, **{name: _reordered(rw, node, position, perm)}).outputs
-    )
+    perm = to_last(rank := rw.rank(operand(node)))
+    axes = from_front(rw, rw.attribute(node, "axes", ()), operand(node))
+
+    def draft(x: Value) -> Sequence[Value]:
+        given, order = operand(node, position), perm
+        if axes:
+            # Spell out every axis: ONNX Runtime's optimizer breaks `axes` next to a Transpose.
+            unchanged = rw.op.Shape(x) if has_sizes else np.ones(rank)
+            given = rw.op.Concat(unchanged, given, axis=0)
+            order = tuple(rank + axes.index(a) if a in axes else at for at, a in enumerate(perm))
+        return rw.copy(node, x, axes=None, **{name: _reordered(rw, given, order)}).outputs
+
+    return Step([node], draft)
 
 
-def _reordered(rw: Rewriter, node: Node, position: int, perm: Perm) -> Value:
-    """An input that has one element for each axis."""
-    per_axis = operand(node, position)
-    if (array := rw.constant(per_axis)) is not None:
-        return rw.value(array[list(perm)])
-    return rw.op.Gather(per_axis, rw.value(perm))
+def _reordered(rw: Rewriter, vector: Value, order: Sequence[int]) -> Value:
+    if (array := rw.constant(vector)) is not None:
+        return rw.value(array[list(order)])
+    return rw.op.Gather(vector, rw.value(order))
 
 
 _SPECIAL: Mapping[str, Callable[[Rewriter, Node], Step | None]] = {

@@ -9,6 +9,7 @@ from tests.cuda_support import parse_cuda
 from tests.support import normal
 
 _NORM = "groups = 4, epsilon = 0.01, channels_last = 1"
+_SKIPS = {"skip": "[2,5,7,24]", "broadcast-skip": "[2,1,1,24]", "flat-skip": "[2,24]"}
 _AFFINE = {"gamma": normal(24), "beta": normal(24, seed=1)}
 
 
@@ -47,7 +48,7 @@ def _cases(dtype, stored):
                 "y, total",
                 **_AFFINE,
             )
-            for name, skip in (("skip", "[2,5,7,24]"), ("broadcast-skip", "[2,1,1,24]"))
+            for name, skip in _SKIPS.items()
         ),
         case("gelu", "[2,3,2560] x", "BiasSplitGelu(x, b)", b=normal(2560, dtype=stored)),
     ]

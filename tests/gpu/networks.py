@@ -5,7 +5,7 @@ from tests.support import normal, parse
 
 
 def residual_block():
-    graph = """g (float[n,3,h,w_] x) => (float[n,8,h,w_] y) {
+    graph = """g (float[2,3,6,5] x) => (float[2,8,6,5] y) {
         a = Conv <pads = [1,1,1,1]> (x, w)
         b = BatchNormalization(a, k, k, k, variance)
         rows = Reshape(b, grouped)

@@ -45,14 +45,17 @@ def test_the_report_names_the_nodes_that_fell_back_to_the_cpu():
     }
 
 
-def test_what_the_device_cannot_hold_is_unchecked_and_later_checks_go_on():
+def test_a_failure_on_the_device_alone_is_unchecked_and_later_checks_go_on():
     @graphopt.rule(graphopt.op.Relu("x"))
-    def wasteful(rw, x):
-        """Right, by way of a value of 256 GiB."""
-        copies = rw.op.Expand(x, [2**17, 2**17, 4])
-        return rw.op.Max(rw.op.ReduceMax(copies, axes=[0, 1], keepdims=0), 0)
+    def by_way_of_pooling(rw, x):
+        """Right, but WebGPU's MaxPool fails on this storage order."""
+        return rw.op.Max(rw.op.MaxPool(x, kernel_shape=[1, 1], storage_order=1), 0)
 
-    model = parse("g (float[4] x) => (float[4] y) { y = Relu(x) }")
-    report = with_rule(model, wasteful, provider="webgpu").report
-    assert [record.verdict for record in report.rewrites] == ["unchecked"]
+    model = parse("g (float[1,2,3,3] x) => (float[1,2,3,3] y) { y = Relu(x) }")
+    report = with_rule(model, by_way_of_pooling, provider="webgpu").report
+    [record] = report.rewrites
+    assert (record.verdict, record.committed) == ("unchecked", False)
+    assert "device failed" in record.reason
     assert report.model_check
+    rewritten = with_rule(model, by_way_of_pooling, provider="cpu").model
+    assert graphopt.verify(model, rewritten, provider="webgpu").verdict == "unchecked"

@@ -76,6 +76,7 @@ def test_auto_says_that_it_used_the_cpu():
         ("CUDA failure 700: an illegal memory access was encountered", True),
         ("CUDNN failure 4000: CUDNN_STATUS_INTERNAL_ERROR", True),
         ("CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", True),
+        ("numbers_storage_buffers_ <= limits_.maxStorageBuffersPerShaderStage was false", True),
         ("GroupNorm in CUDA does not support the input: n=1", False),
         ("Attempting to broadcast an axis by a dimension other than 1", False),
     ],

@@ -24,7 +24,10 @@ def sizes_of(info):
 @pytest.mark.parametrize(
     ("graph", "expected"),
     [
-        ("(float[1,8,3,3] x, float[3,8,1,1] w) => (y) { y = Conv(x, w) }", {"x": FIRST, "y": FIRST}),
+        (
+            "(float[1,8,3,3] x, float[3,8,1,1] w) => (y) { y = Conv(x, w) }",
+            {"x": FIRST, "y": FIRST},
+        ),
         (
             """(uint8[1,3,9,8] x) => (y) { f = Cast <to = 1> (x) t = Transpose <perm = [0,3,1,2]> (f)
             p = MaxPool <kernel_shape = [2,2]> (t) y = Transpose <perm = [0,2,3,1]> (p) }""",
@@ -48,9 +51,16 @@ def test_images_are_told_by_the_operators_around_them(graph, expected):
 def test_images_change_their_layout_and_nothing_else_does():
     model, x = conv_model(), normal(2, 3, 6, 7)
     result = graphopt.optimize(model, io_layout="nhwc").model
-    assert [info.name for info in (*result.graph.input, *result.graph.output)] == ["x", "y", "pooled"]
+    assert [info.name for info in (*result.graph.input, *result.graph.output)] == [
+        "x",
+        "y",
+        "pooled",
+    ]
     assert sizes_of(result.graph.input[0]) == ["n", "h", "w_", 3]
-    (y, pooled), (new_y, new_pooled) = run(model, {"x": x}), run(result, {"x": x.transpose(TO_LAST)})
+    (y, pooled), (new_y, new_pooled) = (
+        run(model, {"x": x}),
+        run(result, {"x": x.transpose(TO_LAST)}),
+    )
     np.testing.assert_allclose(new_y, y.transpose(TO_LAST), atol=1e-5)
     np.testing.assert_allclose(new_pooled, pooled, atol=1e-5)
 

@@ -40,6 +40,7 @@ def between_convs(body, opset=23, **constants):
             's = Shape(a) sizes = Mul(s, by) b = Resize(a, "", "", sizes)',
             {"by": integers(1, 1, 2, 3)},
         ),
+        ('b = Resize <axes = [-1, 2]> (a, "", "", sizes)', {"sizes": [5, 7]}),
         ("m = ReduceMax(a, axes) b = Sub(a, m)", {"axes": [1]}),
         ("b = Softmax <axis = 1> (a)", {}),
         ("p = GlobalAveragePool(a) q = Conv(p, v) s = Sigmoid(q) b = Mul(a, s)", {}),

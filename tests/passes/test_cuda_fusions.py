@@ -37,7 +37,7 @@ def test_group_norm_on_channels_last_images_is_one_node():
     assert "com.microsoft::GroupNorm" in result.report.model_check.definitions
 
 
-@pytest.mark.parametrize("sizes", ["n,8,l", "n,8,h,w", "n,8,d,h,w"])
+@pytest.mark.parametrize("sizes", ["n,32,l", "n,32,h,w", "n,32,d,h,w"])
 def test_group_norm_takes_in_silu_at_any_rank(sizes):
     model = exported_group_norm(sizes, after="gate = Sigmoid(z) y = Mul(gate, z)")
     result = optimized_for_cuda(model).model
@@ -96,6 +96,20 @@ def test_skip_group_norm_takes_only_the_shapes_of_its_kernel(skip, fused, last):
     assert (counts["SkipGroupNorm"], counts["GroupNorm"]) == (fused, 1 - fused)
 
 
+def test_a_diffusion_block_needs_no_node_between_its_sum_and_its_group_norm():
+    graph = """g (float[n,8,6,4] x, float[n,8] time) => (float[n,24,8] y) {
+        a = Conv(x, v)
+        spread = Unsqueeze(time, positions)
+        total = Add(a, spread)
+        flat = Reshape(total, rows)
+        z = GroupNormalization <num_groups = 2> (flat, k, k)
+        y = Transpose <perm = [0,2,1]> (z)
+    }"""
+    model = parse(graph, 21, v=normal(8, 8, 1, 1), k=normal(8), positions=[2, 3], rows=[0, 8, 24])
+    nodes = [node.op_type for node in optimized_for_cuda(model).model.graph.node]
+    assert nodes == ["Transpose", "NhwcConv", "SkipGroupNorm", "Reshape"]
+
+
 def residual(norm, sizes="n,s,8", skip=None, dtype="float"):
     graph = f"""g ({dtype}[{sizes}] x, {dtype}[{skip or sizes}] skip) => ({dtype}[{sizes}] y) {{
         total = Add(x, skip)
@@ -118,7 +132,9 @@ def test_a_residual_sum_joins_its_normalization(norm, fused):
     assert (counts[fused], counts["Add"]) == (1, 0)
 
 
-@pytest.mark.parametrize("settings", [{"sizes": "n,h,w,8"}, {"skip": "n,1,8"}, {"dtype": "float16"}])
+@pytest.mark.parametrize(
+    "settings", [{"sizes": "n,h,w,8"}, {"skip": "n,1,8"}, {"dtype": "float16"}]
+)
 def test_a_residual_sum_beyond_the_kernel_stays(settings):
     model = residual("y = LayerNormalization(total, k, b)", **settings)
     assert operators(optimized_for_cuda(model).model) == {"Add": 1, "LayerNormalization": 1}
