@@ -25,7 +25,7 @@ def sizes_of(info):
     ("graph", "expected"),
     [
         (
-            "(float[1,8,3,3] x, float[3,8,1,1] w) => (y) { y = Conv(x, w) }",
+            "(float[1,8,3,3] x, float[3,8,1,1] w) => (y) {y = Conv(x, w)}",
             {"x": FIRST, "y": FIRST},
         ),
         (

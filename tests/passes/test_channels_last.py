@@ -29,7 +29,7 @@ def between_convs(body, opset=23, **constants):
         ("r = Relu(a) b = Add(r, x)", {}),
         ("b = PRelu(a, slope)", {"slope": normal(4, 1, 1)}),
         (
-            "p, q = Split <axis = 1, num_outputs = 2> (a) r = Tanh(p) b = Concat <axis = -3> (q, r)",
+            "p, q = Split <axis = 1, num_outputs = 2> (a) r = Erf(p) b = Concat <axis = -3> (q, r)",
             {},
         ),
         ("b = Slice(a, one, far, last)", {"one": [1], "far": [99], "last": [-1]}),
