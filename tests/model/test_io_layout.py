@@ -25,11 +25,12 @@ def sizes_of(info):
     ("graph", "expected"),
     [
         (
-            "(float[1,8,3,3] x, float[3,8,1,1] w) => (y) {y = Conv(x, w)}",
+            "(float[1,8,3,3] x, float[3,8,1,1] w) => (y) { y = Conv(x, w) }",
             {"x": FIRST, "y": FIRST},
         ),
         (
-            """(uint8[1,3,9,8] x) => (y) { f = Cast <to = 1> (x) t = Transpose <perm = [0,3,1,2]> (f)
+            """(uint8[1,3,9,8] x) => (y) { f = Cast <to = 1> (x)
+            t = Transpose <perm = [0,3,1,2]> (f)
             p = MaxPool <kernel_shape = [2,2]> (t) y = Transpose <perm = [0,2,3,1]> (p) }""",
             {"x": LAST, "y": LAST},
         ),
