@@ -144,9 +144,11 @@ class _Sums:
         if expected.size and expected.ndim and expected.shape[-1] > 1:
             self._count(expected.argmax(-1) == actual.argmax(-1))
         finite = np.isfinite(expected) & np.isfinite(actual)
-        if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
-            self.error = math.inf
-        exact, lossy = expected[finite], actual[finite]
+        exact, lossy = expected.ravel(), actual.ravel()
+        if not finite.all():
+            exact, lossy = expected[finite], actual[finite]
+            if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+                self.error = math.inf
         self.signal += float(exact @ exact)
         self.echo += float(lossy @ lossy)
         self.product += float(exact @ lossy)

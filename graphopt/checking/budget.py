@@ -48,7 +48,7 @@ def measure_accuracy(
     names = [value.name or "" for value in reference.model.graph.outputs]
     meter = AccuracyMeter(names)
     with (
-        Trial(lab, exact, split.samples, exact_names, optimized=False) as before,
+        Trial(lab, exact, split.samples, exact_names, deployed=False) as before,
         Trial(lab, lossy, split.samples, lossy_names) as after,
     ):
         for sample in split.held_out:

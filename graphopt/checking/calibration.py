@@ -74,6 +74,7 @@ class Calibration:
         """Open a session that computes `values`, of the main graph or drafted on it.
 
         replace: values, and the outputs of drafted nodes that stand in for them in this trial.
-        free: drafted constants that `Trial.run` may give other data, of any shape.
+        free: drafted constants that `Trial.run` may give other data of the same rank, or for a
+            scalar of any.
         """
         return open_trial(self._fragments, self._samples, values, replace or {}, free)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import onnx
 import onnx_ir as ir
 
-from graphopt.checking.fragment import Fragment, Fragments, declared_type, input_name, tensor_type
+from graphopt.checking.fragment import Fragment, Fragments, declared_type, input_name
 from graphopt.checking.lab import Lab
 from graphopt.checking.traits import paired_seeds, random_nodes
 from graphopt.errors import UncheckedError
@@ -36,11 +36,11 @@ class Trial:
         names: Mapping[str, str] | None,
         *,
         free: Mapping[ir.Value, str] | None = None,
-        optimized: bool = True,
+        deployed: bool = True,
     ) -> None:
         self._lab, self._program, self._samples, self._names = lab, program, samples, names
         self._free = free or {}
-        self._backend = lab.backend(large=True, optimized=optimized)
+        self._backend = changed(lab.backend(large=True), deployed=deployed, spinning=False)
         self._key = next(_keys)
 
     def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
@@ -72,7 +72,7 @@ def open_trial(
 ) -> Trial:
     graph, lab = fragments.model.graph, fragments.lab
     inputs = {value: _ranked_type(value) for value in graph.inputs}
-    inputs |= {value: tensor_type(value.const_value.dtype) for value in free if value.const_value}
+    inputs |= {value: _free_type(value) for value in free}
     stands_for = {new: old for old, new in replace.items()}
     nodes = _needed(_running_order(graph, values, replace), values, stands_for)
     seeds = paired_seeds(random_nodes(graph), [])
@@ -127,6 +127,12 @@ def _ranked_type(value: ir.Value) -> onnx.TypeProto:
     if isinstance(value.type, ir.TensorType) and value.shape is not None:
         return onnx.helper.make_tensor_type_proto(value.type.dtype, [None] * len(value.shape))
     return declared_type(value)
+
+
+def _free_type(value: ir.Value) -> onnx.TypeProto:
+    if (tensor := value.const_value) is None:
+        raise TypeError("only a drafted constant can be free")
+    return onnx.helper.make_tensor_type_proto(tensor.dtype, [None] * len(tensor.shape) or None)
 
 
 def _with_constant_weights(program: Program) -> Program:

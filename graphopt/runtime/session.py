@@ -39,6 +39,7 @@ class Backend:
     threads: int = 1
     deployed: bool = False
     profile: str = ""
+    spinning: bool = True
 
     @property
     def is_repeatable(self) -> bool:
@@ -129,6 +130,7 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
     if backend.deployed:
         # Threads that spin on after a run would slow the model that is timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", f"{backend.spinning:d}")
     else:
         _set_up_for_checks(options, backend)
     if backend.profile:

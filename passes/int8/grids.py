@@ -19,8 +19,13 @@ from .dialect import Dialect, Form
 from .layers import Layer, Site
 from .statistics import Ranges, Statistics
 
-# The profiles tried are reach ** a / weight ** b, for each (a, b).
-_EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25))
+# The profiles tried are reach ** a / weight ** b for each (a, b), the mildest first. A bolder one
+# is more likely to fail on unseen inputs, so it has to lower the error's power to this share.
+_EXPONENTS = ((0.25, 0), (0.5, 0), (0.5, 0.5), (0.75, 0), (0.75, 0.25), (1, 0))
+_WORTH_THE_RISK = 0.93
+# Features before a MatMul are sparse: one that is silent on the samples may be loud on the next
+# input. So only those above this quantile are turned down, and none is turned up.
+_ORDINARY_FEATURES = 0.9
 _LEAST_SHARE = 1e-3
 _LEAST_SCALE = 1e-12
 # A Mul takes time, so it has to lower the error's power to this share.
@@ -159,7 +164,7 @@ class GridChooser:
         ):
             share = float(np.mean(self._noises(family, readers, tried) / plain))
             if share < least and self._saturates_in_time(family, final):
-                best, least = final, share
+                best, least = final, share * _WORTH_THE_RISK
         return best
 
     def _saturates_in_time(self, family: _Family, profile: Array) -> bool:
@@ -187,9 +192,10 @@ class GridChooser:
     def _errors(self, site: Site, profile: Array | None) -> Array:
         """The power of each channel's error on samples that the profile was not fitted to."""
         parts = self._statistics.ranges[site]
-        grid = Grid.covering(parts.fitted, profile, self._symmetric)
+        seen = self._statistics.total(site) if site in self._dynamic else parts.fitted
+        grid = Grid.covering(seen, profile, self._symmetric)
         rounding = np.broadcast_to(grid.steps**2 / 12, parts.fitted.low.shape)
-        if site in self._dynamic or parts.judged is None or not parts.judged.count:
+        if parts.judged is None or not parts.judged.count:
             return rounding
         low, high = grid.bounds
         excess = np.maximum(np.maximum(parts.judged.high - high, low - parts.judged.low), 0)
@@ -198,6 +204,8 @@ class GridChooser:
 
 def _profiles(ranges: Sequence[Ranges], readers: Sequence[_Reader]) -> Iterator[Array]:
     reach = _largest_share([each.reach for each in ranges])
+    if any(reader.site[1] == -1 for reader in readers):
+        reach = np.maximum(reach, np.quantile(reach, _ORDINARY_FEATURES))
     peaks = [reader.peaks.max(1).reshape(-1) for reader in readers]
     weight = _largest_share(peaks or [np.ones_like(reach)])
     for a, b in _EXPONENTS:

@@ -8,7 +8,7 @@ from graphopt import Array
 
 from .statistics import Moments, Parts, in_blocks
 
-_DAMPING = 0.02
+_DAMPING = 0.1
 # Columns are rounded one by one, but the errors of earlier batches reach them in one product.
 _BATCH = 32
 

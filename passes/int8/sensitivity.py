@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt import AccuracyMeter, Array, Rewriter
+from graphopt import AccuracyMeter, Array, Rewriter, Value
 
 from .candidates import Candidates
 from .cost import float_time
@@ -18,6 +18,7 @@ from .layers import Layer
 _MOST_SAMPLES = 8
 # The modelled time, in picoseconds, beyond which no further sample is used.
 _EFFORT = 8e12
+_AROUND_A_LAYER = 1500
 
 
 def measure_sensitivities(rw: Rewriter, candidates: Candidates) -> dict[Layer, Array]:
@@ -26,7 +27,7 @@ def measure_sensitivities(rw: Rewriter, candidates: Candidates) -> dict[Layer, A
     errors = [
         rw.op.Sub(Drafter(rw, candidates.grids).layer(recipe), recipe.output) for recipe in recipes
     ]
-    slots = [rw.value(np.zeros((), np.float32)) for _ in recipes]
+    slots = [_slot(rw, recipe.output) for recipe in recipes]
     disturbed = {
         recipe.output: rw.op.Add(recipe.output, slot)
         for recipe, slot in zip(recipes, slots, strict=True)
@@ -44,7 +45,15 @@ def measure_sensitivities(rw: Rewriter, candidates: Candidates) -> dict[Layer, A
     return {recipe.layer: meter.noise() for recipe, meter in zip(recipes, meters, strict=True)}
 
 
+def _slot(rw: Rewriter, output: Value) -> Value:
+    """A zero that an error can stand in for."""
+    return rw.value(np.zeros([1] * len(rw.shapes.shape(output) or ()), np.float32))
+
+
 def _samples(rw: Rewriter, candidates: Candidates) -> Sequence[int]:
-    one_run = sum(float_time(layer, load) for layer, load in candidates.loads.items())
+    one_run = sum(
+        float_time(layer, load) + load.outputs * _AROUND_A_LAYER
+        for layer, load in candidates.loads.items()
+    )
     affordable = int(_EFFORT / max(one_run * len(candidates.recipes), 1))
     return rw.calibration.fitting[: min(max(affordable, 1), _MOST_SAMPLES)]
