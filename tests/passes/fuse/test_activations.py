@@ -1,0 +1,121 @@
+import math
+
+import pytest
+
+from tests.passes.fuse.formulas import (
+    DOUBLE,
+    FLOAT,
+    HALF,
+    fused,
+    given,
+    model,
+    named,
+    node_of,
+    op,
+)
+from tests.support import operators, optimized
+
+X, X16 = given("x", "N", 16), given("x", "N", 16, dtype=HALF)
+ROOT_2, ROOT_2_OVER_PI = math.sqrt(2), math.sqrt(2 / math.pi)
+
+
+def gelu(x, root=ROOT_2, half=0.5):
+    return x * (op.Erf(x / root) + 1.0) * half
+
+
+def cubic(x, factor=0.044715):
+    return ROOT_2_OVER_PI * (x + factor * x**3)
+
+
+def softmax(x, peak_axis, sum_axis):
+    exp = op.Exp(x - op.ReduceMax(x, [peak_axis]))
+    return exp / op.ReduceSum(exp, [sum_axis])
+
+
+@pytest.mark.parametrize(
+    "y",
+    named(
+        torch=gelu(X),
+        reordered=(0.5 * X) * (1.0 + op.Erf((1 / ROOT_2) * X)),
+        cumulative=X * (0.5 + op.Erf(X / ROOT_2) / 2.0),
+        half=gelu(X16),
+        single_core=gelu(X16.to(FLOAT)).to(HALF),
+    ),
+)
+def test_gelu(y):
+    result = optimized(model(y))
+    assert operators(result) == {"Gelu": 1}
+    assert node_of(result, "Gelu")[1] == {}
+
+
+@pytest.mark.parametrize(
+    "y",
+    named(
+        power=0.5 * X * (1.0 + op.Tanh(cubic(X))),
+        factored=X * 0.5 * (op.Tanh(0.79788456 * X * (1.0 + 0.044715 * X * X)) + 1.0),
+        sigmoid=X * op.Sigmoid(2.0 * cubic(X)),
+    ),
+)
+def test_tanh_gelu(y):
+    result = optimized(model(y))
+    assert operators(result) == {"Gelu": 1}
+    assert node_of(result, "Gelu")[1] == {"approximate": b"tanh"}
+
+
+def test_gelu_among_other_products():
+    assert fused(gelu(X * given("a", 16)) * given("b", 16)) == {"Gelu": 1, "Mul": 2}
+
+
+@pytest.mark.parametrize(
+    "y",
+    named(
+        plain=op.Log(1.0 + op.Exp(X)),
+        stable=op.Relu(X) + op.Log(op.Exp(-op.Abs(X)) + 1.0),
+        threshold=op.Where(op.Greater(X, 20.0), X, op.Softplus(X)),
+    ),
+)
+def test_softplus(y):
+    assert fused(y) == {"Softplus": 1}
+
+
+@pytest.mark.parametrize("soft", [op.Softplus(X), op.Log(op.Exp(X) + 1.0)])
+def test_mish(soft):
+    assert fused(op.Tanh(soft) * X) == {"Mish": 1}
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_softmax(axis):
+    assert fused(softmax(X, axis, axis)) == {"Softmax": 1}
+
+
+def near_misses():
+    erf, exp, soft = op.Erf(X / ROOT_2), op.Exp(X), op.Softplus(X)
+    other = given("other", "N", 16)
+    return [
+        *(
+            pytest.param("Gelu", outputs, id=name)
+            for name, outputs in {
+                "a rounded root": [gelu(X, root=1.4142)],
+                "another factor": [gelu(X, half=0.51)],
+                "another cubic": [0.5 * X * (1.0 + op.Tanh(cubic(X, 0.0447)))],
+                "gates another value": [other * (erf + 1.0) * 0.5],
+                "erf is used elsewhere": [X * (erf + 1.0) * 0.5, erf],
+                "a constant adds an axis": [gelu(X, half=[[[0.5]]])],
+            }.items()
+        ),
+        pytest.param("Softplus", [op.Log(exp + 2.0)], id="another constant"),
+        pytest.param("Softplus", [op.Log(exp + 1.0), exp], id="exp is used elsewhere"),
+        pytest.param("Softplus", [op.Log(op.Exp(given("x", 4, dtype=DOUBLE)) + 1.0)], id="float64"),
+        pytest.param("Mish", [other * op.Tanh(soft)], id="mish gates another value"),
+        pytest.param("Mish", [X * op.Tanh(soft), soft], id="softplus is used elsewhere"),
+        pytest.param("Softmax", [softmax(X, 0, 1)], id="a wrong axis"),
+    ]
+
+
+@pytest.mark.parametrize(("op_type", "outputs"), near_misses())
+def test_near_misses(op_type, outputs):
+    assert op_type not in fused(*outputs)
+
+
+def test_a_low_threshold_stays():
+    assert "Where" in fused(op.Where(op.Greater(X, 5.0), X, op.Softplus(X)))

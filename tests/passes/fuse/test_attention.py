@@ -1,0 +1,280 @@
+import numpy as np
+import pytest
+
+import graphopt
+from tests.passes.fuse.formulas import (
+    BOOL,
+    FLOAT,
+    HALF,
+    INT64,
+    fused,
+    given,
+    model,
+    named,
+    node_of,
+    op,
+)
+from tests.support import assert_same_outputs, normal, operators, optimized, random_feeds
+
+LOWEST = float(np.finfo(np.float32).min)
+ONE_NODE = {"Attention": 1}
+
+
+def split(x, heads=4):
+    return x.reshape(0, 0, heads, 6).transpose(0, 2, 1, 3)
+
+
+def merge(y):
+    return y.transpose(0, 2, 1, 3).reshape(0, 0, -1)
+
+
+def inputs(dtype=FLOAT, keys="T", kv_heads=4):
+    query = split(given("q", "B", "S", 24, dtype=dtype))
+    key, value = (given(name, "B", keys, 6 * kv_heads, dtype=dtype) for name in "kv")
+    return query, split(key, kv_heads), split(value, kv_heads)
+
+
+Q, K, V = inputs()
+KEEP = given("keep", "B", 1, 1, "T", dtype=BOOL)
+
+
+def product(q=Q, k=K):
+    return q @ k.transpose(0, 1, 3, 2)
+
+
+def attend(scores, v=V):
+    return merge(op.Softmax(scores, axis=-1) @ v)
+
+
+def attend_without_nan(scores):
+    weights = op.Softmax(scores, axis=-1)
+    return merge(op.Where(op.IsNaN(weights), 0.0, weights) @ V)
+
+
+def repeat(x, axis=2):
+    copies = [1, 1, 1, 1, 1]
+    copies[axis] = 2
+    repeated = op.Expand(op.Unsqueeze(x, [axis]), copies)
+    return op.Reshape(repeated, op.Concat([0, 4], op.Shape(x, start=2), axis=0))
+
+
+@pytest.mark.parametrize(
+    ("scores", "scale"),
+    [
+        pytest.param(product(), 1, id="none"),
+        pytest.param(product() / 4.0, 0.25, id="on the scores"),
+        pytest.param(product(0.25 * Q), 0.25, id="on the queries"),
+        pytest.param((Q * 0.5) @ (K.transpose(0, 1, 3, 2) * 0.5), 0.25, id="on both operands"),
+    ],
+)
+def test_the_scale_wherever_it_is(scores, scale):
+    result = optimized(model(attend(scores)))
+    assert operators(result) == ONE_NODE
+    expected = {"q_num_heads": 4, "kv_num_heads": 4, "scale": scale}
+    assert node_of(result, "Attention")[1] == expected
+
+
+def folded(x):
+    return op.Reshape(x, op.Concat([-1], op.Shape(x, start=2), axis=0))
+
+
+def unfolded(x):
+    return op.Reshape(x, op.Concat([-1, 4], op.Shape(x, start=1), axis=0))
+
+
+def with_heads_in_the_batch(mask=None):
+    scores = folded(Q) @ folded(K).transpose(0, 2, 1)
+    scores = scores if mask is None else folded(unfolded(scores) + mask)
+    return merge(unfolded(op.Softmax(scores, axis=-1) @ folded(V)))
+
+
+def by_einsum():
+    q, k, v = (given(name, "B", "S", 24).reshape(0, 0, 4, 6) for name in "qkv")
+    weights = op.Softmax(op.Einsum(q, k, equation="...qhd,...khd->...hqk") * 0.5, axis=-1)
+    return op.Einsum(weights, v, equation="bhqk,bkhd->bqhd").reshape(0, 0, 24)
+
+
+def with_one_head():
+    q, k, v = (given(name, "B", "S", 8) for name in "qkv")
+    return op.Softmax(q @ k.transpose(0, 2, 1), axis=2) @ v
+
+
+def already_split():
+    q, k, v = (given(name, "B", 4, "S", 6) for name in "qkv")
+    return op.Softmax(product(q, k), axis=-1) @ v
+
+
+def in_half(softmax_type, core_type):
+    q, k, v = (each.to(core_type) for each in inputs(HALF))
+    weights = op.Softmax((product(q, k) * 0.25).to(softmax_type), axis=-1).to(core_type)
+    return merge(weights @ v).to(HALF)
+
+
+@pytest.mark.parametrize(
+    "y",
+    named(
+        heads_in_the_batch=with_heads_in_the_batch(),
+        einsum=by_einsum(),
+        one_head=with_one_head(),
+        already_split=already_split(),
+        softcap=attend(op.Tanh(product() / 30.0) * 20.0),
+        half=in_half(HALF, HALF),
+        single_softmax=in_half(FLOAT, HALF),
+        single_core=in_half(FLOAT, FLOAT),
+    ),
+)
+def test_spellings(y):
+    assert fused(y) == ONE_NODE
+
+
+def test_one_projection_for_queries_keys_and_values():
+    stacked = given("x", "B", "S", 72).reshape(0, 0, 3, 4, 6).transpose(2, 0, 3, 1, 4)
+    q, k, v = (op.Gather(stacked, at) for at in range(3))
+    assert fused(attend(product(q, k), v)).keys() <= {"Attention", "Slice", "Split"}
+
+
+@pytest.mark.parametrize(("kv_heads", "share"), [(2, repeat), (1, lambda x: x)])
+def test_grouped_keys_are_not_repeated(kv_heads, share):
+    q, k, v = inputs(kv_heads=kv_heads)
+    result = optimized(model(attend(product(q, share(k)), share(v))))
+    assert operators(result) == ONE_NODE
+    assert node_of(result, "Attention")[1]["kv_num_heads"] == kv_heads
+
+
+def test_keys_that_are_tiled_stay_repeated():
+    q, k, v = inputs(kv_heads=2)
+    result = optimized(model(attend(product(q, repeat(k, axis=1)), repeat(v, axis=1))))
+    assert operators(result)["Attention"] == 1
+    assert operators(result)["Expand"] == 2
+
+
+def with_cache(mask=None):
+    q, *new = inputs(keys="S", kv_heads=2)
+    pasts = (given(name, "B", 2, "P", 6) for name in ("past_key", "past_value"))
+    k, v = (op.Concat(past, part, axis=-2) for past, part in zip(pasts, new, strict=True))
+    scores = product(q, repeat(k))
+    return model(attend(scores if mask is None else scores + mask, repeat(v)), k, v)
+
+
+def test_the_cache_is_taken_in():
+    before = with_cache()
+    after = optimized(before)
+    assert operators(after) == ONE_NODE
+    feeds = random_feeds(before)
+    feeds |= {name: feeds[name][:, :, :0] for name in ("past_key", "past_value")}
+    assert_same_outputs(before, after, feeds)
+
+
+def test_a_mask_whose_length_has_a_name_of_its_own():
+    before = with_cache(op.Where(given("keep", "B", 1, 1, "total", dtype=BOOL), 0.0, LOWEST))
+    sizes = {"q": (2, 3, 24), "k": (2, 3, 12), "v": (2, 3, 12)}
+    sizes |= dict.fromkeys(["past_key", "past_value"], (2, 2, 4, 6))
+    feeds = {name: normal(*shape, seed=at) for at, (name, shape) in enumerate(sizes.items())}
+    feeds["keep"] = normal(2, 1, 1, 7) > 0
+    assert "Softmax" not in operators(optimized(before, feeds, inputs=feeds))
+
+
+def test_tensorrt_gets_four_axes_and_no_cache():
+    result = optimized(with_cache(), target="tensorrt")
+    node, attributes = node_of(result, "Attention")
+    assert (len(node.input), len(node.output)) == (3, 1)
+    assert "q_num_heads" not in attributes
+
+
+def test_ort_cpu_keeps_the_pattern_where_it_has_no_kernel():
+    result = graphopt.optimize(model(attend(product()), opset=25), target="ort-cpu")
+    assert "Attention" not in operators(result.model)
+    assert "no kernel from opset 25" in result.report.hints[0].message
+
+
+PADDING = (1.0 - given("keep", "B", 1, 1, "T", dtype=INT64).to(FLOAT)) * LOWEST
+POSITIONS = given("bias", 1, 4, "S", "T")
+
+
+@pytest.mark.parametrize(
+    "y",
+    named(
+        additive=attend(product() + PADDING),
+        added_first=attend(op.Where(KEEP, 0.0, LOWEST) + product()),
+        before_the_scale=attend((product() + op.Where(KEEP, 0.0, -10000.0)) * 0.5),
+        filled=attend(op.Where(KEEP, product(), LOWEST)),
+        filled_where_true=attend(op.Where(op.Not(KEEP), -np.inf, product())),
+        nan_becomes_zero=attend_without_nan(product() + op.Where(KEEP, 0.0, -np.inf)),
+        lowest_and_no_nan=attend_without_nan(product() + op.Where(KEEP, 0.0, LOWEST)),
+        position_bias=attend(op.Where(KEEP, product() + POSITIONS, LOWEST)),
+        two_masks=attend(product() + op.Where(KEEP, 0.0, LOWEST) + POSITIONS),
+        heads_in_the_batch=with_heads_in_the_batch(PADDING),
+    ),
+)
+def test_masks_agree_on_padded_and_empty_rows(y):
+    before = model(y)
+    feeds = random_feeds(before, sizes=(4, 3, 5))
+    rows = [[0, 0, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 1, 1, 1], [0, 0, 0, 0, 0]]
+    feeds["keep"] = np.array(rows, feeds["keep"].dtype).reshape(4, 1, 1, 5)
+    assert "Softmax" not in operators(optimized(before, feeds))
+
+
+@pytest.mark.parametrize("hidden", [LOWEST, -np.inf])
+@pytest.mark.parametrize("finish", [attend, attend_without_nan])
+def test_a_mask_that_is_an_input(finish, hidden):
+    before = model(finish(product() + given("mask", "S", "T")))
+    feeds = random_feeds(before)
+    feeds["mask"][0], feeds["mask"][1, :2] = hidden, hidden
+    feeds["mask"][2] = [LOWEST, -np.inf, LOWEST, -np.inf, -np.inf]
+    assert "Softmax" not in operators(optimized(before, feeds))
+
+
+def test_a_half_precision_mask():
+    q, k, v = inputs(HALF)
+    mask = op.Where(KEEP, 0.0, -65504.0).to(HALF)
+    assert "Softmax" not in fused(attend(product(q, k) * 0.25 + mask, v))
+
+
+def test_a_mask_for_each_window():
+    q, k, v = (split(given(name, 6, 5, 24)) for name in "qkv")
+    scores = product(q, k).reshape(2, 3, 4, 5, 5) + normal(3, 1, 5, 5)
+    assert fused(attend(scores.reshape(6, 4, 5, 5), v)) == ONE_NODE
+
+
+def causal_spellings():
+    q, k, v = inputs(keys="S")
+    scores = product(q, k)
+    square = op.Shape(scores, start=2)
+    count = op.Range(0, op.Gather(square, 0), 1)
+    rows, columns = op.Unsqueeze(count, [1]), op.Unsqueeze(count, [0])
+    hidden = op.Expand(np.float32(-np.inf), square)
+    fixed = [split(given(name, "B", 5, 24)) for name in "qkv"]
+    yield attend(scores + op.Trilu(hidden, 1), v), True
+    yield attend(op.Where(op.LessOrEqual(columns, rows), scores, LOWEST), v), True
+    yield attend(product(*fixed[:2]) + np.triu(np.full((5, 5), LOWEST), 1), fixed[2]), True
+    yield attend(scores + op.Trilu(hidden, 2), v), False
+    yield attend(op.Where(op.LessOrEqual(rows, columns), scores, LOWEST), v), False
+    yield attend(product(*fixed[:2]) + np.triu(np.full((5, 5), -1e4), 1), fixed[2]), False
+
+
+@pytest.mark.parametrize(("y", "is_causal"), list(causal_spellings()))
+def test_causal_masks(y, is_causal):
+    result = optimized(model(y))
+    assert ("is_causal" in node_of(result, "Attention")[1]) == is_causal
+    assert not is_causal or operators(result) == ONE_NODE
+
+
+def near_misses():
+    scores = product()
+    weights = op.Softmax(scores, axis=-1)
+    return named(
+        wrong_axis=[merge(op.Softmax(scores, axis=2) @ V)],
+        weights_are_an_output=[merge(weights @ V), weights],
+        scores_are_used_elsewhere=[merge(weights @ V), op.Relu(scores)],
+        weights_are_masked_afterwards=[merge(weights * given("mask", 4, 1, 1) @ V)],
+        nan_becomes_one=[merge(op.Where(op.IsNaN(weights), 1.0, weights) @ V)],
+        scores_show_through_the_fill=[attend(op.Where(KEEP, scores, -10000.0))],
+        a_scale_for_each_head=[attend(scores * normal(4, 1, 1))],
+        the_mask_has_another_batch=[op.Softmax(scores + given("m", "C", 1, 1, 1), axis=-1) @ V],
+    )
+
+
+@pytest.mark.parametrize("outputs", near_misses())
+def test_near_misses(outputs):
+    feeds = random_feeds(model(*outputs), sizes=(2, 3, 5, 2))
+    assert "Attention" not in fused(*outputs, feeds=feeds)
