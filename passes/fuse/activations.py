@@ -45,7 +45,7 @@ _RECTIFIED = op.Relu("x") | op.Max("x", 0) | op.Clip("x", 0)
 _MINUS_MAGNITUDE = op.Neg(op.Abs("x")) | op.Mul(op.Abs("x"), -1)
 
 
-@rule(op.Add(_RECTIFIED, op.Log(op.Add(op.Exp(_MINUS_MAGNITUDE), 1)), name="total"))
+@rule(op.Add(_RECTIFIED, op.Softplus(_MINUS_MAGNITUDE), name="total"))
 def stable_softplus(rw: Rewriter, x: Value, total: Node) -> Replacement:
     return _fuse(rw, "Softplus", x, total.outputs[0])
 

@@ -10,12 +10,20 @@ from graphopt import DataType, Decline, Node, Pass, Replacement, Rewriter, Value
 
 from ..algebra.axes import axis_of, operand
 from .causal import is_causal
-from .common import FLOATS, next_node, propose, readers, require_operator
+from .common import (
+    FLOATS,
+    data_readers,
+    is_measurement,
+    next_node,
+    propose,
+    readers,
+    require_operator,
+)
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
 from .masks import draft_mask, require_expressible
 from .order import REARRANGEMENTS, after, contiguous, quotient, transposed
 from .scores import Core, find_core
-from .sizes import Shape, reshaped
+from .sizes import Shape, reshaped, vector
 
 
 class _Keys(NamedTuple):
@@ -25,6 +33,7 @@ class _Keys(NamedTuple):
     cache: Node | None = None
     factor: float = 1.0
     cost: int = 0
+    after_cache: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,16 @@ class _Plan:
     value: _Keys
     result: Value
     cost: int
+
+    @property
+    def pasts(self) -> list[Value]:
+        return [operand(keys.cache) for keys in (self.key, self.value) if keys.cache]
+
+    @property
+    def sized(self) -> list[Value]:
+        """Values from which sizes can be read before the operator runs."""
+        operands = (self.query, self.key.new, self.value.new)
+        return [*(held.ancestor.value for held in operands), *self.pasts]
 
 
 @rule(op.Softmax("_", name="softmax"))
@@ -51,11 +70,11 @@ def attention(rw: Rewriter, softmax: Node) -> Replacement:
         fused = _draft(rw, core, plan)
         if not rw.target.objection(rw, fused):
             break
-    replace = {plan.result: reshaped(rw, fused.outputs[0], rw.shape(plan.result), _sized(plan))}
+    replace = {plan.result: reshaped(rw, fused.outputs[0], rw.shape(plan.result), plan.sized)}
     for keys, present in zip((plan.key, plan.value), fused.outputs[1:], strict=False):
         if keys.cache:
             replace[keys.cache.outputs[0]] = present
-    return propose(rw, fused, replace)
+    return propose(rw, fused, replace | _measured_elsewhere(rw, core, plan))
 
 
 def _plans(rw: Rewriter, core: Core) -> Iterator[_Plan]:
@@ -93,7 +112,7 @@ def _head_count(rw: Rewriter, core: Core) -> int:
 
 def _computes_in(rw: Rewriter, core: Core, dtype: DataType) -> bool:
     """Whether an operator of `dtype` is precise enough, and rounds the masked scores alike."""
-    inner = {core.softmax_type, *map(rw.dtype, [*core.scores.stages, core.output.value])}
+    inner = set(map(rw.dtype, [*core.inner_values, core.output.value]))
     masked = {rw.dtype(mask.at) for mask in core.scores.masks}
     return dtype in FLOATS and inner <= {dtype, DataType.FLOAT} and masked <= {dtype}
 
@@ -129,15 +148,15 @@ def _keys(rw: Rewriter, found: list[Heads], form: Form, dtype: DataType) -> Iter
                 is_plain = new.ancestor.factor == 1 and rw.dtype(new.ancestor.value) == dtype
                 if is_plain and new.sizes[1] == held.sizes[1]:
                     cost = held.cost(rw, SPLIT) - 1 + new.cost(rw, form)
-                    yield _Keys(new, concat, held.ancestor.factor, cost)
+                    yield _Keys(new, concat, held.ancestor.factor, cost, held.ancestor.chain)
 
 
 def _cache_update(rw: Rewriter, held: Heads) -> Node | None:
-    """The Concat that makes `held`. No other node may read it: it might feed the mask."""
+    """The Concat that makes `held`. No other node may need its data: it might feed the mask."""
     value = held.ancestor.value
     if held.nesting != tuple(sorted(held.nesting)) or rw.shape(value) != held.sizes:
         return None
-    if len(readers(value)) != 1 or not held.is_private or value.graph is not rw.graph:
+    if len(data_readers(value)) != 1 or not held.is_private or value.graph is not rw.graph:
         return None
     concat = value.producer()
     if concat is None or (concat.domain, concat.op_type, len(concat.inputs)) != ("", "Concat", 2):
@@ -151,24 +170,18 @@ def _belong_together(key: _Keys, value: _Keys) -> bool:
     return is_cached_alike and value.factor == 1 and key.new.sizes[:3] == value.new.sizes[:3]
 
 
-def _sized(plan: _Plan) -> list[Value]:
-    """Values from which sizes can be read before the operator runs."""
-    return [held.ancestor.value for held in (plan.query, plan.key.new, plan.value.new)]
-
-
 def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
-    scores, sized = core.scores, _sized(plan)
-    pasts = [operand(keys.cache) for keys in (plan.key, plan.value) if keys.cache]
+    scores, pasts, sized = core.scores, plan.pasts, plan.sized
     sizes: Shape = (*plan.query.sizes[:3], core.key.shape(rw)[-2])
     masks = list(scores.masks)
     causal = (
         len(masks) == 1 and not pasts and sizes[2] == sizes[3] and is_causal(rw, masks[0], sizes[2])
     )
-    is_packed = plan.form == PACKED
+    is_packed, precision = plan.form == PACKED, rw.dtype(core.weights[0])
     return rw.node(
         "Attention",
         *(held.draft(rw, plan.form, sized) for held in (plan.query, plan.key.new, plan.value.new)),
-        None if causal else draft_mask(rw, core, sizes, [*sized, *pasts]),
+        None if causal else draft_mask(rw, core, sizes, sized),
         *pasts,
         outputs=1 + len(pasts),
         q_num_heads=plan.query.sizes[1] if is_packed else None,
@@ -176,10 +189,18 @@ def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
         scale=scores.scale * plan.query.ancestor.factor * plan.key.factor,
         softcap=scores.softcap or None,
         is_causal=1 if causal else None,
-        softmax_precision=None
-        if core.softmax_type == rw.dtype(plan.result)
-        else int(core.softmax_type),
+        softmax_precision=None if precision == rw.dtype(plan.result) else int(precision),
     )
+
+
+def _measured_elsewhere(rw: Rewriter, core: Core, plan: _Plan) -> dict[Value, Value]:
+    """New ways to the shapes of values that the operator takes in. The mask may need them."""
+    inner = list(core.inner_values)
+    for keys in (plan.key, plan.value):
+        if keys.cache:
+            inner += [node.outputs[0] for node in (keys.cache, *keys.after_cache)]
+    shapes = [n.outputs[0] for value in inner for n in readers(value) if is_measurement(n, value)]
+    return {old: vector(rw, rw.shapes.contents(old) or (), plan.sized) for old in shapes}
 
 
 ATTENTION = Pass(

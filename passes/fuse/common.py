@@ -120,6 +120,19 @@ def readers(value: Value) -> list[Node]:
     return [node for node in value.consumers() if node.graph is not None]
 
 
+def data_readers(value: Value) -> list[Node]:
+    """The readers that need more of `value` than its shape."""
+    return [node for node in readers(value) if not is_measurement(node, value)]
+
+
+def is_measurement(node: Node, value: Value) -> bool:
+    return node.op_type == "Shape" and not node.domain and node.graph is value.graph
+
+
+def has_one_data_reader(value: Value) -> bool:
+    return len(data_readers(value)) == 1 and not value.is_graph_output()
+
+
 def other_operand(node: Node, value: Value) -> Value:
     return operand(node, 1 if node.inputs[0] is value else 0)
 

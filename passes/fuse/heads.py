@@ -9,7 +9,7 @@ from typing import NamedTuple
 from graphopt import Dim, Node, Rewriter, Value
 
 from ..algebra.axes import operand
-from .common import is_widening, readers, scaling, source_node
+from .common import has_one_data_reader, is_widening, scaling, source_node
 from .features import cut_of
 from .order import (
     REARRANGEMENTS,
@@ -93,7 +93,7 @@ class Heads:
 
     def _private_nodes(self) -> int:
         outputs = [node.outputs[0] for node in reversed(self.ancestor.chain)]
-        return len(list(itertools.takewhile(_has_one_reader, outputs)))
+        return len(list(itertools.takewhile(has_one_data_reader, outputs)))
 
     def lies_as(self, order: Form) -> bool:
         return tuple(axis for axis in order if axis in self.nesting) == self.nesting
@@ -180,7 +180,3 @@ def _held_by(ancestor: Ancestor, axes: list[Order]) -> Heads | None:
         nesting.insert(0, by_stride.pop(stride))
         stride *= sizes[nesting[0]]
     return None if by_stride else Heads(ancestor, sizes, tuple(nesting))
-
-
-def _has_one_reader(value: Value) -> bool:
-    return len(readers(value)) <= 1 and not value.is_graph_output()

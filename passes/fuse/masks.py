@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphopt import DataType, Decline, Rewriter, Value
+from graphopt import Array, DataType, Decline, Rewriter, Value
 
 from ..algebra.axes import operand
 from .common import scalar, source_node
@@ -54,7 +54,9 @@ def draft_mask(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -
             total = _filled(rw, mask, value, total)
     if total is None:
         return None
-    if core.zeroes_nan:
+    if core.scores.floored:
+        total = rw.op.Max(total, _above_lowest(rw.dtype(total)))
+    elif core.zeroes_nan:
         total = _as_boolean(rw, total) or _lifted(rw, total)
     elif _may_hide_rows(rw, total):
         total = _shifted_by_row(rw, total)
@@ -100,13 +102,17 @@ def _lifted(rw: Rewriter, mask: Value) -> Value:
     dtype = rw.dtype(mask)
     if _magnitude(rw, mask) < float(dtype.max):
         return mask
-    lowest = np.array(dtype.min, dtype.numpy())
-    neighbour = np.nextafter(lowest, np.zeros_like(lowest))
+    lowest, neighbour = np.array(dtype.min, dtype.numpy()), _above_lowest(dtype)
     if (array := rw.constant(mask)) is not None:
         return rw.value(np.where(array == lowest, neighbour, array)) if lowest in array else mask
     if where := source_node(rw, mask, "Where"):
         return rw.op.Where(operand(where), *(_lifted(rw, operand(where, at)) for at in (1, 2)))
     return rw.op.Where(rw.op.Equal(mask, lowest), neighbour, mask)
+
+
+def _above_lowest(dtype: DataType) -> Array:
+    lowest, zero = np.array([dtype.min, 0], dtype.numpy())
+    return np.asarray(np.nextafter(lowest, zero))
 
 
 def _may_hide_rows(rw: Rewriter, mask: Value) -> bool:

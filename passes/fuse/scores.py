@@ -4,11 +4,11 @@ import math
 import string
 from dataclasses import dataclass, replace
 
-from graphopt import DataType, Decline, Node, Rewriter, Value, op
+from graphopt import Decline, Node, Rewriter, Value, op
 
 from ..algebra.axes import axis_of, operand
 from ..algebra.operators import VIEWS
-from .common import next_node, readers, scalar, scaling
+from .common import data_readers, has_one_data_reader, scalar, scaling
 from .heads import Operand
 from .sizes import Shape
 
@@ -38,13 +38,17 @@ class Fill:
 
 @dataclass(frozen=True)
 class Scores:
-    """`masks` applied in turn to softcap * tanh(scale * product / softcap), or without a cap."""
+    """`masks` applied in turn to softcap * tanh(scale * product / softcap), or without a cap.
+
+    If it is `floored`, minus infinity is then raised to the lowest float.
+    """
 
     product: Node
     stages: tuple[Value, ...]
     scale: float = 1.0
     softcap: float = 0.0
     masks: tuple[Bias | Fill, ...] = ()
+    floored: bool = False
 
     def times(self, factor: float) -> "Scores":
         masks = tuple(replace(mask, factor=mask.factor * factor) for mask in self.masks)
@@ -60,26 +64,33 @@ class Core:
     value: Operand
     output: Operand
     scores: Scores
-    softmax_type: DataType
-    zeroes_nan: bool
+    weights: tuple[Value, ...]
+
+    @property
+    def inner_values(self) -> tuple[Value, ...]:
+        return *self.scores.stages, *self.weights
+
+    @property
+    def zeroes_nan(self) -> bool:
+        return any((node := each.producer()) and node.op_type == "Where" for each in self.weights)
 
 
 def find_core(rw: Rewriter, softmax: Node) -> Core:
     if axis_of(rw, softmax) != rw.rank(operand(softmax)) - 1:
         raise Decline("the Softmax is not over the last axis")
-    weights, weighting, zeroes_nan = _weights_after(rw, softmax)
+    weights, weighting = _weights_after(rw, softmax)
     if (scores := _scores(rw, operand(softmax), _MAX_STEPS)) is None:
         raise Decline("the scores are not a product that is only scaled and masked")
     query, key = _query_and_key(rw, scores.product)
-    value, output = _value_and_output(rw, weighting, weights)
-    core = Core(query, key, value, output, scores, rw.dtype(softmax.outputs[0]), zeroes_nan)
-    _require_same_sizes(rw, core, weights)
+    value, output = _value_and_output(rw, weighting, weights[-1])
+    core = Core(query, key, value, output, scores, tuple(weights))
+    _require_same_sizes(rw, core)
     return core
 
 
 def _scores(rw: Rewriter, value: Value, steps: int) -> Scores | None:
     node = value.producer()
-    if node is None or node.domain or not steps or rw.sole_consumer(value) is None:
+    if node is None or node.domain or not steps or not has_one_data_reader(value):
         return None
     if node.op_type in _PRODUCTS:
         return Scores(node, (value,)) if len(node.inputs) == 2 else None
@@ -92,7 +103,12 @@ def _step(rw: Rewriter, node: Node, steps: int) -> Scores | None:
         return _masked(rw, node, steps)
     if scaled := scaling(rw, node):
         scores = _scores(rw, scaled[0], steps)
-        return scores and scores.times(scaled[1])
+        return scores.times(scaled[1]) if scores and not scores.floored else None
+    if node.op_type in ("Max", "Clip"):
+        lowest = float(rw.dtype(node.outputs[0]).min)
+        found = rw.match(op.Max("x", lowest) | op.Clip("x", lowest), node.outputs[0])
+        scores = _scores(rw, found["x"], steps) if found else None
+        return scores and replace(scores, floored=True)
     if node.op_type == "Tanh":
         scores = _scores(rw, operand(node), steps)
         is_plain = scores and not scores.masks and not scores.softcap
@@ -110,7 +126,7 @@ def _masked(rw: Rewriter, node: Node, steps: int) -> Scores | None:
             mask = Fill(kept, operand(node), kept is first, number)
         else:
             continue
-        if kept is not other and (scores := _scores(rw, kept, steps)):
+        if kept is not other and (scores := _scores(rw, kept, steps)) and not scores.floored:
             return replace(scores, masks=(*scores.masks, mask))
     return None
 
@@ -122,27 +138,30 @@ def _keeps_matrices(rw: Rewriter, node: Node) -> bool:
     return node.op_type in VIEWS and rw.shape(operand(node))[-2:] == rw.shape(node.outputs[0])[-2:]
 
 
-def _weights_after(rw: Rewriter, softmax: Node) -> tuple[Value, Node, bool]:
-    """The weights as the second product reads them, that product, and whether NaN became 0."""
-    weights, zeroes_nan = softmax.outputs[0], False
-    while (product := next_node(rw, weights, *_PRODUCTS)) is None:
-        if (node := next_node(rw, weights, "Cast", *VIEWS)) and _keeps_matrices(rw, node):
-            weights = node.outputs[0]
-        elif guarded := _nan_guard(rw, weights):
-            weights, zeroes_nan = guarded, True
+def _weights_after(rw: Rewriter, softmax: Node) -> tuple[list[Value], Node]:
+    """The attention weights at each step on their way to the second product, and that product."""
+    stages = [softmax.outputs[0]]
+    while not stages[-1].is_graph_output():
+        nodes = data_readers(stages[-1])
+        if not nodes or any(node.domain or node.graph is not softmax.graph for node in nodes):
+            break
+        if len(nodes) == 1 and nodes[0].op_type in _PRODUCTS:
+            return stages, nodes[0]
+        if len(nodes) == 1 and _keeps_matrices(rw, nodes[0]):
+            stages.append(nodes[0].outputs[0])
+        elif len(nodes) == 2 and (guarded := _nan_guard(rw, stages[-1], nodes)):
+            stages.append(guarded)
         else:
-            raise Decline("the weights do not go to a product alone")
-    return weights, product, zeroes_nan
+            break
+    raise Decline("the weights do not go to a product alone")
 
 
-def _nan_guard(rw: Rewriter, weights: Value) -> Value | None:
+def _nan_guard(rw: Rewriter, weights: Value, nodes: list[Node]) -> Value | None:
     """The weights with zeros in rows that are wholly masked, which Attention gives too."""
-    nodes = readers(weights)
-    if len(nodes) == 2 and not weights.is_graph_output():
-        for node in nodes:
-            found = rw.match(_WITHOUT_NAN, node.outputs[0])
-            if found and found["x"] is weights and rw.sole_consumer(operand(node)):
-                return node.outputs[0]
+    for node in nodes:
+        found = rw.match(_WITHOUT_NAN, node.outputs[0])
+        if found and found["x"] is weights and rw.sole_consumer(operand(node)):
+            return node.outputs[0]
     return None
 
 
@@ -192,13 +211,13 @@ def _value_and_output(rw: Rewriter, product: Node, weights: Value) -> tuple[Oper
     )
 
 
-def _require_same_sizes(rw: Rewriter, core: Core, weights: Value) -> None:
+def _require_same_sizes(rw: Rewriter, core: Core) -> None:
     """No mask, and no broadcasting in the second product, may make more rows of scores."""
 
     def rows(shape: Shape) -> Shape:
         return math.prod(shape[:-2]), *shape[-2:-1]
 
-    shapes = [*map(rw.shape, [*core.scores.stages, weights]), core.output.shape(rw)]
+    shapes = [*map(rw.shape, core.inner_values), core.output.shape(rw)]
     if len(set(map(rows, shapes))) > 1:
         raise Decline("the scores may be broadcast to a larger shape")
     query, key, value = (each.shape(rw) for each in (core.query, core.key, core.value))

@@ -30,7 +30,7 @@ def reshaped(rw: Rewriter, value: Value, shape: Shape, sized: Sequence[Value] = 
     if unknown:
         missing = [axis for axis in unknown if _locate(rw, shape[axis], sources) is None]
         target[(missing or unknown)[0]] = -1
-    return rw.op.Reshape(value, _vector(rw, target, sources))
+    return rw.op.Reshape(value, vector(rw, target, sources))
 
 
 def expanded(rw: Rewriter, value: Value, shape: Shape, sized: Sequence[Value]) -> Value:
@@ -39,10 +39,11 @@ def expanded(rw: Rewriter, value: Value, shape: Shape, sized: Sequence[Value]) -
     target = [1 if size == have else size for size, have in zip(shape, now, strict=True)]
     if rw.rank(value) >= len(shape) and not without_ones(tuple(target)):
         return value
-    return rw.op.Expand(value, _vector(rw, target, [value, *sized]))
+    return rw.op.Expand(value, vector(rw, target, [value, *sized]))
 
 
-def _vector(rw: Rewriter, sizes: Sequence[Dim], sources: Sequence[Value]) -> Value:
+def vector(rw: Rewriter, sizes: Sequence[Dim], sources: Sequence[Value]) -> Value:
+    """`sizes` as a tensor, read from the shapes of `sources`."""
     numbers = [size for size in sizes if isinstance(size, int)]
     if len(numbers) == len(sizes):
         return rw.value(numbers)
@@ -52,10 +53,18 @@ def _vector(rw: Rewriter, sizes: Sequence[Dim], sources: Sequence[Value]) -> Val
 def _length(rw: Rewriter, size: Dim, sources: Sequence[Value]) -> Value:
     if isinstance(size, int):
         return rw.value([size])
-    if (place := _locate(rw, size, sources)) is None:
-        raise Decline("a size cannot be read from any tensor")
-    tensor, axis = place
-    return rw.op.Shape(tensor, start=axis, end=axis + 1)
+    if (place := _locate(rw, size, sources)) is not None:
+        tensor, axis = place
+        return rw.op.Shape(tensor, start=axis, end=axis + 1)
+    # Such as the length of a cache with this step's keys, or batch and heads in one axis.
+    known = [part for tensor in sources for part in rw.shape(tensor) if isinstance(part, Size)]
+    for part in known:
+        for op_type, rest in (("Add", size - part), ("Mul", size // part)):
+            whole = part + rest if op_type == "Add" else part * rest
+            if whole == size and (isinstance(rest, int) or rest in known):
+                operands = (_length(rw, each, sources) for each in (part, rest))
+                return rw.node(op_type, *operands).outputs[0]
+    raise Decline("a size cannot be read from any tensor")
 
 
 def _locate(rw: Rewriter, size: Dim, sources: Sequence[Value]) -> tuple[Value, int] | None:

@@ -20,6 +20,12 @@ LOWEST = float(np.finfo(np.float32).min)
 ONE_NODE = {"Attention": 1}
 
 
+def sized_feeds(before, **sizes):
+    dims = [dim for info in before.graph.input for dim in info.type.tensor_type.shape.dim]
+    names = dict.fromkeys(dim.dim_param for dim in dims if dim.dim_param)
+    return random_feeds(before, [sizes[name] for name in names])
+
+
 def split(x, heads=4):
     return x.reshape(0, 0, heads, 6).transpose(0, 2, 1, 3)
 
@@ -160,17 +166,12 @@ def test_the_cache_is_taken_in():
     before = with_cache()
     after = optimized(before)
     assert operators(after) == ONE_NODE
-    feeds = random_feeds(before)
-    feeds |= {name: feeds[name][:, :, :0] for name in ("past_key", "past_value")}
-    assert_same_outputs(before, after, feeds)
+    assert_same_outputs(before, after, sized_feeds(before, B=2, S=3, P=0))
 
 
 def test_a_mask_whose_length_has_a_name_of_its_own():
     before = with_cache(op.Where(given("keep", "B", 1, 1, "total", dtype=BOOL), 0.0, LOWEST))
-    sizes = {"q": (2, 3, 24), "k": (2, 3, 12), "v": (2, 3, 12)}
-    sizes |= dict.fromkeys(["past_key", "past_value"], (2, 2, 4, 6))
-    feeds = {name: normal(*shape, seed=at) for at, (name, shape) in enumerate(sizes.items())}
-    feeds["keep"] = normal(2, 1, 1, 7) > 0
+    feeds = sized_feeds(before, B=2, S=3, P=4, total=7)
     assert "Softmax" not in operators(optimized(before, feeds, inputs=feeds))
 
 
@@ -202,13 +203,14 @@ POSITIONS = given("bias", 1, 4, "S", "T")
         nan_becomes_zero=attend_without_nan(product() + op.Where(KEEP, 0.0, -np.inf)),
         lowest_and_no_nan=attend_without_nan(product() + op.Where(KEEP, 0.0, LOWEST)),
         position_bias=attend(op.Where(KEEP, product() + POSITIONS, LOWEST)),
+        floored=attend(op.Max(product() + op.Where(KEEP, 0.0, -np.inf), LOWEST)),
         two_masks=attend(product() + op.Where(KEEP, 0.0, LOWEST) + POSITIONS),
         heads_in_the_batch=with_heads_in_the_batch(PADDING),
     ),
 )
 def test_masks_agree_on_padded_and_empty_rows(y):
     before = model(y)
-    feeds = random_feeds(before, sizes=(4, 3, 5))
+    feeds = sized_feeds(before, B=4, S=3, T=5)
     rows = [[0, 0, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 1, 1, 1], [0, 0, 0, 0, 0]]
     feeds["keep"] = np.array(rows, feeds["keep"].dtype).reshape(4, 1, 1, 5)
     assert "Softmax" not in operators(optimized(before, feeds))
@@ -276,5 +278,5 @@ def near_misses():
 
 @pytest.mark.parametrize("outputs", near_misses())
 def test_near_misses(outputs):
-    feeds = random_feeds(model(*outputs), sizes=(2, 3, 5, 2))
+    feeds = sized_feeds(model(*outputs), B=2, S=3, T=5, C=2)
     assert "Attention" not in fused(*outputs, feeds=feeds)
