@@ -7,7 +7,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphopt.accuracy import DEFAULT_MIN_SQNR, Accuracy
-from graphopt.checking.budget import caveats, measure_accuracy, samples_at_hand, shortfall
+from graphopt.checking.budget import (
+    caveats,
+    measure_accuracy,
+    require_runs,
+    samples_at_hand,
+    shortfall,
+)
 from graphopt.checking.calibration import Calibration, Split, require_numbers
 from graphopt.checking.fragment import Fragments
 from graphopt.checking.lossy import LossyChecker
@@ -44,6 +50,7 @@ class LossyStage:
         path: Path,
     ) -> Accuracy:
         """Go on from where `driver` stopped, save the model at `path`, and measure that file."""
+        require_runs(reference)
         editor, notes = driver.editor, driver.journal.notes
         split = Split.of(
             *((self.samples, "held-out") if self.samples else samples_at_hand(reference))

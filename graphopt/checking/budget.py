@@ -12,8 +12,8 @@ from graphopt.checking.fragment import Unwritable
 from graphopt.checking.outcome import Comparison, Verdict
 from graphopt.checking.reference import Reference, Runnable
 from graphopt.checking.traits import paired_seeds
-from graphopt.checking.trial import Trial
-from graphopt.errors import UncheckedError
+from graphopt.checking.trial import SampleError, Trial
+from graphopt.errors import CheckError, UncheckedError
 from graphopt.runtime.model_job import Feeds
 from graphopt.runtime.probes import WELL_CONDITIONED
 
@@ -23,10 +23,14 @@ CAVEATS = {
 }
 
 
-def samples_at_hand(reference: Reference) -> tuple[Sequence[Feeds], str]:
-    """The given inputs or else ordinary made-up ones, and which of the two they are."""
+def require_runs(reference: Reference) -> None:
     if not reference.samples:
         raise UncheckedError(f"accuracy cannot be measured: {reference.obstacle}")
+
+
+def samples_at_hand(reference: Reference) -> tuple[Sequence[Feeds], str]:
+    """The given inputs or else ordinary made-up ones, and which of the two they are."""
+    require_runs(reference)
     if given := [sample.feeds for sample in reference.samples if sample.kind == "given"]:
         return given, "inputs"
     ordinary = [sample for sample in reference.samples if sample.kind in WELL_CONDITIONED]
@@ -70,6 +74,11 @@ def compare_within_budget(
         accuracy = measure_accuracy(reference, model, path, split, min_sqnr)
     except UncheckedError as error:
         return Comparison(Verdict.UNCHECKED, provider, str(error))
+    except CheckError as error:
+        return Comparison(Verdict.REJECTED, provider, str(error))
+    except SampleError as error:
+        reason = f"it fails where the original runs: {error.cause}"
+        return Comparison(Verdict.REJECTED, provider, reason)
     comparison = Comparison(
         Verdict.VERIFIED,
         provider,

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphopt.checking.fragment import Fragment, Fragments, declared_type, input_name
 from graphopt.checking.lab import Lab
 from graphopt.checking.traits import paired_seeds, random_nodes
-from graphopt.errors import UncheckedError
+from graphopt.errors import CheckError, InputError, UncheckedError
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import reads, upstream
 from graphopt.rewrite.change import is_draft
@@ -19,10 +19,16 @@ from graphopt.rewrite.proposal import Array
 from graphopt.runtime import trial_job
 from graphopt.runtime.arrays import Mapped
 from graphopt.runtime.model_job import Feeds, renamed
-from graphopt.runtime.session import Program, RunError
+from graphopt.runtime.session import LoadError, Program, RunError
 from graphopt.runtime.worker import WorkerError
 
 _keys = itertools.count()
+
+
+class SampleError(InputError):
+    def __init__(self, number: int, cause: str) -> None:
+        super().__init__(f"the model fails on sample {number} ({cause}); remove or repair it")
+        self.cause = cause
 
 
 class Trial:
@@ -51,10 +57,12 @@ class Trial:
             return self._lab.call(
                 trial_job.run_open, self._key, self._program, self._backend, feeds
             )
-        except (RunError, WorkerError) as error:
-            raise UncheckedError(
-                f"accuracy cannot be measured: a model fails on sample {sample + 1} ({error})"
-            ) from None
+        except LoadError as error:
+            raise CheckError(f"ONNX Runtime cannot load the lossy model: {error}") from None
+        except RunError as error:
+            raise SampleError(sample + 1, str(error)) from None
+        except WorkerError as error:
+            raise UncheckedError(f"accuracy cannot be measured: {error}") from None
 
     def __enter__(self) -> Self:
         return self

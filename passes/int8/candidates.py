@@ -10,7 +10,7 @@ from .cost import SLOWER, CostModel, Load
 from .dialect import Dialect, Form
 from .drafting import Drafter
 from .grids import GridChooser
-from .layers import Layer, find_layers
+from .layers import Layer, find_layers, frees_weight
 from .recipes import Fitter
 from .statistics import Statistics
 
@@ -32,6 +32,7 @@ class Candidates:
         self.loads = {layer: self._load(layer) for layer in forms}
         if rw.options.int8 == "auto":
             forms |= dict.fromkeys(self._slower_in_integers(forms), Form.WEIGHTS)
+        forms = self._without_growth(forms)
         self.chains = self._chains(forms)
         self.cost = CostModel(rw, list(forms), self.loads, self.chains)
         self.grids = GridChooser(rw, forms, self.statistics, self.chains).choose()
@@ -87,6 +88,15 @@ class Candidates:
                 kept[layer] = form
             else:
                 self.reasons[layer.node] = "its values are empty or not finite on the samples"
+        return kept
+
+    def _without_growth(self, forms: Mapping[Layer, Form]) -> dict[Layer, Form]:
+        nodes, kept = {layer.node for layer in forms}, {}
+        for layer, form in forms.items():
+            if form is not Form.WEIGHTS or frees_weight(layer, nodes):
+                kept[layer] = form
+            else:
+                self.reasons[layer.node] = "something else needs its weight in float"
         return kept
 
     def _load(self, layer: Layer) -> Load:

@@ -1,7 +1,7 @@
 """The layers that hold weights, seen alike as filters over channels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -76,7 +76,9 @@ class Layer:
 
     @property
     def shares_weight(self) -> bool:
-        return sum(node.graph is not None for node in self.weight.consumers()) > 1
+        """Whether another layer stores the same levels, if neither is fitted to its input."""
+        readers = (node for node in self.weight.consumers() if node.graph is not None)
+        return sum(node.op_type == self.node.op_type for node in readers) > 1
 
     def filters(self, rw: Rewriter) -> Array:
         """The weight as [group, filter in the group, channel in the group, tap]."""
@@ -100,6 +102,18 @@ def find_layers(rw: Rewriter) -> tuple[list[Layer], dict[Node, str]]:
         except Decline as decline:
             reasons[node] = decline.reason
     return layers, reasons
+
+
+def frees_weight(layer: Layer, nodes: Collection[Node]) -> bool:
+    """Whether quantizing the layers at `nodes` leaves the float weight of `layer` unused."""
+    values = [layer.weight]
+    for value in values:
+        readers = [node for node in value.consumers() if node.graph is not None]
+        values += [node.outputs[0] for node in readers if node.op_type == "Transpose"]
+        others = [node for node in readers if node not in nodes and node.op_type != "Transpose"]
+        if others or value.is_graph_output():
+            return False
+    return True
 
 
 def is_quantized(rw: Rewriter) -> bool:
@@ -131,12 +145,21 @@ def _weighted_nodes(rw: Rewriter) -> Iterator[Node]:
         if node.op_type == "Gather":
             is_weighted = _reads_embedding(rw, node)
         else:
+            operands = [_untransposed(rw, value) for value in node.inputs[:2] if value is not None]
             is_weighted = "Conv" in node.op_type or any(
-                value is not None and (value.is_initializer() or rw.tensor(value) is not None)
-                for value in node.inputs[:2]
+                value.is_initializer() or rw.tensor(value) is not None for value in operands
             )
         if is_weighted:
             yield node
+
+
+def _untransposed(rw: Rewriter, value: Value) -> Value:
+    """The matrix that `value` is the transpose of, as with tied embeddings, or else `value`."""
+    node = value.producer()
+    if node is None or node.op_type != "Transpose" or rw.tensor(node.inputs[0]) is None:
+        return value
+    [matrix] = filter(None, node.inputs)
+    return matrix if rw.rank(matrix) == 2 and rw.attribute(node, "perm") != (0, 1) else value
 
 
 def _reads_embedding(rw: Rewriter, gather: Node) -> bool:
@@ -151,17 +174,18 @@ def _layer(rw: Rewriter, node: Node) -> Layer:
         raise Decline("it is inside a subgraph or function, where its values cannot be measured")
     x, weight = node.inputs[1::-1] if node.op_type == "Gather" else node.inputs[:2]
     assert x is not None and weight is not None
-    shape, output = _weight_shape(rw, weight), node.outputs[0]
+    output = node.outputs[0]
     if rw.is_kept(node):
         raise Decline("--keep names it")
+    if node.op_type == "MatMul":
+        return _mat_mul(rw, node, x, weight)
+    shape = _weight_shape(rw, weight)
     if node.op_type == "Gather":
         if rw.attribute(node, "axis") % 2:
             raise Decline("it gathers columns")
         return Layer(node, x, weight, shape, output)
     if node.op_type == "Gemm":
         return _gemm(rw, node, x, weight, shape)
-    if node.op_type == "MatMul":
-        return _mat_mul(rw, node, x, weight, shape)
     if node.op_type == "ConvTranspose":
         return Layer(node, x, weight, shape, output)
     bias = rw.constant(_third(node))
@@ -196,16 +220,18 @@ def _gemm(rw: Rewriter, node: Node, x: Value, weight: Value, shape: tuple[int, .
     )
 
 
-def _mat_mul(rw: Rewriter, node: Node, x: Value, weight: Value, shape: tuple[int, ...]) -> Layer:
+def _mat_mul(rw: Rewriter, node: Node, x: Value, operand: Value) -> Layer:
+    weight = _untransposed(rw, operand)
+    shape, transposed = _weight_shape(rw, weight), weight is not operand
     if len(shape) != 2:
         raise Decline("its weight is not a matrix")
-    output = node.outputs[0]
+    shape, output = shape[::-1] if transposed else shape, node.outputs[0]
     if (add := follower(rw, output, "Add")) is not None:
         added = rw.constant(add.inputs[add.inputs[0] is output])
         keeps_rank = added is not None and added.ndim <= len(rw.shapes.shape(output) or (1,))
         if keeps_rank and shape[1] > 1 and (bias := _per_filter(added, shape[1])) is not None:
-            return Layer(node, x, weight, shape, add.outputs[0], bias)
-    return Layer(node, x, weight, shape, output)
+            return Layer(node, x, weight, shape, add.outputs[0], bias, transposed=transposed)
+    return Layer(node, x, weight, shape, output, transposed=transposed)
 
 
 def follower(rw: Rewriter, value: Value, *op_types: str) -> Node | None:

@@ -34,6 +34,10 @@ def quantize(rw: Rewriter) -> Iterator[Replacement]:
         rw.calibration.notes.append("the model is already quantized, so --int8 left it as it is")
         return
     _require_opset(rw)
+    if rw.model.functions:
+        rw.calibration.notes.append(
+            "--int8 does not look into functions; --enable inline-functions opens them"
+        )
     candidates = Candidates(rw, _weight_limit(rw))
     if not candidates.recipes:
         rw.calibration.notes.append(

@@ -29,7 +29,7 @@ class Ranking:
         self._cost, self._loads, self._auto = candidates.cost, candidates.loads, auto
         self._noises = {layer: np.minimum(each, _LARGEST_NOISE) for layer, each in noises.items()}
         self._forms = {layer: recipe.form for layer, recipe in candidates.recipes.items()}
-        time = sum(float_time(layer, load) for layer, load in self._loads.items())
+        time = sum(float_time(layer, self._loads[layer]) for layer in noises)
         self._per_weight = _WORTH_OF_SIZE * max(time, 1) / sum(layer.size for layer in noises)
 
     def noise(self, layers: Collection[Layer]) -> float:

@@ -183,7 +183,7 @@ class _View:
         ]
         windows = np.lib.stride_tricks.sliding_window_view(x, (1, 1, *spans))
         taps: tuple[Any, ...] = (..., 0, 0, *(slice(None, None, gap) for gap in self.dilations))
-        return np.moveaxis(windows[taps], 1, rank + 1)
+        return np.asarray(np.moveaxis(windows[taps], 1, rank + 1))
 
 
 def _view(rw: Rewriter, layer: Layer) -> _View:

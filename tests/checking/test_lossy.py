@@ -67,6 +67,13 @@ def test_verify_holds_any_pair_to_a_budget():
     assert graphopt.verify(product(), louder, min_sqnr=41).verdict == "rejected"
 
 
+def test_verify_rejects_a_model_that_fails_to_run():
+    broken = parse(
+        "net (float[N,32] x) => (float[N,32] y) <int64[2] s = {7, 999}> { y = Reshape(x, s) }"
+    )
+    assert graphopt.verify(product(), broken, min_sqnr=20).verdict == "rejected"
+
+
 def test_verify_does_not_pass_integers_that_no_budget_bounds():
     a, b = (
         parse(f"net (float[N,9] x) => (int64[N,1] y) {{ y = {name}<axis=1>(x) }}")

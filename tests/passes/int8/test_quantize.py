@@ -20,7 +20,7 @@ def sqnr(model, other, feeds):
     exact, lossy = (
         np.concatenate([run(side, each)[0] for each in feeds], axis=None) for side in (model, other)
     )
-    return 10 * np.log10(np.sum(exact**2) / np.sum((exact - lossy) ** 2))
+    return 10 * np.log10(np.sum(exact**2) / (np.sum((exact - lossy) ** 2) + 1e-20))
 
 
 def quantized(model, mode="static", **options):
@@ -231,6 +231,23 @@ def test_a_shared_weight_is_stored_once():
     )
     stored = constants(quantized(model, target="ort-cpu").model).values()
     assert [array.dtype for array in stored if array.ndim == 2] == [np.int8]
+
+
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [("t = Transpose(table) y = MatMul(e, t)", ["weights"] * 2), ("y = Mul(e, table)", ["float"])],
+)
+def test_a_tied_table_is_quantized_for_all_its_readers_or_for_none(head, expected):
+    graph = f"net (int64[N,1,1] ids) => (float[N,1,?,?] y) {{ e = Gather(table, ids) {head} }}"
+    model = parse(graph, table=normal(40, 32))
+    assert forms(quantized(model, "weights", fold_limit=0)) == expected
+
+
+def test_a_sample_that_the_model_refuses_is_named():
+    model = residual_net()
+    calibration = [*samples(model, 2), {"x": normal(1, 8, 0, 0)}, *samples(model, 2)]
+    with pytest.raises(graphopt.InputError, match="sample 3"):
+        graphopt.optimize(model, int8="static", calibration=calibration)
 
 
 @pytest.mark.parametrize(("target", "mode"), [("portable", "static"), ("ort-cpu", "weights")])
