@@ -16,6 +16,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 Elements: TypeAlias = npt.NDArray[Any]
 
 MAX_ELEMENTS = 64
+_MAX_CONSTANT = 1 << 14
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -44,7 +45,8 @@ def of_constant(tensor: ir.TensorProtocol) -> Facts:
     elements = None
     if holds_sizes(tensor.dtype) and tensor.size <= MAX_ELEMENTS:
         elements = as_elements(map(int, tensor.numpy().flat), shape)
-    return Facts(tensor.dtype, shape, elements, tensor)
+    # Facts outlive rewrites, and must not keep in memory a weight that has moved to a file.
+    return Facts(tensor.dtype, shape, elements, tensor if tensor.size <= _MAX_CONSTANT else None)
 
 
 def as_elements(items: Iterable[Dim | None], shape: Sequence[int]) -> Elements:

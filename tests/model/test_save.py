@@ -138,6 +138,26 @@ def test_a_full_disk_changes_nothing(external, make_model, tmp_path):
     assert files_in(tmp_path) == before
 
 
+@posix_only
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_read_only_folder_changes_nothing(make_model, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(b"earlier")
+    model = load(make_model())
+
+    def save_as_a_user():
+        os.chdir(tmp_path)
+        if os.getuid() == 0:
+            os.setuid(65534)  # root may write anywhere
+        with pytest.raises(InputError, match=r"cannot write m\.onnx: Permission denied"):
+            save(model, "m.onnx")
+
+    tmp_path.chmod(0o555)
+    refused = in_child(save_as_a_user)
+    tmp_path.chmod(0o700)
+    assert refused
+    assert files_in(tmp_path) == {"m.onnx": b"earlier"}
+
+
 def test_writers_at_once_leave_one_matching_pair(make_model, tmp_path):
     protos = [make_model(seed, size=32 + seed) for seed in range(4)]
     path = tmp_path / "m.onnx"
