@@ -148,6 +148,8 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
 
 
 def _set_up_for_checks(options: Any, backend: Backend) -> None:
+    # Shape nodes then run as soon as they can, and do not keep their operands in memory.
+    options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
