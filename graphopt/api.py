@@ -1,7 +1,9 @@
 """`optimize` and `verify`."""
 
+import gc
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,18 @@ class Result:
                 atomic.publish(draft, target)
 
 
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """A graph is many objects that all stay alive, and Python would scan them again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_few_collections()
 def optimize(model: ModelSource, **options: Any) -> Result:
     """Optimize a model, given as a path or an `onnx.ModelProto`, which is left as it is.
 
@@ -73,6 +87,7 @@ def optimize(model: ModelSource, **options: Any) -> Result:
     return Result(path, report, pipeline.staging, Origin.of(pipeline.original))
 
 
+@_few_collections()
 def verify(
     a: ModelSource,
     b: ModelSource,

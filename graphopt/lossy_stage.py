@@ -65,7 +65,7 @@ class LossyStage:
             raise CheckError(f"the passes {unsettled} never settle; skip one of them") from None
         editor.shapes.annotate()
         save(editor.model, path)
-        if fault := structural_fault(reference.model, editor.model):
+        if fault := structural_fault(reference.model, editor.model, path):
             raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
         accuracy = measure_accuracy(reference, editor.model, path, split, self._min_sqnr)
         if not accuracy.is_met:

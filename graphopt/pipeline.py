@@ -18,7 +18,7 @@ from graphopt.errors import CheckError, InputError
 from graphopt.lossy_stage import LossyStage
 from graphopt.model.interface import fix_sizes, keep_outputs
 from graphopt.model.io_layout import set_io_layout
-from graphopt.model.load import ModelSource, load
+from graphopt.model.load import ModelSource, copy_of, load
 from graphopt.model.opset import upgrade_opset
 from graphopt.model.samples import read_samples
 from graphopt.model.save import data_path_of, runnable_path, save, size_on_disk
@@ -162,7 +162,7 @@ class Pipeline:
                 self._stopped[culprit] = "never settles, so the run was repeated without it"
 
     def _attempt(self, limit: int | None) -> Attempt:
-        editor = Editor(load(self._start), self.options.keep)
+        editor = Editor(copy_of(self._start), self.options.keep)
         reference = self.reference
         valued_runs = len(reference.samples) if reference.light else 1
         checker = RewriteChecker(
@@ -178,7 +178,7 @@ class Pipeline:
         return Attempt(editor.model, path, driver)
 
     def _compare(self, attempt: Attempt) -> Comparison:
-        if fault := structural_fault(self.original, attempt.model):
+        if fault := structural_fault(self.original, attempt.model, attempt.path):
             return Comparison(Verdict.REJECTED, self.lab.provider, fault)
         return self.reference.compare(attempt.model, attempt.path, optimized=True)
 

@@ -1,7 +1,7 @@
 """Dead nodes and weights, nodes that do nothing, and things that exist twice."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -61,22 +61,45 @@ def _same_bits(rw: Rewriter, a: Value, b: Value) -> bool:
 
 @graph_rule
 def common_subexpression(rw: Rewriter) -> Iterator[Replacement]:
+    """Exporters repeat shape arithmetic thousands of times, so try one check for all of it."""
+    twins = _twins(rw)
+    together = _merging(twins)
+    together.tentative = True
+    yield together
+    for node, first in () if together.committed else twins.items():
+        if node.graph is not None and first.graph is not None:
+            yield _merging({node: first})
+
+
+def _twins(rw: Rewriter) -> dict[Node, Node]:
+    """Each node that repeats an earlier one, with that one."""
     first_with: dict[Hashable, Node] = {}
-    for node in list(rw.graph):
-        if node.graph is None or (key := _computation(rw, node)) is None:
-            continue
-        first = first_with.setdefault(key, node)
-        if first.graph is None:
-            first_with[key] = node
-        elif first is not node and not (node.op_type == "Identity" or _is_constant_output(node)):
-            yield Rewrite(dict(zip(node.outputs, first.outputs, strict=True)), shared=[first])
+    same_as: dict[Value | None, Value] = {}
+    twins = {}
+    for node in rw.graph:
+        key = _computation(rw, node, [same_as.get(value, value) for value in node.inputs])
+        first = node if key is None else first_with.setdefault(key, node)
+        if first is not node and not _only_names_an_output(node) and not rw.is_kept(node):
+            twins[node] = first
+            same_as.update(zip(node.outputs, first.outputs, strict=True))
+    return twins
 
 
-def _is_constant_output(node: Node) -> bool:
-    return node.op_type == "Constant" and node.outputs[0].is_graph_output()
+def _merging(twins: Mapping[Node, Node]) -> Rewrite:
+    replace = {
+        old: new
+        for node, first in twins.items()
+        for old, new in zip(node.outputs, first.outputs, strict=True)
+        if old.is_graph_output() or any(use.node not in twins for use in old.uses())
+    }
+    return Rewrite(replace, shared=[*twins, *twins.values()])
 
 
-def _computation(rw: Rewriter, node: Node) -> Hashable | None:
+def _only_names_an_output(node: Node) -> bool:
+    return node.op_type in ("Constant", "Identity") and node.outputs[0].is_graph_output()
+
+
+def _computation(rw: Rewriter, node: Node, inputs: Sequence[Value | None]) -> Hashable | None:
     """Equal for nodes that always compute the same; None where that cannot be told."""
     settings = []
     for name, attribute in node.attributes.items():
@@ -90,8 +113,8 @@ def _computation(rw: Rewriter, node: Node) -> Hashable | None:
         settings.append((name, repr(setting)))
     if not rw.is_deterministic(node):
         return None
-    inputs = frozenset(node.inputs) if node.op_type in _COMMUTATIVE else tuple(node.inputs)
-    return node.op_type, inputs, frozenset(settings), tuple(not v.name for v in node.outputs)
+    operands = frozenset(inputs) if node.op_type in _COMMUTATIVE else tuple(inputs)
+    return node.op_type, operands, frozenset(settings), tuple(not v.name for v in node.outputs)
 
 
 @rule(op("Identity", "Concat", "Sum", "Mean", "Max", "Min")("x"))

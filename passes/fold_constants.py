@@ -17,6 +17,7 @@ from graphopt import (
 )
 
 _LARGEST_STEP_BYTES = 1 << 30
+_SMALL_BYTES = 128
 _SMALL_CAST_ELEMENTS = 256
 _NEVER = frozenset(
     {"Constant", "DequantizeLinear", "If", "Loop", "QuantizeLinear", "Scan", "SequenceMap"}
@@ -31,6 +32,7 @@ def constant_expression(rw: Rewriter) -> Iterator[Replacement]:
         if _is_foldable(rw, node, foldable):
             foldable[node] = None
     ends = [node for node in foldable if any(_escapes(value, foldable) for value in node.outputs)]
+    yield _fold_small_ones(rw, ends, foldable)
     tried = set()
     while ends:
         node = ends.pop()
@@ -74,6 +76,20 @@ def _escapes(value: Value, foldable: dict[Node, None]) -> bool:
 def _sources(node: Node, foldable: dict[Node, None]) -> list[Node]:
     producers = (value.producer() for value in filter(None, node.inputs))
     return [producer for producer in producers if producer is not None and producer in foldable]
+
+
+def _fold_small_ones(rw: Rewriter, ends: list[Node], foldable: dict[Node, None]) -> Replacement:
+    """Shapes and axes come by the hundred, so try one check for all of them."""
+    values = (value for node in ends for value in node.outputs if _escapes(value, foldable))
+    sizes = {value: _bytes(rw, value) for value in values}
+    small = {value: size for value, size in sizes.items() if size and size <= _SMALL_BYTES}
+    if len(small) < 2 or sum(small.values()) > rw.allowed_growth:
+        return None
+    try:
+        arrays = rw.evaluate(list(small))
+    except Decline as decline:
+        return decline
+    return Rewrite(dict(zip(small, arrays, strict=True)), tentative=True)
 
 
 def _fold(rw: Rewriter, node: Node, foldable: dict[Node, None]) -> Rewrite | Decline:

@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.model.constants import constant_tensor
-from graphopt.model.dataflow import reads_shape_only
 from graphopt.runtime.probes import Domain
 from graphopt.shapes import Shapes
 
@@ -16,6 +15,11 @@ _MOVING = frozenset(
     "Unsqueeze".split()
 )
 _THRESHOLDS = frozenset("Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min".split())
+_INTEGER_ARITHMETIC = frozenset(
+    "Abs Add Clip Concat CumSum Div Max Min Mod Mul Neg Pow ReduceMax ReduceMin ReduceProd "
+    "ReduceSum Sub Where".split()
+)
+_INTEGERS = frozenset(dtype for dtype in ir.DataType if dtype.is_integer())
 _INDEXING = frozenset({"Gather", "GatherElements", "ScatterElements"})
 _SIZE_OPERANDS = {
     "AffineGrid": (1,),
@@ -54,9 +58,9 @@ def domain_of(value: ir.Value, dtype: ir.DataType, shapes: Shapes, within: Withi
     direct = list(_uses(value, within, lambda node, at: node.op_type in _MOVING and not at))
 
     def carries_size(node: ir.Node, at: int) -> bool:
-        kind = shapes.dtype(node.outputs[0])
-        indexes = node.op_type in _INDEXING and at == 1
-        return not indexes and not reads_shape_only(node) and bool(kind and kind.is_integer())
+        if node.op_type == "Cast":
+            return node.attributes.get_int("to") in _INTEGERS
+        return node.op_type in _INTEGER_ARITHMETIC or (node.op_type in _MOVING and not at)
 
     reached = _uses(value, within, carries_size) if dtype.is_integer() else direct
     tables = [_table(node, shapes) for node, at in direct if node.op_type in _INDEXING and at == 1]
@@ -82,7 +86,11 @@ def _uses(
 
 def _table(node: ir.Node, shapes: Shapes) -> int:
     """The length of the indexed axis, or 1 if that varies."""
-    shape = shapes.shape(node.inputs[0]) if node.inputs[0] else None
+    table = node.inputs[0]
+    if table is None:
+        return 1
+    tensor = constant_tensor(table)
+    shape = tensor.shape.numpy() if tensor is not None else shapes.shape(table)
     axis = node.attributes["axis"].value if "axis" in node.attributes else 0
     known = shape is not None and isinstance(axis, int) and -len(shape) <= axis < len(shape)
     size = shape[axis] if shape and known else 1

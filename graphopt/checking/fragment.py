@@ -194,10 +194,13 @@ class _Writer:
         unclaimed = {v for n in nodes if n not in self._fragment.spelled for v in n.outputs}
         for value in values:
             name = self._read(value)
-            dtype = self._source.shapes.dtype(value)
-            direct = value in unclaimed or (dtype is not None and not has_basic_kernels(dtype))
+            direct = value in unclaimed or self._lacks_identity(value)
             graph.output.add(name=name if direct else self._emit(graph, "Identity", name))
             unclaimed.discard(value)
+
+    def _lacks_identity(self, value: ir.Value) -> bool:
+        dtype = self._source.shapes.dtype(value)
+        return dtype is not None and not has_basic_kernels(dtype)
 
     def _nodes(self, graph: onnx.GraphProto, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:

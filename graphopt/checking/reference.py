@@ -16,7 +16,6 @@ from graphopt.checking.search import Search
 from graphopt.checking.traits import paired_seeds, random_nodes, rounding_of
 from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
-from graphopt.model.load import load
 from graphopt.model.save import save
 from graphopt.runtime import model_job
 from graphopt.runtime.arrays import fetch
@@ -55,19 +54,17 @@ class Runnable:
             return self.fragments.whole(spelled, seeds), self.fragments.input_names()
         if self.random or self.path is None:
             path = self.lab.scratch.file(".onnx")
-            save(self._seeded(seeds), path)
+            self._save_seeded(seeds, path)
             return Program(str(path), random=bool(self.random)), None
         return Program(str(self.path)), None
 
-    def _seeded(self, seeds: Mapping[ir.Node, int]) -> ir.Model:
-        if not self.random:
-            return self.model
+    def _save_seeded(self, seeds: Mapping[ir.Node, int], path: Path) -> None:
         unseeded = [node for node in self.random if "seed" not in node.attributes]
         for node in unseeded:
             make = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
             node.attributes["seed"] = make("seed", seeds[node])
         try:
-            return load(self.model)
+            save(self.model, path)
         finally:
             for node in unseeded:
                 del node.attributes["seed"]

@@ -145,7 +145,7 @@ class RewriteChecker:
                 pairs = zip(values, cases[at].shapes, strict=True)
                 if all(item is None or item.shape == shape for item, shape in pairs):
                     cases[at] = Case(cases[at].shapes, values)
-        job = replace(job, cases=cases)
+        job = replace(job, cases=cases, backend=self._lab.backend(large=job.old.is_large))
         result = self._lab.call(check_region, job)
         spelled = self._lab.definitions.available(region.new_nodes) if result.failure else {}
         if spelled.keys() <= new.spelled.keys():

@@ -1,26 +1,28 @@
 """Checks that need no numbers."""
 
+from pathlib import Path
+
 import onnx
 import onnx_ir as ir
 
 from graphopt.model import walk, wire
+from graphopt.model.formats import read_model_file
 from graphopt.model.interface import interface_differences
 from graphopt.model.skeleton import to_skeleton
 
 
-def structural_fault(original: ir.Model, result: ir.Model) -> str | None:
-    """What is wrong with `result` that is not wrong with `original`."""
+def structural_fault(original: ir.Model, result: ir.Model, path: Path) -> str | None:
+    """What is wrong with `result`, saved at `path`, that is not wrong with `original`."""
     if differences := interface_differences(original, result):
         return "; ".join(differences)
-    complaint = _checker_complaint(result)
-    return complaint if complaint and not _checker_complaint(original) else None
+    complaint = _checker_complaint(read_model_file(path)[0])
+    return complaint if complaint and not _checker_complaint(to_skeleton(original).proto) else None
 
 
-def _checker_complaint(model: ir.Model) -> str | None:
-    proto, _ = to_skeleton(model)
+def _checker_complaint(proto: onnx.ModelProto) -> str | None:
     # The checker would look for the data of large weights, so it is shown empty ones.
     for tensor in walk.tensor_protos(proto):
-        if wire.list_index(tensor) is not None:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
             wire.clear_reference(tensor)
             tensor.dims[:] = [0]
     try:

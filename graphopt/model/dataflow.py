@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx_ir as ir
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_WITH_BODIES = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _RANDOM_OPERATORS = frozenset(
     {
         "Bernoulli",
@@ -20,6 +21,8 @@ _RANDOM_OPERATORS = frozenset(
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """The graphs that `node` holds as attributes."""
     found: list[ir.Graph] = []
+    if not node.domain and node.op_type not in _WITH_BODIES:
+        return found
     for attribute in node.attributes.values():
         if attribute.type is _GRAPH and not attribute.is_ref():
             found.append(attribute.value)
@@ -83,6 +86,8 @@ def is_deterministic(node: ir.Node) -> bool:
 
 def has_references(node: ir.Node) -> bool:
     """Whether `node` takes an attribute from the caller of its function."""
+    if not node.attributes:
+        return False
     return any(attr.is_ref() for inner in nested([node]) for attr in inner.attributes.values())
 
 

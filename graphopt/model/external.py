@@ -11,7 +11,14 @@ import onnx_ir as ir
 
 from graphopt.errors import InputError
 from graphopt.model import wire
-from graphopt.model.tensors import SMALL_TENSOR_BYTES, FileTensor, SparseTensor, Stamp, stamp_of
+from graphopt.model.tensors import (
+    SMALL_TENSOR_BYTES,
+    FileTensor,
+    SmallTensor,
+    SparseTensor,
+    Stamp,
+    stamp_of,
+)
 
 _META_KEY = "graphopt.origin"
 
@@ -36,9 +43,11 @@ class Origin:
 def resolve(
     tensor: ir.TensorProtocol, origin: Origin, weights: Sequence[ir.TensorProtocol]
 ) -> ir.TensorProtocol:
-    """The tensor that a reference stands for. Any other tensor is returned as it is."""
+    """The tensor that a reference stands for. Any other tensor keeps its numbers."""
     if isinstance(tensor, ir.serde.TensorProtoTensor):
         tensor.raw.ClearField("metadata_props")  # onnx-ir has a copy, and would write both
+    if type(tensor) is ir.serde.TensorProtoTensor and tensor.nbytes <= SMALL_TENSOR_BYTES:
+        return SmallTensor(tensor.raw)
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     if tensor.location == wire.IN_LIST and (tensor.offset or 0) < len(weights):

@@ -41,6 +41,13 @@ def load(source: ModelSource) -> ir.Model:
         raise InputError(f"{path}: {error}") from error
 
 
+def copy_of(model: ir.Model) -> ir.Model:
+    """A copy of a loaded model, with the same tensors. Quicker than loading it again."""
+    copy = model.clone()
+    Origin.of(model).attach(copy)
+    return copy
+
+
 def from_skeleton(skeleton: Skeleton, origin: Origin) -> ir.Model:
     """Like `load`, for a skeleton, which is used up."""
     proto, weights = skeleton

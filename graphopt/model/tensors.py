@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -117,6 +118,36 @@ class FileTensor(_OnDemandTensor):
                 raise InputError(changed)
             file.seek(self.offset)
             yield file
+
+
+class SmallTensor(ir.serde.TensorProtoTensor):
+    """A tensor in the model's message. Rules read these all the time, so each is decoded once."""
+
+    def __init__(self, proto: onnx.TensorProto) -> None:
+        super().__init__(proto)
+        self._array: npt.NDArray[Any] | None = None
+
+    @cached_property
+    def shape(self) -> ir.Shape:  # type: ignore[override]
+        return super().shape
+
+    @cached_property
+    def dtype(self) -> ir.DataType:  # type: ignore[override]
+        return super().dtype
+
+    @cached_property
+    def size(self) -> int:  # type: ignore[override]
+        return super().size
+
+    @cached_property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return super().nbytes
+
+    def numpy(self) -> npt.NDArray[Any]:
+        if self._array is None:
+            self._array = super().numpy()
+            self._array.flags.writeable = False
+        return self._array
 
 
 class SparseTensor(_OnDemandTensor):

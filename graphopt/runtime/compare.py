@@ -22,6 +22,7 @@ SPREAD_TRIALS = 4
 SPREAD_ULPS = 32
 
 _JITTER_PERIOD = 4093
+_PATTERNED_ELEMENTS = 1 << 16
 _HASH_FACTOR = 0x9E3779B97F4A7C15
 
 
@@ -220,6 +221,11 @@ def jitter(content: Any, rng: np.random.Generator, salt: int | None) -> Any:
     """
     if not is_float(content) or not content.size:
         return content
+    if (
+        content.size > _PATTERNED_ELEMENTS
+        and (moved := _scaled_by_pattern(content, rng)) is not None
+    ):
+        return moved
     bits = np.ascontiguousarray(content).view(f"i{content.itemsize}")
     choices = 2 * JITTER_ULPS + 1
     magnitude = np.abs(content).reshape(bits.shape)
@@ -234,3 +240,16 @@ def jitter(content: Any, rng: np.random.Generator, salt: int | None) -> Any:
         steps = ((keys >> 24).astype(np.uint8) % choices).astype(np.int8)
     movable = (magnitude > np.finfo(content.dtype).tiny) & (magnitude < _huge(content))
     return (bits + (steps - JITTER_ULPS) * movable).view(content.dtype).reshape(content.shape)
+
+
+def _scaled_by_pattern(array: Array, rng: np.random.Generator) -> Array | None:
+    """The same amount of jitter in one pass, for large arrays. None if it overflows."""
+    steps = rng.integers(-JITTER_ULPS, JITTER_ULPS + 1, _JITTER_PERIOD)
+    factors = (1 + steps * 0.75 * np.finfo(array.dtype).eps).astype(array.dtype)
+    flat, moved = array.reshape(-1), np.empty(array.size, array.dtype)
+    whole = array.size - array.size % _JITTER_PERIOD
+    np.multiply(
+        flat[:whole].reshape(-1, _JITTER_PERIOD), factors, moved[:whole].reshape(-1, _JITTER_PERIOD)
+    )
+    moved[whole:] = flat[whole:]
+    return moved.reshape(array.shape) if _magnitude(moved) < _huge(array) else None

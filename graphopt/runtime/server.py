@@ -1,5 +1,6 @@
 """The worker's side of the pipe."""
 
+import ctypes
 import os
 import pickle
 import signal
@@ -11,6 +12,8 @@ import traceback
 import numpy as np
 
 from graphopt.runtime.devices import onnxruntime
+
+_LARGE_JOB_SECONDS = 0.1
 
 
 def serve() -> None:
@@ -26,6 +29,7 @@ def serve() -> None:
             job, args, kwargs = pickle.load(sys.stdin.buffer)
         except EOFError:
             return
+        started = time.monotonic()
         try:
             reply = pickle.dumps((None, job(*args, **kwargs)), pickle.HIGHEST_PROTOCOL)
         except Exception as error:
@@ -34,6 +38,14 @@ def serve() -> None:
         replies.write(reply)
         replies.flush()
         del job, args, kwargs, reply
+        if time.monotonic() - started > _LARGE_JOB_SECONDS:
+            _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what one model freed, and the next model's peak would come on top of it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _exit_with_parent(parent: int) -> None:

@@ -25,8 +25,15 @@ class Shapes:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._symbols = Symbols()
-        self._scope = Scope(model, self._symbols)
-        self._settle_minimums()
+        self._derived: Scope | None = None
+
+    @property
+    def _scope(self) -> Scope:
+        """Nothing is derived until the first question, which some users never ask."""
+        if self._derived is None:
+            self._derived = Scope(self._model, self._symbols)
+            self._settle_minimums()
+        return self._derived
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         """The element type; None if it is unknown or `value` is not a tensor."""
@@ -44,7 +51,7 @@ class Shapes:
 
     def minimum(self, symbol: str) -> int:
         """The value below which `symbol` is known to make the model fail. Facts rest on it."""
-        return self._symbols.minimums.get(symbol, 0)
+        return self._scope.symbols.minimums.get(symbol, 0)
 
     def failure_after(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node] | None:
         """Whether the model is certain to fail once the If `node` takes `branch`.
