@@ -142,7 +142,7 @@ class Captures:
 
     def _run(self, program: Program, feeds: Sequence[Feeds]) -> list[list[Stored] | None]:
         backend = self._lab.backend(large=program.is_large)
-        return self._lab.call(run_each, program, backend, feeds, self._lab.arrays, rewind=False)
+        return self._lab.call(run_each, program, backend, feeds, self._lab.arrays)
 
     def _argument(self, value: ir.Value, run: int) -> Stored:
         """What an input holds in a body's first iteration, or at a function's first call."""

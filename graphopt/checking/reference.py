@@ -13,7 +13,7 @@ from graphopt.checking.fragment import Fragments, Unwritable
 from graphopt.checking.lab import Lab
 from graphopt.checking.outcome import Comparison, Difference, Verdict
 from graphopt.checking.search import Search
-from graphopt.checking.traits import paired_seeds, random_nodes, rounding_of
+from graphopt.checking.traits import longest_sum, paired_seeds, random_nodes, rounding_of
 from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
 from graphopt.model.save import save
@@ -173,20 +173,20 @@ class Reference:
     def _repeatable(self, samples: list[Sample]) -> list[Sample]:
         """Rerun a random model on its samples alone, since failed tries used up random numbers."""
         while self._program.random and samples:
-            feeds = [renamed(sample.feeds, self._renames) for sample in samples]
-            outputs = self.lab.call(
-                model_job.run_each,
-                self._program,
-                self._backend,
-                feeds,
-                self.lab.arrays,
-                rewind=False,
-            )
-            pairs = zip(samples, outputs, strict=True)
-            samples = [replace(s, outputs=found) for s, found in pairs if found is not None]
-            if len(samples) == len(outputs):
+            count = len(samples)
+            samples = self._rerun(samples, self._program, self._renames)
+            if len(samples) == count:
                 break
         return samples
+
+    def _rerun(
+        self, samples: Sequence[Sample], program: Program, renames: dict[str, str] | None
+    ) -> list[Sample]:
+        """Those of `samples` on which `program` runs, with its outputs."""
+        feeds = [renamed(sample.feeds, renames) for sample in samples]
+        outputs = self.lab.call(model_job.run_each, program, self._backend, feeds, self.lab.arrays)
+        pairs = zip(samples, outputs, strict=True)
+        return [replace(sample, outputs=found) for sample, found in pairs if found is not None]
 
     def _placement(self, program: Program, renames: dict[str, str] | None) -> Placement | None:
         if self.lab.provider == "cpu":
@@ -202,54 +202,63 @@ class Reference:
         optimized: bool,
     ) -> tuple[ModelResult, list[str]]:
         notes = []
-        result = self._judge(candidate, *program, optimized=False)
-        if self._only_kernels_fail(candidate, seeds, result):
-            notes.append("a fused kernel is less accurate than its definition on extreme inputs")
+        result = self._judge(candidate, *program, self.samples, optimized=False)
+        if result.failures and self._only_kernels_fail(candidate, seeds, result):
+            if not all(failure.is_near for failure in result.failures):
+                notes.append("on extreme inputs, a kernel is less accurate than its definition")
             result = replace(result, failures=())
-        if optimized and not result.failures:
-            deployed = self._judge(candidate, *program, optimized=True)
-            ordinary = [f for f in deployed.failures if f.kind in WELL_CONDITIONED]
-            if (
-                ordinary
-                and self._judge(
-                    self.original, self._program, self._renames, optimized=True
-                ).failures
-            ):
+        if optimized and not result.failures and (failures := self._deployed(candidate, program)):
+            if self._deployed(self.original, (self._program, self._renames)):
                 notes.append("ONNX Runtime's own optimizations change the original's results too")
-            elif ordinary:
-                result = replace(deployed, failures=ordinary)
+            else:
+                result = replace(result, failures=failures)
         return result, notes
+
+    def _deployed(
+        self, side: Runnable, program: tuple[Program, dict[str, str] | None]
+    ) -> list[Failure]:
+        """What goes wrong with ONNX Runtime's optimizations on, beyond its choice of kernels."""
+        failures = self._judge(side, *program, self.samples, optimized=True).failures
+        return [failure for failure in failures if not failure.may_be_the_kernel]
 
     def _only_kernels_fail(
         self, candidate: Runnable, seeds: Mapping[ir.Node, int], result: ModelResult
     ) -> bool:
-        spelled = self.lab.definitions.available(candidate.model.graph)
-        if (
-            not result.failures
-            or not spelled
-            or any(f.kind in WELL_CONDITIONED for f in result.failures)
-        ):
+        """Whether the models agree once both have definitions in place of kernels."""
+        old, new = (
+            self.lab.definitions.available(s.model.graph) for s in (self.original, candidate)
+        )
+        if not (old or new) or not all(failure.may_be_the_kernel for failure in result.failures):
             return False
         try:
-            return not self._judge(
-                candidate, *candidate.program(seeds, spelled), optimized=False
-            ).failures
-        except Unwritable:
+            samples = self._rerun(self.samples, *self.original.program(self._seeds, old))
+            result = self._judge(
+                candidate, *candidate.program(seeds, new), samples, optimized=False
+            )
+        except (RunError, Unwritable):
             return False
+        return len(samples) == len(self.samples) and not result.failures
 
     def _judge(
-        self, side: Runnable, program: Program, renames: dict[str, str] | None, *, optimized: bool
+        self,
+        side: Runnable,
+        program: Program,
+        renames: dict[str, str] | None,
+        samples: Sequence[Sample],
+        *,
+        optimized: bool,
     ) -> ModelResult:
         names = [value.name for value in side.model.graph.outputs]
         job = ModelJob(
             candidate=program,
             candidate_names=renames,
             backend=replace(self._backend, optimized=optimized),
-            samples=self.samples,
+            samples=samples,
             outputs=[names.index(value.name) for value in self.model.graph.outputs],
             shaken=self._shaken,
             shaken_names=self.original.fragments.input_names(),
             rounding=rounding_of(self.original.nodes),
+            terms=longest_sum(self.original.nodes),
         )
         return self.lab.call(model_job.compare_models, job, self.lab.arrays)
 

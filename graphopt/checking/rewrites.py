@@ -26,7 +26,7 @@ from graphopt.checking.lab import Lab
 from graphopt.checking.outcome import Outcome, Verdict
 from graphopt.checking.region import Region, Regions
 from graphopt.checking.reproducer import Reproducers
-from graphopt.checking.traits import paired_seeds, random_nodes, rounding_of
+from graphopt.checking.traits import longest_sum, paired_seeds, random_nodes, rounding_of
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import nested, upstream
 from graphopt.rewrite.change import Change
@@ -39,6 +39,7 @@ from graphopt.runtime.region_job import Case, RegionJob, RegionResult, Slot, che
 from graphopt.runtime.session import Backend, RunError
 from graphopt.runtime.worker import WorkerError
 
+_INACCURATE = "on extreme inputs, {} is less accurate than its definition"
 _SHAPED_BY_DATA = frozenset({"Compress", "Loop", "If", "NonMaxSuppression", "NonZero", "Unique"})
 
 
@@ -81,7 +82,7 @@ class RewriteChecker:
             if (key := _digest(program)) not in self._constants:
                 self._constants[key] = None
                 [self._constants[key]] = self._lab.call(
-                    run_each, program, Backend(), [{}], self._lab.arrays, rewind=False
+                    run_each, program, Backend(), [{}], self._lab.arrays
                 )
         except (RunError, Unwritable, WorkerError) as error:
             raise Decline(f"ONNX Runtime cannot compute it: {error}") from None
@@ -108,11 +109,12 @@ class RewriteChecker:
             slots,
             [*real.values(), *map(Case, layouts)],
             rounding_of(region.old_nodes),
+            longest_sum(region.old_nodes),
             self._lab.backend(),
             self._lab.seed,
         )
         if (key := _digest(job)) not in self._results:
-            self._results[key] = self._run(job, region, new, list(real))
+            self._results[key] = self._run(job, region, (old, new), list(real))
         result = self._results[key]
         for at, run in enumerate(real):
             if real[run].values is None and at in result.inner_shapes:
@@ -125,17 +127,19 @@ class RewriteChecker:
             return self._rejection(title, result.failure, old, new, region)
         if not result.probes:
             return Outcome(Verdict.UNCHECKED, f"the old nodes do not run: {result.obstacle}")
-        warning = ""
-        if result.inaccurate_on:
-            defined = names_of(self._lab.definitions.available(region.new_nodes))
-            definitions = tuple(sorted({*definitions, *defined}))
-            warning = (
-                f"on extreme inputs, {', '.join(defined)} is less accurate than its definition"
-            )
-        return Outcome(Verdict.VERIFIED, "", result.probes, result.error, definitions, warning)
+        defined = names_of(self._lab.definitions.available([*old.nodes, *new.nodes]))
+        return Outcome(
+            Verdict.VERIFIED,
+            probes=result.probes,
+            error=result.error,
+            definitions=defined if result.used_definitions else definitions,
+            warning=_INACCURATE.format(", ".join(defined)) if result.is_inaccurate else "",
+        )
 
-    def _run(self, job: RegionJob, region: Region, new: Fragment, runs: list[int]) -> RegionResult:
-        """Add the captured values and, only if it is needed, the new side by its definitions."""
+    def _run(
+        self, job: RegionJob, region: Region, sides: tuple[Fragment, Fragment], runs: list[int]
+    ) -> RegionResult:
+        """Add the captured values and, only if it is needed, both sides by their definitions."""
         cases = list(job.cases)
         data = [value for value in region.inputs if value not in region.shape_only]
         for at, run in enumerate(runs[: self._valued_runs] if data else ()):
@@ -147,14 +151,19 @@ class RewriteChecker:
                     cases[at] = Case(cases[at].shapes, values)
         job = replace(job, cases=cases, backend=self._lab.backend(large=job.old.is_large))
         result = self._lab.call(check_region, job)
-        spelled = self._lab.definitions.available(region.new_nodes) if result.failure else {}
-        if spelled.keys() <= new.spelled.keys():
+        if result.failure is None or not result.failure.may_be_the_kernel:
+            return result
+        available = self._lab.definitions.available
+        if all(available(side.nodes) == side.spelled for side in sides):
             return result
         try:
-            defined = self._fragments.program(replace(new, spelled=spelled, measured=()))
+            old, new = (
+                self._fragments.program(replace(side, spelled=available(side.nodes), measured=()))
+                for side in sides
+            )
         except Unwritable:
             return result
-        return self._lab.call(check_region, replace(job, defined=defined))
+        return self._lab.call(check_region, replace(job, defined=(old, new)))
 
     def _interface(
         self, region: Region, runs: Sequence[int]

@@ -1,9 +1,10 @@
-"""What a check must know about a set of nodes: whether they round, and whether they are random."""
+"""What a check must know about a set of nodes: how they round, and whether they are random."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import is_random, nested
 from graphopt.runtime.judging import Rounding
 
@@ -28,6 +29,18 @@ def rounding_of(nodes: Iterable[ir.Node]) -> Rounding:
     if operators <= _WITHOUT_ROUNDING:
         return Rounding.NONE
     return Rounding.TIES if operators & _COMPARING else Rounding.SMOOTH
+
+
+def longest_sum(nodes: Iterable[ir.Node]) -> int:
+    """The most terms that a product with constant weights adds up."""
+    lengths = [0]
+    for node in nested(nodes):
+        weight = node.inputs[1] if node.op_type in ("Gemm", "MatMul") and not node.domain else None
+        tensor = None if weight is None else constant_tensor(weight)
+        if tensor is not None and len(shape := tensor.shape.numpy()) > 1:
+            is_transposed = "transB" in node.attributes and node.attributes["transB"].value
+            lengths.append(shape[-1] if is_transposed else shape[-2])
+    return max(lengths)
 
 
 def random_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:

@@ -45,9 +45,9 @@ def resolve(
 ) -> ir.TensorProtocol:
     """The tensor that a reference stands for. Any other tensor keeps its numbers."""
     if isinstance(tensor, ir.serde.TensorProtoTensor):
-        tensor.raw.ClearField("metadata_props")  # onnx-ir has a copy, and would write both
-    if type(tensor) is ir.serde.TensorProtoTensor and tensor.nbytes <= SMALL_TENSOR_BYTES:
-        return SmallTensor(tensor.raw)
+        kept = SmallTensor(tensor.raw) if tensor.nbytes <= SMALL_TENSOR_BYTES else tensor
+        kept.raw.ClearField("metadata_props")  # onnx-ir has a copy, and would write both
+        return kept
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     if tensor.location == wire.IN_LIST and (tensor.offset or 0) < len(weights):

@@ -16,11 +16,13 @@ from graphopt.runtime.arrays import Array, is_float, is_narrow
 
 ULPS = 4
 NOISE_FACTOR = 4
+KERNEL_FACTOR = 64
 JITTER_ULPS = 2
 JITTER_TRIALS = 12
 SPREAD_TRIALS = 4
 SPREAD_ULPS = 32
 
+_SHORT_SUM = 1024
 _JITTER_PERIOD = 4093
 _PATTERNED_ELEMENTS = 1 << 16
 _HASH_FACTOR = 0x9E3779B97F4A7C15
@@ -43,11 +45,16 @@ class Mismatch:
 
 
 class Judge:
-    """Compares `actual` with `expected`, under a tolerance that jittered runs may widen."""
+    """Compares `actual` with `expected`, under a tolerance that jittered runs may widen.
 
-    def __init__(self, expected: Sequence[Any], actual: Sequence[Any]) -> None:
+    `terms` is the length of the reference's longest sum. The rounding of a very long one grows
+    with its root and hardly shows under jitter, which moves each term by less than the sum's ulp.
+    """
+
+    def __init__(self, expected: Sequence[Any], actual: Sequence[Any], terms: int = 0) -> None:
+        ulps = ULPS * math.sqrt(max(terms / _SHORT_SUM, 1))
         self._expected, self._actual = expected, actual
-        self._gaps = [_Gap(*pair) for pair in zip(expected, actual, strict=True)]
+        self._gaps = [_Gap(*pair, ulps) for pair in zip(expected, actual, strict=True)]
         self._noise = [_Distance()] * len(expected)
 
     def widen(self, jittered: Sequence[Any]) -> None:
@@ -68,6 +75,11 @@ class Judge:
     @property
     def agrees(self) -> bool:
         return all(map(_Gap.within, self._gaps, self._noise))
+
+    @property
+    def is_near(self) -> bool:
+        """Whether all that differs is floats, and by no more than a kernel's rounding can."""
+        return all(map(_Gap.is_near, self._gaps, self._noise))
 
     @property
     def mismatch(self) -> Mismatch | None:
@@ -106,11 +118,13 @@ class _Distance:
 class _Gap:
     """The difference between one output of each side."""
 
-    def __init__(self, expected: Any, actual: Any) -> None:
+    def __init__(self, expected: Any, actual: Any, ulps: float = ULPS) -> None:
+        self._ulps = ulps
         self._forms = _form(expected), _form(actual)
         self._pairs: list[tuple[Array, Array]] = []
         self.distance = _Distance(reshaped=self._forms[0] != self._forms[1])
         self._scale = self._allowed = 0.0
+        self._kernel_factor = 1
         if not self.distance.reshaped:
             self._pairs = list(zip(_arrays(expected), _arrays(actual), strict=True))
             for pair in self._pairs:
@@ -130,7 +144,10 @@ class _Gap:
             amount, unequal = _magnitude(differences), int(wrong.sum())
         floor = float(limits.smallest_subnormal if expected.itemsize == 2 else limits.tiny)
         self._scale = max(self._scale, scale)
-        self._allowed = max(self._allowed, ULPS * (float(limits.eps) * scale + floor))
+        # Half-precision kernels sum in single precision, so their order of summing does not show.
+        self._kernel_factor = KERNEL_FACTOR if limits.bits > 16 else 1
+        ulps = self._ulps if limits.bits > 16 else ULPS
+        self._allowed = max(self._allowed, ulps * (float(limits.eps) * scale + floor))
         self.distance = self.distance.join(_Distance(amount, unequal))
 
     def within(self, noise: _Distance) -> bool:
@@ -144,6 +161,11 @@ class _Gap:
     @property
     def is_rounding(self) -> bool:
         return self.distance.amount <= self._allowed * SPREAD_ULPS / ULPS
+
+    def is_near(self, noise: _Distance) -> bool:
+        ordinary = not self.distance.reshaped and not self.distance.unequal
+        near = ordinary and self.distance.amount <= self._kernel_factor * self._tolerance(noise)
+        return near or self.within(noise)
 
     def relative(self, distance: _Distance) -> float:
         return distance.amount / self._scale if self._scale else 0.0

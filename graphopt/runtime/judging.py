@@ -9,6 +9,7 @@ import numpy as np
 
 from graphopt.runtime.arrays import Stored, fetch
 from graphopt.runtime.compare import Mismatch, jitter
+from graphopt.runtime.probes import WELL_CONDITIONED
 from graphopt.runtime.session import Program
 
 
@@ -29,6 +30,12 @@ class Failure:
     kind: str
     feeds: Mapping[str, Stored]
     problem: Mismatch | str
+    is_near: bool = False
+
+    @property
+    def may_be_the_kernel(self) -> bool:
+        """Whether a less accurate kernel could explain it, should the definitions agree."""
+        return self.is_near or self.kind not in WELL_CONDITIONED
 
 
 class Jitter:

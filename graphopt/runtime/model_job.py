@@ -41,6 +41,7 @@ class ModelJob:
     shaken: Program
     shaken_names: Mapping[str, str]
     rounding: Rounding
+    terms: int
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,12 @@ def renamed(feeds: Feeds, names: Mapping[str, str] | None) -> Feeds:
 
 
 def run_each(
-    program: Program, backend: Backend, feeds: Sequence[Feeds], scratch: Path, *, rewind: bool
+    program: Program, backend: Backend, feeds: Sequence[Feeds], scratch: Path
 ) -> list[list[Stored] | None]:
     """The outputs for each of `feeds`, or None where the program fails."""
     session = Session(program, backend)
     results: list[list[Stored] | None] = []
     for given in feeds:
-        if rewind and results:
-            session.rewind()
         try:
             results.append(_stored(session.run(given), scratch))
         except RunError:
@@ -98,7 +97,7 @@ def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
     if isinstance(outputs, Failure):
         return ModelResult(failures=[outputs])
     judges = [
-        Judge(list(map(fetch, sample.outputs)), list(map(fetch, actual)))
+        Judge(list(map(fetch, sample.outputs)), list(map(fetch, actual)), job.terms)
         for sample, actual in zip(job.samples, outputs, strict=True)
     ]
     if job.rounding is not Rounding.NONE and not all(judge.agrees for judge in judges):
@@ -112,7 +111,7 @@ def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
         error=max(judge.error for judge in natural),
         noise=max(judge.noise for judge in natural),
         failures=[
-            Failure(sample.kind, sample.feeds, mismatch)
+            Failure(sample.kind, sample.feeds, mismatch, judge.is_near)
             for sample, judge in zip(job.samples, judges, strict=True)
             if (mismatch := judge.mismatch)
         ],

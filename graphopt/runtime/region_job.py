@@ -49,10 +49,11 @@ class RegionJob:
     slots: Sequence[Slot]
     cases: Sequence[Case]
     rounding: Rounding
+    terms: int
     backend: Backend
     seed: int
-    defined: Program | None = None
-    """The new side with reference definitions in place of kernels."""
+    defined: tuple[Program, Program] | None = None
+    """Both sides with reference definitions in place of kernels."""
 
 
 @dataclass
@@ -62,7 +63,9 @@ class RegionResult:
     failure: Failure | None = None
     obstacle: str = "no sizes were found for its inputs"
     """Why the old side did not run, where `probes` is 0."""
-    inaccurate_on: list[str] = field(default_factory=list)
+    used_definitions: bool = False
+    is_inaccurate: bool = False
+    """Whether a kernel strayed far from its definition on an ill-conditioned probe."""
     inner_shapes: dict[int, list[Shape]] = field(default_factory=dict)
 
 
@@ -149,17 +152,18 @@ class _Trial:
         except RunError as error:
             rule_out_device(error, self.job.new, self.job.backend, feeds)
             return Failure(kind, feeds, str(error))
-        judge = self._judge(expected, actual, feeds)
+        judge = self._judge(self.old, expected, actual, feeds)
         for _ in range(0 if self.job.backend.is_repeatable else SPREAD_TRIALS):
             if not judge.agrees:
                 judge.allow_spread(self._run(self._new, feeds)[0])
-        if judge.agrees:
-            self.result.error = max(self.result.error, judge.error * (kind in WELL_CONDITIONED))
-        elif kind not in WELL_CONDITIONED and self._definition_agrees(expected, feeds):
-            self.result.inaccurate_on.append(kind)
-        else:
-            assert judge.mismatch is not None
-            return Failure(kind, feeds, judge.mismatch)
+        if (mismatch := judge.mismatch) is not None:
+            failure = Failure(kind, feeds, mismatch, judge.is_near)
+            if not (failure.may_be_the_kernel and self._definitions_agree(feeds)):
+                return failure
+            self.result.used_definitions = True
+            self.result.is_inaccurate |= not failure.is_near
+        if kind in WELL_CONDITIONED:
+            self.result.error = max(self.result.error, judge.error)
         self.result.probes += 1
         self._last_shapes = [tuple(shape.tolist()) for shape in shapes]
         return None
@@ -186,34 +190,34 @@ class _Trial:
             compared += session.run(feeds)[: self.job.outputs]
         return compared, outputs[self.job.outputs :]
 
-    def _judge(self, expected: list[Any], actual: list[Any], feeds: dict[str, Any]) -> Judge:
-        judge = Judge(expected, actual)
+    def _judge(
+        self, old: Session, expected: list[Any], actual: list[Any], feeds: dict[str, Any]
+    ) -> Judge:
+        judge = Judge(expected, actual, self.job.terms)
         # Sizes that are computed by way of floats have no near-ties to be excused.
-        floats = any(map(is_float, expected)) or (
-            self._has_data and any(map(is_float, feeds.values()))
-        )
-        for trial in range(
-            JITTER_TRIALS if floats and self.job.rounding is not Rounding.NONE else 0
-        ):
+        has_floats = any(map(is_float, [*expected, *(feeds.values() if self._has_data else ())]))
+        rounds = has_floats and self.job.rounding is not Rounding.NONE
+        for trial in range(JITTER_TRIALS if rounds else 0):
             if judge.agrees:
                 break
             jitter = Jitter(self.job.rounding, trial)
             try:
-                moved = self._run(self.old, jitter.of(feeds) | jitter.weights(self.job.old))[0]
+                moved = self._run(old, jitter.of(feeds) | jitter.weights(old.program))[0]
             except RunError:
                 continue
             if self._has_data or list(map(np.shape, moved)) == list(map(np.shape, expected)):
                 judge.widen(moved)
         return judge
 
-    def _definition_agrees(self, expected: list[Any], feeds: dict[str, Any]) -> bool:
+    def _definitions_agree(self, feeds: dict[str, Any]) -> bool:
         if self.job.defined is None:
             return False
         try:
-            actual = self._run(Session(self.job.defined, self.job.backend), feeds)[0]
+            old, new = (Session(program, self.job.backend) for program in self.job.defined)
+            expected, actual = self._run(old, feeds)[0], self._run(new, feeds)[0]
         except RunError:
             return False
-        return self._judge(expected, actual, feeds).agrees
+        return self._judge(old, expected, actual, feeds).agrees
 
 
 def _most_telling(cases: Sequence[Case]) -> list[Case]:

@@ -43,6 +43,16 @@ def rms_normalization(rw: Builder, node: Node) -> Sequence[Value]:
     return [_as_result(rw, node, rw.op.Mul(unit, scale))]
 
 
+@definition("Gemm")
+def gemm(rw: Builder, node: Node) -> Sequence[Value]:
+    """The kernel sums onto the bias, and so rounds at the bias's scale once per block."""
+    a, b, *bias = (value for value in node.inputs if value is not None)
+    a = rw.op.Transpose(a) if rw.attribute(node, "transA") else a
+    b = rw.op.Transpose(b) if rw.attribute(node, "transB") else b
+    product = rw.op.Mul(rw.op.MatMul(a, b), rw.attribute(node, "alpha"))
+    return [rw.op.Add(product, rw.op.Mul(*bias, rw.attribute(node, "beta"))) if bias else product]
+
+
 @definition("Gelu")
 def gelu(rw: Builder, node: Node) -> Sequence[Value]:
     x = _single(rw, operand(node))
@@ -177,6 +187,7 @@ STANDARD_DEFINITIONS = [
     group_normalization,
     layer_normalization,
     rms_normalization,
+    gemm,
     gelu,
     mish,
     rotary_embedding,

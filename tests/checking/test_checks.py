@@ -113,3 +113,21 @@ def test_a_dead_worker_is_replaced():
     process.kill()
     process.wait()
     assert graphopt.verify(model, model)
+
+
+@pytest.mark.parametrize(("alpha", "verdict"), [(1.0, "verified"), (1.001, "rejected")])
+def test_a_kernels_order_of_summing_is_told_from_a_wrong_rewrite(alpha, verdict, tmp_path):
+    # Gemm sums onto its bias, so over a long axis it is many ulps from MatMul and Add.
+    @rule(op.Add(op.MatMul("x", "weight"), "bias"))
+    def gemm(rw, x, weight, bias):
+        return rw.op.Gemm(x, weight, bias, alpha=alpha)
+
+    model = parse(
+        "g (float[N,9216] x) => (y) { m = MatMul(x, w) y = Add(m, b) }",
+        w=normal(9216, 8) * 1e-3,
+        b=normal(8) * 10,
+    )
+    options = {"plugins": [Pass("gemm", [gemm])], "passes": "gemm", "reproducers": tmp_path}
+    report = graphopt.optimize(model, **options).report
+    assert [record.verdict for record in report.rewrites] == [verdict]
+    assert report.model_check

@@ -52,7 +52,7 @@ def test_the_weight_of_nhwc_conv_reaches_the_runtime_as_an_initializer():
     # With that data the model loads as far as the search for a kernel, and without it not.
     for given, reaches_kernel in ((program, True), (replace(program, constants={}), False)):
         with pytest.raises(LoadError) as refusal:
-            lab.call(run_each, given, lab.backend(), [], lab.arrays, rewind=False)
+            lab.call(run_each, given, lab.backend(), [], lab.arrays)
         assert ("NOT_IMPLEMENTED" in str(refusal.value)) == reaches_kernel
 
 
