@@ -28,7 +28,7 @@ class Editor:
         self.model = model
         self.shapes = Shapes(model)
         self.order = Order(model)
-        self.on_replace: list[OnReplace] = [self.shapes.replaced]
+        self.on_replace: list[OnReplace] = []
         self._keep = keep
         self._calls = Calls(model)
         self._serial = itertools.count()
@@ -65,6 +65,8 @@ class Editor:
             for use in old.uses()
             if use.node not in drafted
         ]
+        for old, new in replace.items():
+            self.shapes.replacing(old, new)
         for use, new in moves:
             use.node.replace_input_with(use.idx, new)
         for old, new in replace.items():

@@ -6,12 +6,13 @@ import onnx_ir as ir
 
 from graphopt.model.dataflow import reads
 from graphopt.shapes.annotations import annotate
-from graphopt.shapes.facts import combined, says_the_same
+from graphopt.shapes.facts import MAX_ELEMENTS, Facts, combined, says_the_same
 from graphopt.shapes.failures import path_to_failure
 from graphopt.shapes.scope import Scope
 from graphopt.shapes.size import Dim
 from graphopt.shapes.symbols import Symbols
 
+_FIRST_LOOK = 400
 _MAX_LEARNING_ROUNDS = 3
 
 
@@ -60,23 +61,26 @@ class Shapes:
         """
         return path_to_failure(self._scope, node, branch)
 
-    def replaced(self, old: ir.Value, new: ir.Value) -> None:
-        """Note that the uses of `old` have moved to `new`, which has the same value."""
+    def replacing(self, old: ir.Value, new: ir.Value) -> None:
+        """Note that the uses of `old` are about to move to `new`, which has the same value."""
         scope = self._scope
-        before = scope.known.get(old) or scope.outdated.get(old)
         derived = scope.facts(new)
-        # What was true of `old` inside a branch need not be true outside it.
-        if before is not None and derived.constant is None and not _is_captured(new):
+        before = scope.known.get(old) or scope.outdated.get(old)
+        if before is None:
+            return
+        # What is true of `old` inside a branch need not be true outside it.
+        if derived.constant is None and new.graph in (old.graph, None):
             scope.known[new] = combined(before, derived)
         after = scope.known[new]
-        is_news = before is None or (before.constant is None and after.constant is not None)
-        if is_news or not all(says_the_same(after, each) for each in (before, derived) if each):
+        if not says_the_same(after, derived):
             self._outdate_dependents(new)
+        if not says_the_same(after, before) or _reveals_numbers(before, after):
+            self._outdate_dependents(old)
 
     def refresh(self) -> bool:
         """Derive everything again from the model as it is now; report whether more is known.
 
-        `replaced` follows changes downstream only. This also finds higher minimums, and what
+        `replacing` follows changes downstream only. This also finds higher minimums, and what
         has become true of the inputs of bodies and functions.
         """
         scope = self._scope
@@ -101,12 +105,16 @@ class Shapes:
     def _settle_minimums(self) -> bool:
         """Report whether a minimum has risen, in which case all earlier facts are dropped."""
         nodes = _live_nodes(self._model.graph)
-        rounds = 0
-        while rounds < _MAX_LEARNING_ROUNDS and self._learn_minimums(nodes):
-            self._scope.known.clear()
-            self._scope.outdated.clear()
-            rounds += 1
-        return rounds > 0
+        has_risen = False
+        # Most minimums show in the first layer, where starting again costs little.
+        for part in (nodes[:_FIRST_LOOK], *[nodes] * _MAX_LEARNING_ROUNDS):
+            if self._learn_minimums(part):
+                self._scope.known.clear()
+                self._scope.outdated.clear()
+                has_risen = True
+            elif part is nodes:
+                break
+        return has_risen
 
     def _learn_minimums(self, nodes: list[ir.Node]) -> bool:
         """Derive all facts; report whether some symbol turned out to have a higher minimum."""
@@ -137,8 +145,10 @@ class Shapes:
                     pending.append(output)
 
 
-def _is_captured(value: ir.Value) -> bool:
-    return any(use.node.graph is not value.graph for use in value.uses())
+def _reveals_numbers(before: Facts, after: Facts) -> bool:
+    """Whether a value has become a small constant that rules can read, such as Resize's scales."""
+    is_new = before.constant is None and before.elements is None
+    return is_new and after.constant is not None and after.constant.size <= MAX_ELEMENTS
 
 
 def _live_nodes(graph: ir.Graph) -> list[ir.Node]:

@@ -177,8 +177,8 @@ def test_merging_twins_relates_what_depends_on_them():
     body = "a = NonZero(x) b = NonZero(x) n = Neg(b) y = Add(a, n)"
     shapes, values, _ = facts("float[N] x", body, output="int64[] y")
     assert shapes.shape(values["y"]) != shapes.shape(values["a"])
+    shapes.replacing(values["b"], values["a"])
     values["b"].replace_all_uses_with(values["a"])
-    shapes.replaced(values["b"], values["a"])
     assert shapes.shape(values["y"]) == shapes.shape(values["a"])
 
 
@@ -187,15 +187,15 @@ def test_a_symbol_keeps_its_meaning_when_its_node_is_derived_again():
     shapes, values, _ = facts("float[] x, int64[1] a, int64[1] b", body)
     _, columns = shapes.shape(values["r"])
     five = ir.Value(const_value=ir.tensor([5]))
+    shapes.replacing(values["a"], five)
     values["a"].replace_all_uses_with(five)
-    shapes.replaced(values["a"], five)
     assert shapes.shape(values["y"]) == (columns, 5)
 
 
 def test_a_replacement_inherits_facts():
     shapes, values, _ = facts("float[N,3] x", "h = Relu(x) y = Neg(h)")
     fused = ir.node("Mystery", [values["x"]], domain="local").outputs[0]
-    shapes.replaced(values["h"], fused)
+    shapes.replacing(values["h"], fused)
     assert str(shapes.shape(fused)) == "(N, 3)"
 
 
