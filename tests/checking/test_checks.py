@@ -115,7 +115,7 @@ def test_a_dead_worker_is_replaced():
     assert graphopt.verify(model, model)
 
 
-@pytest.mark.parametrize(("alpha", "verdict"), [(1.0, "verified"), (1.001, "rejected")])
+@pytest.mark.parametrize(("alpha", "verdict"), [(1.0, "verified"), (1.00002, "rejected")])
 def test_a_kernels_order_of_summing_is_told_from_a_wrong_rewrite(alpha, verdict, tmp_path):
     # Gemm sums onto its bias, so over a long axis it is many ulps from MatMul and Add.
     @rule(op.Add(op.MatMul("x", "weight"), "bias"))
