@@ -4,11 +4,12 @@ from graphopt import Pass, Phase
 
 from .branches import inline_known_branch, inline_only_working_branch
 from .functions import inline_calls
+from .ranges import scalar_range_operands
 from .sequences import index_split, unpack_sequences
 
 INLINE_BRANCHES = Pass(
     "inline-branches",
-    [inline_known_branch, inline_only_working_branch],
+    [scalar_range_operands, inline_known_branch, inline_only_working_branch],
     description="Inline an If whose condition is known, or whose other branch can only fail",
     phase=Phase.CANONICALIZE,
 )

@@ -111,3 +111,11 @@ def test_functions_are_inlined_on_request_only():
     after = optimized(before, enable=["inline-functions"])
     assert not after.functions
     assert operators(after)["LeakyRelu"] == 3
+
+
+def test_a_range_on_vectors_still_loads_once_the_if_that_hid_them_is_gone():
+    model = parse("""g (float[n] x) => (int64[?] y) <bool yes = {1}, int64 one = {1}> {
+        end = If(yes) <then_branch = a () => (t) { t = Shape(x) },
+                       else_branch = b () => (e) { e = Size(x) }>
+        y = Range(one, end, one) }""")
+    assert "If" not in operators(optimized(model))
