@@ -6,7 +6,7 @@ from before those Transposes, which go when their last reader has moved.
 
 from collections.abc import Iterator, Sequence
 
-from graphopt import Decline, Replacement, Rewriter, Value, graph_rule
+from graphopt import Decline, Replacement, Rewrite, Rewriter, Value, graph_rule
 
 from ..algebra.axes import operand
 from ..algebra.permutation import perm_of, permute, permuted_constant
@@ -31,8 +31,13 @@ def channels_last(rw: Rewriter) -> Iterator[Replacement]:
             yield Decline(reason, hint=True, at=node)
     for chain in _chains(rw, choose_steps(rw, kernels), set(kernels)):
         # An earlier proposal may have left these nodes unused, and so removed them.
-        if alive := [step for step in chain if step.nodes[0].graph is not None]:
-            yield _converted(rw, alive)
+        if not (alive := [step for step in chain if step.nodes[0].graph is not None]):
+            continue
+        rewrite = Rewrite(_converted(rw, alive), tentative=alive[0].long_sum)
+        yield rewrite
+        if rewrite.tentative and not rewrite.committed:
+            reason = "long sums keep their channels first: in another order they round differently"
+            yield Decline(reason, hint=True, at=alive[0].nodes[0])
 
 
 def _chains(rw: Rewriter, steps: Sequence[Step], kernels: set[Step]) -> list[list[Step]]:
@@ -48,6 +53,8 @@ def _chains(rw: Rewriter, steps: Sequence[Step], kernels: set[Step]) -> list[lis
 
 
 def _continues(rw: Rewriter, before: Step, step: Step) -> bool:
+    if before.long_sum or step.long_sum:
+        return False
     settings = [value for value in step.nodes[0].inputs if value and value not in step.inputs]
     is_fed = not before.restores and any(value in before.outputs for value in step.inputs)
     return is_fed and all(rw.tensor(value) is not None for value in settings)

@@ -1,14 +1,18 @@
 """How standard operators work on values whose channels, axis 1, have been moved to the end."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from graphopt import Decline, Node, Rewriter, Value
 
-from ..algebra.axes import from_front, operand
+from ..algebra.axes import from_front, operand, reduced_axes
 from ..algebra.permutation import Perm, inverse, is_identity, passage, perm_of, permute
+
+_TERMS_IN_A_SHORT_SUM = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,12 +21,14 @@ class Step:
 
     draft: takes the inputs of the first node at the positions `data`, with their channels last.
     restores: whether the results are the old outputs as they were, not with their channels last.
+    long_sum: whether it adds so many terms in another order that the rounding may show.
     """
 
     nodes: Sequence[Node]
     draft: Callable[..., Sequence[Value]]
     data: Sequence[int] = (0,)
     restores: bool = False
+    long_sum: bool = False
 
     @property
     def inputs(self) -> list[Value]:
@@ -78,9 +84,32 @@ def _shape(rw: Rewriter, node: Node) -> Step:
 
 
 def _global_pool(rw: Rewriter, node: Node) -> Step:
-    reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
-    axes = list(range(1, rw.rank(operand(node)) - 1))
-    return Step([node], lambda x: rw.node(reduction, x, axes=axes).outputs)
+    axes = range(2, rw.rank(operand(node)))
+    if node.op_type == "GlobalAveragePool":
+        return _sum_by_axis(rw, node, "ReduceMean", axes)
+    return Step([node], lambda x: [rw.op.ReduceMax(x, axes=[axis - 1 for axis in axes])])
+
+
+def _sum(rw: Rewriter, node: Node) -> Step | None:
+    axes = reduced_axes(rw, node)
+    if len(axes) < 2 or min(axes) < 2 or not rw.dtype(operand(node)).is_floating_point():
+        return _by_passage(rw, node)
+    return _sum_by_axis(rw, node, node.op_type, axes)
+
+
+def _sum_by_axis(rw: Rewriter, node: Node, op_type: str, axes: Sequence[int]) -> Step:
+    """Ahead of the channels, terms may be added one by one, and a long sum would lose digits."""
+    shape, keepdims = rw.shape(operand(node)), rw.attribute(node, "keepdims", 1)
+    terms = reduce(operator.mul, (shape[axis] for axis in axes))
+    moved = sorted(axis - 1 for axis in axes)
+    is_short = isinstance(terms, int) and terms <= _TERMS_IN_A_SHORT_SUM
+
+    def draft(x: Value) -> list[Value]:
+        for group in [moved] if is_short else [[axis] for axis in reversed(moved)]:
+            x = rw.node(op_type, x, axes=group, keepdims=keepdims).outputs[0]
+        return [x]
+
+    return Step([node], draft, restores=rw.rank(node.outputs[0]) < 3, long_sum=not is_short)
 
 
 def _batch_norm(rw: Rewriter, node: Node) -> Step | None:
@@ -158,6 +187,8 @@ _SPECIAL: Mapping[str, Callable[[Rewriter, Node], Step | None]] = {
     "BatchNormalization": _batch_norm,
     "GlobalAveragePool": _global_pool,
     "GlobalMaxPool": _global_pool,
+    "ReduceMean": _sum,
+    "ReduceSum": _sum,
     "Reshape": _spatial_reshape,
     "Resize": _resize,
     "Shape": _shape,

@@ -79,6 +79,24 @@ def test_transposes_stand_at_what_cuda_runs_only_with_the_channels_first(body):
     assert (counts["NhwcConv"], counts["Transpose"]) == (2, 4)
 
 
+@pytest.mark.parametrize(
+    "pool",
+    ["m = GlobalAveragePool(a)", "k = ReduceMean <keepdims = 0> (a, axes) m = Unsqueeze(k, axes)"],
+)
+def test_a_mean_over_a_large_image_is_taken_axis_by_axis(pool):
+    model = between_convs(f"{pool} b = Sub(m, a)", axes=[2, 3])
+    counts = operators(optimized_for_cuda(model, inputs={"x": normal(1, 4, 60, 80)}).model)
+    assert (counts["ReduceMean"], counts["Transpose"]) == (2, 2)
+
+
+def test_a_pool_whose_own_rounding_shows_stays_and_the_convs_are_converted():
+    model = between_convs("m = GlobalAveragePool(a) b = Sub(m, a)")
+    result = optimized_for_cuda(model, inputs={"x": 5 + normal(1, 4, 200, 300) / 1000})
+    counts = operators(result.model)
+    assert (counts["GlobalAveragePool"], counts["NhwcConv"]) == (1, 2)
+    assert "1 long sums" in hints(result)
+
+
 def test_a_region_ends_where_the_fewest_values_cross():
     model = parse(
         """g (float[n,4,h,w_] x, float[n,4,h,w_] z) => (float[?,?,?,?] p, float[?,?,?,?] q) {
