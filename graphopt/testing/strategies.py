@@ -49,9 +49,11 @@ def examples(
     Each model uses only a few kinds of step, so that those meet each other often.
     """
     sketch = Sketch(draw, draw(st.sampled_from(opsets)), draw(st.sampled_from(dtypes)))
-    kinds = draw(st.lists(st.sampled_from(steps), min_size=2, max_size=6))
+    kinds = draw(
+        st.lists(st.sampled_from(steps), min_size=min(3, len(set(steps))), max_size=8, unique=True)
+    )
     tensors = [sketch.new_input()]
-    for _ in range(draw(st.integers(min(3, max_steps), max_steps))):
+    for _ in range(draw(st.integers(max_steps // 3, max_steps))):
         source = sketch.pick(tensors) if sketch.rarely() else tensors[-1]
         if (result := sketch.pick(kinds)(sketch, source)) is not None and result.is_modest:
             tensors.append(result)

@@ -19,6 +19,7 @@ from . import (
     splits,
     tables,
     transposes,
+    unit_axes,
     views,
 )
 
@@ -74,6 +75,7 @@ CANCEL_TRANSPOSES = Pass(
         regions.cancel_transposes,
         views.merge_views_across_elementwise,
         views.merge_views_across_pad,
+        unit_axes.drop_unit_axis,
     ],
     description="Move Transposes and Reshapes through other operators until they cancel or merge",
     phase=Phase.FOLD,

@@ -88,7 +88,8 @@ def scale_by_size(s: Sketch, x: Tensor) -> Tensor:
 
 
 def branch_on_size(s: Sketch, x: Tensor) -> Tensor | None:
-    if s.opset < 11:
+    # ONNX Runtime fails on some valid float16 branches, after adding Casts of its own to them.
+    if s.opset < 11 or s.dtype == np.float16:
         return None
     condition = s.raw(s.pick(["Equal", "Less"]), size_of(s, x, s.axis(x)), [s.between(1, 4)])
     branches = {"then_branch": s.branch("Tanh", x), "else_branch": s.branch("Identity", x)}

@@ -116,9 +116,10 @@ class Sketch:
         return self.pick([tensor for tensor in self._tensors if tensor.shape == x.shape] or [x])
 
     def weight(self, *shape: int, scale: float = 1.0, positive: bool = False) -> Array:
-        """Random numbers that keep clear of zero."""
-        signs = 1 if positive else self._random.choice([-1, 1], shape)
-        return np.asarray(scale * signs * self._random.uniform(0.5, 1.5, shape), self.dtype)
+        """Random numbers that keep clear of zero. Now and then they repeat an earlier weight."""
+        random = np.random.default_rng(0) if self.rarely(4) else self._random
+        signs = 1 if positive else random.choice([-1, 1], shape)
+        return np.asarray(scale * signs * random.uniform(0.5, 1.5, shape), self.dtype)
 
     def constant(self, data: Any) -> str:
         """The name of a new weight. Python floats take the model's type, and integers int64."""

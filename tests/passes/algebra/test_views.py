@@ -50,3 +50,12 @@ def test_views_merge_where_axes_are_attributes():
 )
 def test_views_that_do_something_stay(inputs, body):
     assert stays(graph(inputs, body))
+
+
+@pytest.mark.parametrize(("axis", "goes"), [(-1, True), (1, False)])
+def test_attention_with_one_head_loses_that_axis(axis, goes):
+    body = f"""u = Unsqueeze(q, [1]); r = Unsqueeze(k, [2]); t = Transpose<perm=[0,2,3,1]>(r);
+               s = MatMul(u, t); p = Softmax<axis={axis}>(s); w = Unsqueeze(v, [1]);
+               m = MatMul(p, w); y = Squeeze(m, [1])"""
+    model = graph("float[N,T,4] q, float[N,T,4] k, float[N,T,3] v", body)
+    assert (left_of(model) == "MatMul MatMul Softmax Transpose") == goes
