@@ -75,6 +75,8 @@ class Reader:
             return formal.defaults.get(name, default)
         if (array := self.constant(given[name])) is None:
             raise Decline(f"{name} is not constant")
+        if name == "axes":  # ONNX Runtime takes a scalar for a list of one
+            return tuple(array.ravel().tolist())
         return tuple(array.tolist()) if array.ndim else array.item()
 
     def producer(self, value: ir.Value | None, *op_types: str, domain: str = "") -> ir.Node | None:

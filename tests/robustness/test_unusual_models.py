@@ -155,6 +155,12 @@ def test_empty_tensors():
     assert_optimizes(model, {"nothing": X[:0], "x": X})
 
 
+def test_a_scalar_where_the_standard_asks_for_a_list_of_axes():
+    model = parse("""g (float[n,4] x) => (float[n,4,1] y) <int64 last = {-1}> {
+        t = Transpose(x) u = Unsqueeze(t, last) r = Relu(u) y = Transpose<perm=[1,0,2]>(r) }""")
+    assert "Transpose" not in operators(assert_optimizes(model, {"x": X}))
+
+
 def test_existing_quantization_stays():
     model = parse(
         """g (float[n,4] x) => (float[n,3] y) {
