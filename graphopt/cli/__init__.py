@@ -1,5 +1,6 @@
 """The command line. Each command has a file, and imports what is heavy only when it runs."""
 
+import gc
 import io
 import os
 import signal
@@ -24,7 +25,11 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     # A cancelled job then clears away its temporary files, as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    # Modules and graphs live until the end, so looking for garbage among them only costs time.
+    gc.set_threshold(200_000)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)
 
 
 def run(arguments: Sequence[str]) -> int:
