@@ -1,9 +1,9 @@
 """A small image classifier, spelled as an exporter would. Its weights are seeded noise."""
 
+from typing import Any
+
 import numpy as np
 import onnx
-
-CHANNELS, CLASSES = 16, 10
 
 _GRAPH = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -12,15 +12,32 @@ demo (float[batch,3,height,width] image) => (float[batch,10] scores)
   int64 first = {0}, int64[1] front = {0}, int64[1] rest = {-1}, int64[1] channels = {16},
   int64[3] groups = {0, 4, -1}, int64[4] heads = {0, 0, 2, 8}, int64[3] merged = {0, 0, 16},
   float[4] ones = {1, 1, 1, 1}, float[4] zeros = {0, 0, 0, 0}, int64[8] pads = {0,0,1,1,0,0,1,1},
+  float[4] doubling = {1, 1, 2, 2}, int64 rank = {4}, float zero = {0}, float three = {3},
+  float six = {6}, int64[1] middle = {128}, int64[1] end = {256},
   float half = {0.5}, float one = {1}, float two = {2}, float eight = {8}, float epsilon = {1e-5}
 >
 {
-  # Convolutions, with BatchNormalization, GroupNorm and SiLU.
-  padded = Pad(image, pads)
+  # A test of the rank that can only go one way.
+  image_size = Shape(image)
+  image_rank = Size(image_size)
+  is_batch = Equal(image_rank, rank)
+  images = If(is_batch) <
+    then_branch = batch () => (float[batch,3,height,width] same) { same = Identity(image) },
+    else_branch = single () => (float[batch,3,height,width] other) { other = Mul(image, half) }
+  >
+
+  # Convolutions, with BatchNormalization, hard-swish, upsampling, GroupNorm and SiLU.
+  padded = Pad(images, pads)
   stem = Conv<strides = [2, 2]>(padded, stem_weight)
   normal = BatchNormalization(stem, bn_scale, bn_shift, bn_mean, bn_variance)
-  features = Relu(normal)
-  mixed = Conv<pads = [1, 1, 1, 1]>(features, mix_weight)
+  lifted = Add(normal, three)
+  clipped = Clip(lifted, zero, six)
+  swished = Mul(normal, clipped)
+  features = Div(swished, six)
+  larger = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(
+    features, "", doubling
+  )
+  mixed = Conv<pads = [1, 1, 1, 1]>(larger, mix_weight)
   grouped = Reshape(mixed, groups)
   standard = InstanceNormalization(grouped, ones, zeros)
   size = Shape(mixed)
@@ -29,7 +46,7 @@ demo (float[batch,3,height,width] image) => (float[batch,10] scores)
   shifted = Add(scaled, gn_shift)
   gate = Sigmoid(shifted)
   active = Mul(shifted, gate)
-  maps = Conv<strides = [2, 2]>(active, down_weight)
+  maps = Conv<strides = [4, 4]>(active, down_weight)
 
   # Pixels become tokens, by way of shape arithmetic.
   maps_size = Shape(maps)
@@ -71,15 +88,25 @@ demo (float[batch,3,height,width] image) => (float[batch,10] scores)
   joined = Reshape(gathered, merged)
   residual = Add(tokens, joined)
 
-  # A hidden layer with GELU, and the head.
-  hidden = MatMul(residual, hidden_weight)
+  # RMSNorm, a hidden layer with a GELU gate, and the head.
+  powers = Pow(residual, two)
+  power = ReduceMean<axes = [-1]>(powers)
+  safe_power = Add(power, epsilon)
+  magnitude = Sqrt(safe_power)
+  direction = Div(residual, magnitude)
+  y = Mul(direction, rms_scale)
+  product = MatMul(y, hidden_weight)
+  hidden = Add(product, hidden_bias)
+  left = Slice(hidden, front, middle, rest)
+  right = Slice(hidden, middle, end, rest)
   root_two = Sqrt(two)
-  argument = Div(hidden, root_two)
+  argument = Div(right, root_two)
   erf = Erf(argument)
   raised = Add(erf, one)
-  gated = Mul(hidden, raised)
-  gelu = Mul(gated, half)
-  pooled = ReduceMean<axes = [1], keepdims = 0>(gelu)
+  doubled = Mul(right, raised)
+  gelu = Mul(doubled, half)
+  gated = Mul(left, gelu)
+  pooled = ReduceMean<axes = [1], keepdims = 0>(gated)
   head_turned = Transpose(head_weight)
   raw = MatMul(pooled, head_turned)
   cooled = Mul(raw, half)
@@ -88,24 +115,31 @@ demo (float[batch,3,height,width] image) => (float[batch,10] scores)
 }
 """
 
-_C, _HIDDEN = CHANNELS, 16 * CHANNELS
+_C, _WIDE, _HIDDEN, _CLASSES = 16, 64, 256, 10
 _WEIGHTS = {
-    "stem_weight": (_C, 3, 3, 3),
-    "mix_weight": (4 * _C, _C, 3, 3),
-    "down_weight": (_C, 4 * _C, 2, 2),
+    "stem_weight": (_WIDE, 3, 3, 3),
+    "mix_weight": (_WIDE, _WIDE, 3, 3),
+    "down_weight": (_C, _WIDE, 2, 2),
     "q_weight": (_C, _C),
     "k_weight": (_C, _C),
     "v_weight": (_C, _C),
     "hidden_weight": (_C, _HIDDEN),
-    "head_weight": (CLASSES, _HIDDEN),
+    "head_weight": (_CLASSES, _HIDDEN // 2),
 }
-_SCALES = {"bn_scale": (_C,), "bn_variance": (_C,), "gn_scale": (4 * _C, 1, 1), "ln_scale": (_C,)}
+_SCALES = {
+    "bn_scale": (_WIDE,),
+    "bn_variance": (_WIDE,),
+    "gn_scale": (_WIDE, 1, 1),
+    "ln_scale": (_C,),
+    "rms_scale": (_C,),
+}
 _SHIFTS = {
-    "bn_shift": (_C,),
-    "bn_mean": (_C,),
-    "gn_shift": (4 * _C, 1, 1),
+    "bn_shift": (_WIDE,),
+    "bn_mean": (_WIDE,),
+    "gn_shift": (_WIDE, 1, 1),
     "ln_shift": (_C,),
-    "head_bias": (CLASSES,),
+    "hidden_bias": (_HIDDEN,),
+    "head_bias": (_CLASSES,),
 }
 
 
@@ -119,3 +153,8 @@ def build_network() -> onnx.ModelProto:
     for node in model.graph.node:
         node.name = node.output[0]
     return model
+
+
+def sample_images(count: int) -> list[dict[str, Any]]:
+    rng = np.random.default_rng(1)
+    return [{"image": rng.standard_normal((1, 3, 16, 16), np.float32)} for _ in range(count)]

@@ -51,8 +51,9 @@ def to_html(report: Report, title: str) -> str:
 
 
 def _pictures(report: Report) -> list[Picture]:
+    """Those that were not verified come first, and then the kinds that removed most nodes."""
     counts = Counter(record.kind for record in report.rewrites)
-    return [
+    pictures = [
         Picture(
             record,
             counts[record.kind],
@@ -62,3 +63,9 @@ def _pictures(report: Report) -> list[Picture]:
         for record in report.rewrites
         if (drawing := record.drawing) and (drawing.before or drawing.outputs)
     ]
+    return sorted(pictures, key=_prominence, reverse=True)
+
+
+def _prominence(picture: Picture) -> tuple[bool, int]:
+    record = picture.record
+    return record.verdict is not Verdict.VERIFIED, picture.count * sum(record.removed.values())
