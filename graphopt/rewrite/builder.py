@@ -98,7 +98,17 @@ class Builder(Reader):
         nodes = [self._draft(node) for node in self._cloned_nodes(graph, twins)]
         if attributes is not None:
             _bind_references(nodes, attributes)
-        return [twins.get(output, output) for output in graph.outputs]
+        # The editor decides whether a constant is an initializer or a node in its new place.
+        constants = {
+            value: self.value(tensor)
+            for node in nodes
+            for value in node.outputs
+            if (tensor := self.tensor(value)) is not None
+        }
+        for value, constant in constants.items():
+            value.replace_all_uses_with(constant)
+        outputs = (twins.get(output, output) for output in graph.outputs)
+        return [constants.get(output, output) for output in outputs]
 
     def value(self, data: Input | ir.TensorProtocol) -> ir.Value:
         """Draft a constant. Python numbers become int64 or float32."""

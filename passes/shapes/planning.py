@@ -27,7 +27,11 @@ Operand = Step | Value | Constant
 
 
 class Plan:
-    """Steps in an order in which they can run. No step occurs twice."""
+    """Steps in an order in which they can run. No step occurs twice.
+
+    With `whole_shapes`, sizes are read in runs from the tensors that have them; without, each is
+    read alone and they are joined as needed. Which is shorter depends on the graph.
+    """
 
     def __init__(self, rw: Rewriter, found: Survey, *, whole_shapes: bool) -> None:
         self._rw, self._found, self._whole_shapes = rw, found, whole_shapes

@@ -111,6 +111,7 @@ def test_functions_are_inlined_on_request_only():
     after = optimized(before, enable=["inline-functions"])
     assert not after.functions
     assert operators(after)["LeakyRelu"] == 3
+    assert "Constant" not in [node.op_type for node in after.graph.node]
 
 
 def test_a_range_on_vectors_still_loads_once_the_if_that_hid_them_is_gone():
