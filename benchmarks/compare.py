@@ -105,7 +105,11 @@ def print_figures(
     baselines: dict[str, list[str]],
 ) -> None:
     """One figure for each tool, then graphopt's over the least of each baseline's tools."""
-    baselines = baselines if "graphopt" in columns else {}
+    baselines = {
+        label: tools
+        for label, tools in baselines.items()
+        if "graphopt" in columns and set(tools) & set(columns)
+    }
     rows, ratios = [], {}
     for name, outcomes in results.items():
         figures = {tool: figure(outcomes[tool]) for tool in columns if tool in outcomes}

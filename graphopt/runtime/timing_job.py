@@ -9,6 +9,7 @@ from graphopt.runtime.arrays import Stored, fetch
 from graphopt.runtime.session import Backend, Program, RunError, Session
 
 _SAMPLE_SECONDS = 0.005
+_CALIBRATION_SECONDS, _CALIBRATION_RUNS = 0.2, 10
 _MAX_ROUNDS = 500
 
 
@@ -37,10 +38,17 @@ class _Contender:
             self._session.run(self._feeds)
         except RunError as error:
             raise RunError(f"{entry.label} ({error})") from None
-        self._repeats = math.ceil(_SAMPLE_SECONDS / self._time())
+        self._repeats = math.ceil(_SAMPLE_SECONDS / self._fastest_run())
 
     def take_sample(self) -> None:
         self.timings.run_seconds.append(self._time())
+
+    def _fastest_run(self) -> float:
+        """One interrupted run must not leave a model with shorter samples than the others."""
+        runs = [self._time()]
+        while sum(runs) < _CALIBRATION_SECONDS and len(runs) < _CALIBRATION_RUNS:
+            runs.append(self._time())
+        return min(runs)
 
     def _time(self) -> float:
         start = time.perf_counter()
