@@ -61,7 +61,7 @@ class _Plan:
 @rule(op.Softmax("_", name="softmax"))
 def attention(rw: Rewriter, softmax: Node) -> Replacement:
     core = find_core(rw, softmax)
-    require_expressible(rw, core.scores.masks)
+    require_expressible(rw, core.scores)
     plans = sorted(_plans(rw, core), key=lambda plan: plan.cost)
     if not plans:
         return Decline("its operands do not come as batches of heads of one type")

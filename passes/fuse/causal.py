@@ -9,6 +9,7 @@ from graphopt import Array, Dim, Node, Rewriter, Value
 
 from ..algebra.axes import operand
 from ..algebra.operators import VIEWS
+from .common import filling_of
 from .masks import MASKED
 from .scores import Bias, Fill
 from .sizes import padded, without_ones
@@ -69,8 +70,7 @@ def _constant_zones(array: Array, length: Dim) -> Array | None:
 
 def _node_zones(rw: Rewriter, node: Node, length: Dim, depth: int) -> Array | None:
     if node.op_type == "ConstantOfShape":
-        number = rw.attribute(node, "value")
-        return np.full(3, 0 if number is None else number.numpy().item())
+        return np.full(3, filling_of(rw, node))
     if node.op_type in _COMPARISONS:
         axes = [_counted_axis(rw, operand(node, at), length) for at in (0, 1)]
         if axes in ([-1, -2], [-2, -1]):

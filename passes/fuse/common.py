@@ -27,10 +27,6 @@ _OPERATORS = {
 }
 
 
-def is_available(rw: Rewriter, op_type: str) -> bool:
-    return rw.target.writes(op_type) and rw.opset >= _OPERATORS[op_type][1]
-
-
 def require_operator(rw: Rewriter, op_type: str) -> None:
     """Decline with a hint if the target or the opset rules out an operator."""
     pattern, opset = _OPERATORS[op_type]
@@ -163,6 +159,11 @@ def scaling(rw: Rewriter, node: Node) -> tuple[Value, float] | None:
         if number is not None and 0 < number < math.inf and keeps_shape:
             return value, number if node.op_type == "Mul" else 1 / number
     return None
+
+
+def filling_of(rw: Rewriter, constant_of_shape: Node) -> float:
+    number = rw.attribute(constant_of_shape, "value")
+    return 0.0 if number is None else float(number.numpy().item())
 
 
 def scalar(rw: Rewriter, value: Value | None) -> float | None:

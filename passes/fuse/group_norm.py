@@ -21,14 +21,11 @@ from .normalization import ROOT, Normalization, find_normalizations
 from .polynomial import Formulas, Polynomial
 from .sizes import Shape, reshaped
 
-# Where `find_group_norm` can start. The node is bound to "root".
-GROUP_NORM_ROOT = op("InstanceNormalization", "LayerNormalization")(name="root") | ROOT
-
 _UNIT = Polynomial.symbol("normalized")
 
 
 @dataclass(frozen=True)
-class GroupNorm:
+class _GroupNorm:
     """`result` is the group normalization of `x`. Scale and bias are per channel, in float64."""
 
     x: Value
@@ -38,19 +35,15 @@ class GroupNorm:
     bias: Array
     result: Value
 
-    def draft_input(self, rw: Rewriter) -> Value:
-        """`x` in the shape and type of `result`, which it nearly always has."""
-        return as_type(rw, reshaped(rw, self.x, rw.shape(self.result)), rw.dtype(self.result))
 
-
-@rule(GROUP_NORM_ROOT)
+@rule(op("InstanceNormalization", "LayerNormalization")(name="root") | ROOT)
 def group_norm(rw: Rewriter, root: Node) -> Replacement:
-    norm = find_group_norm(rw, root)
+    norm = _find_group_norm(rw, root)
     require_operator(rw, "GroupNormalization")
     dtype = rw.dtype(norm.result)
     fused = rw.node(
         "GroupNormalization",
-        norm.draft_input(rw),
+        as_type(rw, reshaped(rw, norm.x, rw.shape(norm.result)), dtype),
         stored(norm.scale, dtype),
         stored(norm.bias, dtype),
         num_groups=norm.groups,
@@ -59,7 +52,27 @@ def group_norm(rw: Rewriter, root: Node) -> Replacement:
     return propose(rw, fused, {norm.result: fused.outputs[0]})
 
 
-def find_group_norm(rw: Rewriter, root: Node) -> GroupNorm:
+@rule(ROOT)
+def instance_norm(rw: Rewriter, root: Node) -> Replacement:
+    """One channel to a group. It is also the best form of a GroupNorm that cannot be written."""
+    norm = find_normalizations(rw, root)[0]
+    shape = rw.shape(norm.x)
+    if not norm.centred or norm.axis != 2 or not isinstance(channels := shape[1], int):
+        return None
+    if len(shape) == 3:
+        # Anywhere else, this is a LayerNorm.
+        _find_group_norm(rw, root)
+    scale, bias = (_per_channel(each, shape, shape[0], channels) for each in (norm.scale, norm.bias))
+    if scale is None or bias is None:
+        return Decline("its scale or bias is not per channel")
+    require_operator(rw, "InstanceNormalization")
+    dtype = rw.dtype(norm.result)
+    operands = as_type(rw, norm.x, dtype), stored(scale, dtype), stored(bias, dtype)
+    fused = rw.node("InstanceNormalization", *operands, epsilon=norm.epsilon)
+    return propose(rw, fused, {norm.result: fused.outputs[0]})
+
+
+def _find_group_norm(rw: Rewriter, root: Node) -> _GroupNorm:
     """The group normalization around `root`. Declines if there is none."""
     inner = _inner_normalization(rw, root)
     split = rw.producer(inner.x, "Reshape")
@@ -83,7 +96,7 @@ def find_group_norm(rw: Rewriter, root: Node) -> GroupNorm:
             continue
         if not (reason := obstacle(rw, result, x)):
             merged = inner_scale * scale, inner_bias * scale + bias
-            return GroupNorm(x, groups, inner.epsilon, *merged, result)
+            return _GroupNorm(x, groups, inner.epsilon, *merged, result)
     raise Decline(str(reason))
 
 
@@ -134,6 +147,6 @@ def _per_channel(array: Array, shape: Shape, batch: Dim, channels: int) -> Array
 
 GROUP_NORM = Pass(
     "fuse-group-norm",
-    [group_norm],
-    description="Write GroupNormalization for a normalization between two Reshapes (opset 21)",
+    [group_norm, instance_norm],
+    description="Write GroupNormalization (opset 21) and InstanceNormalization for their patterns",
 )

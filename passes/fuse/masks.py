@@ -15,14 +15,15 @@ import numpy as np
 from graphopt import Array, DataType, Decline, Rewriter, Value
 
 from ..algebra.axes import operand
-from .common import scalar, source_node
+from .common import filling_of, scalar, source_node
 from .order import REARRANGEMENTS
-from .scores import Bias, Core, Fill
+from .scores import Bias, Core, Fill, Scores
 from .sizes import Shape, expanded, padded, reshaped, without_ones
 
 # A float32 score vanishes when it is added to this.
 MASKED = -1e30
 
+_HARMLESS_IN_HALF = 16
 _MAX_DEPTH = 8
 # By operator: the inputs that bound its output, and how.
 _BOUNDS: dict[str, tuple[slice, Callable[[list[float]], float]]] = {
@@ -34,36 +35,46 @@ _BOUNDS: dict[str, tuple[slice, Callable[[list[float]], float]]] = {
 }
 
 
-def require_expressible(rw: Rewriter, masks: Sequence[Bias | Fill]) -> None:
+def require_expressible(rw: Rewriter, scores: Scores) -> None:
     """Attention adds its mask. That is the same as filling only if the scores vanish in the sum."""
-    for mask in masks:
+    for mask in scores.masks:
         is_single = rw.dtype(mask.at) == DataType.FLOAT
         if isinstance(mask, Fill) and not mask.factor <= (MASKED if is_single else -math.inf):
             raise Decline(f"scores are filled with {mask.factor:g}, which they would show through")
+        if scores.floored and not is_single:
+            raise Decline("scores would show through the floor of their type")
 
 
 def draft_mask(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
     """One mask for scores of `sizes`: batch, heads, queries and keys."""
     total = None
     for mask in core.scores.masks:
-        value = _aligned(rw, mask, sizes, sized)
-        if isinstance(mask, Bias):
+        if isinstance(mask, Fill):
+            total = _filled(rw, mask, _aligned(rw, mask, sizes, sized), total)
+        elif _magnitude(rw, mask.value):
+            value = _aligned(rw, mask, sizes, sized)
             value = value if mask.factor == 1 else rw.op.Mul(value, mask.factor)
             total = value if total is None else rw.op.Add(total, value)
-        else:
-            total = _filled(rw, mask, value, total)
-    if total is None:
-        return None
-    if core.scores.floored:
-        total = rw.op.Max(total, _above_lowest(rw.dtype(total)))
-    elif core.zeroes_nan:
-        total = _as_boolean(rw, total) or _lifted(rw, total)
-    elif _may_hide_rows(rw, total):
-        total = _shifted_by_row(rw, total)
-    else:
-        total = _lifted(rw, total)
     # The kernels broadcast a mask over batch and heads only.
-    return expanded(rw, total, sizes[-2:], sized)
+    return total and expanded(rw, _with_same_hidden_rows(rw, core, total), sizes[-2:], sized)
+
+
+def _with_same_hidden_rows(rw: Rewriter, core: Core, mask: Value) -> Value:
+    """A mask with which Attention gives for wholly masked rows what `core` gives with `mask`."""
+    dtype = rw.dtype(mask)
+    if core.scores.floored:
+        return rw.op.Max(mask, _above_lowest(dtype))
+    if core.zeroes_nan and (condition := _as_boolean(rw, mask)):
+        return condition
+    if dtype == DataType.FLOAT16 and _magnitude(rw, mask) > _HARMLESS_IN_HALF:
+        # No float16 is low enough to swallow a score. The kernel would round the scores away.
+        peak = _row_maximum(rw, mask)
+        return rw.op.Sub(mask, rw.op.Max(peak, float(dtype.min)) if core.zeroes_nan else peak)
+    if core.zeroes_nan or not _may_hide_rows(rw, mask):
+        return _lifted(rw, mask)
+    # Softmax does not notice a shift of a whole row. This one raises a row of the lowest float by
+    # a rounding error, and turns a row of minus infinity into NaN.
+    return rw.op.Sub(mask, rw.op.Mul(_row_maximum(rw, mask), float(dtype.eps)))
 
 
 def _aligned(rw: Rewriter, mask: Bias | Fill, sizes: Shape, sized: Sequence[Value]) -> Value:
@@ -122,13 +133,8 @@ def _may_hide_rows(rw: Rewriter, mask: Value) -> bool:
     return _magnitude(rw, mask) > float(rw.dtype(mask).max)
 
 
-def _shifted_by_row(rw: Rewriter, mask: Value) -> Value:
-    """Each row less a rounding error's worth of its maximum, which Softmax does not notice.
-
-    A row of the lowest float rises off it, and a row of minus infinity becomes NaN.
-    """
-    peak = rw.op.ReduceMax(mask, axes=[-1] if rw.rank(mask) else None)
-    return rw.op.Sub(mask, rw.op.Mul(peak, float(rw.dtype(mask).eps)))
+def _row_maximum(rw: Rewriter, mask: Value) -> Value:
+    return rw.op.ReduceMax(mask, axes=[-1] if rw.rank(mask) else None)
 
 
 def _magnitude(rw: Rewriter, value: Value, depth: int = _MAX_DEPTH) -> float:
@@ -138,6 +144,8 @@ def _magnitude(rw: Rewriter, value: Value, depth: int = _MAX_DEPTH) -> float:
         return max(abs(float(array.min(initial=0))), float(array.max(initial=0)))
     if not dtype.is_floating_point():
         return 1.0 if dtype == DataType.BOOL else 2.0**dtype.bitwidth
+    if filling := source_node(rw, value, "ConstantOfShape"):
+        return abs(filling_of(rw, filling))
     node = source_node(rw, value, *_BOUNDS) if depth else None
     if node is None:
         return math.inf

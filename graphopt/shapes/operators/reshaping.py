@@ -56,9 +56,9 @@ def _target_dim(call: Call, target: list[Dim | None], axis: int) -> Dim | None:
 def _zero_cannot_copy(entry: Dim, target: list[Dim | None], source: Shape) -> bool:
     """Whether an `entry` of 0 empties the source, so that copying a length for it fails.
 
-    A second empty axis would let it pass. That case is set aside; see docs/shapes.md.
+    A second empty axis or a -1 would let it pass. Those cases are set aside; see docs/shapes.md.
     """
-    return None not in target and -1 not in target and is_zero_with(product(source), entry)
+    return None not in target and is_zero_with(product(source), entry)
 
 
 @rule("Flatten")

@@ -226,10 +226,17 @@ def test_a_mask_that_is_an_input(finish, hidden):
     assert "Softmax" not in operators(optimized(before, feeds))
 
 
-def test_a_half_precision_mask():
+@pytest.mark.parametrize("hidden", [-65504.0, -10000.0, -np.inf])
+def test_a_half_precision_mask(hidden):
     q, k, v = inputs(HALF)
-    mask = op.Where(KEEP, 0.0, -65504.0).to(HALF)
-    assert "Softmax" not in fused(attend(product(q, k) * 0.25 + mask, v))
+    before = model(attend(product(q, k) * 0.25 + op.Where(KEEP, 0.0, hidden).to(HALF), v))
+    feeds = sized_feeds(before, B=2, S=3, T=5)
+    feeds["keep"][0] = False
+    assert "Softmax" not in operators(optimized(before, feeds))
+
+
+def test_a_bias_of_zeros_is_dropped():
+    assert fused(attend(product() + op.ConstantOfShape(op.Shape(Q[:1])) * 0.0)) == ONE_NODE
 
 
 def test_a_mask_for_each_window():

@@ -94,6 +94,18 @@ def test_from_mean_and_variance(normalize):
     assert fused(affine(op.Reshape(normalize(x), op.Shape(x)), 6, 1, 1)) == ONE_NODE
 
 
+def test_ort_cpu_gets_instance_normalization_for_the_moments():
+    x = given("x", "N", 6, "H", 5)
+    left = fused(op.Reshape(by_moments(x.reshape(0, 2, -1), 2), op.Shape(x)), target="ort-cpu")
+    assert left["InstanceNormalization"] == 1
+    assert "GroupNormalization" not in left
+
+
+def test_one_channel_to_a_group_is_instance_normalization():
+    y = affine(by_moments(given("x", "N", 6, "H", "W"), 2, 3), 6, 1, 1)
+    assert fused(y) == {"InstanceNormalization": 1}
+
+
 def test_a_result_of_another_shape_keeps_a_reshape():
     unit = op.InstanceNormalization(
         given("x", "N", 6, 4, 5).reshape(0, 2, -1), [1.0] * 2, [0.0] * 2
