@@ -62,7 +62,9 @@ def instance_norm(rw: Rewriter, root: Node) -> Replacement:
     if len(shape) == 3:
         # Anywhere else, this is a LayerNorm.
         _find_group_norm(rw, root)
-    scale, bias = (_per_channel(each, shape, shape[0], channels) for each in (norm.scale, norm.bias))
+    scale, bias = (
+        _per_channel(each, shape, shape[0], channels) for each in (norm.scale, norm.bias)
+    )
     if scale is None or bias is None:
         return Decline("its scale or bias is not per channel")
     require_operator(rw, "InstanceNormalization")
