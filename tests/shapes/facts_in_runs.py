@@ -62,7 +62,7 @@ class Observer:
             if node.op_type == "Reshape" and node.inputs[1] in arrays
         )
         return any(
-            0 in target and -1 in target if allow_zero else target.count(0) > 1
+            (0 in target and -1 in target) or (not allow_zero and target.count(0) > 1)
             for target, allow_zero in targets
         )
 
