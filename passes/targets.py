@@ -71,7 +71,7 @@ ORT_CPU = Target(
 ORT_CUDA = Target(
     "ort-cuda",
     "The fused kernels of ONNX Runtime's CUDA provider",
-    (*_EVERYWHERE, "channels-last", "fuse-skip-norm", "fuse-split-gelu"),
+    (*_EVERYWHERE, "inline-functions", "channels-last", "fuse-skip-norm", "fuse-split-gelu"),
     opset=23,
     operators=CUDA_OPERATORS,
     avoids={"QuantizeLinear": "ONNX Runtime's CUDA provider has almost no int8 kernels"},

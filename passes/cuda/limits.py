@@ -1,6 +1,6 @@
 """What the kernels of ONNX Runtime's CUDA provider accept.
 
-Each limit names the file that it was read in, under onnxruntime/ in ONNX Runtime's repository.
+Each kernel's limit names the file that it was read in, under onnxruntime/ in ONNX Runtime's source.
 """
 
 from graphopt import Builder, DataType, Node, Rewriter
@@ -11,6 +11,15 @@ from ..limits import element_types, input_rank, opset_up_to
 _SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)
 _MOST_CHANNELS_IN_A_GROUP = 512
 _SPLIT_GELU_WIDTHS = (2560, 5120, 10240)
+
+
+def _outside_functions(rw: Builder, node: Node) -> str | None:
+    """Not the kernel's limit, but the checker's: no definition stands in within a function."""
+    functions = (function.graph for function in rw.model.functions.values())
+    graphs = (graph for top in functions for graph in (top, *top.subgraphs()))
+    if isinstance(rw, Rewriter) and any(graph is rw.graph for graph in graphs):
+        return "CUDA's own operators are not written into local functions"
+    return None
 
 
 def _constant_weight(rw: Builder, conv: Node) -> str | None:
@@ -63,7 +72,7 @@ def _positive_scale(rw: Builder, attention: Node) -> str | None:
 
 
 # contrib_ops/cuda/diffusion/group_norm.cc registers the types and requires four axes.
-_GROUP_NORM = [_SINGLE_OR_HALF, input_rank(4), _group_width]
+_GROUP_NORM = [_outside_functions, _SINGLE_OR_HALF, input_rank(4), _group_width]
 _SKIP_NORM = [_summed_in_float32, _rows]
 
 CUDA_OPERATORS = {
@@ -74,12 +83,22 @@ CUDA_OPERATORS = {
         _positive_scale,
     ],
     # CUDA has no kernel for it, so it is written only where it can go on to become a GroupNorm.
-    "GroupNormalization": [_channels_last, _SINGLE_OR_HALF, _group_width],
+    "GroupNormalization": [_outside_functions, _channels_last, _SINGLE_OR_HALF, _group_width],
     # contrib_ops/cuda/diffusion/bias_split_gelu.cc registers the types and requires three axes.
-    "com.microsoft::BiasSplitGelu": [_SINGLE_OR_HALF, input_rank(3), _split_gelu_width],
+    "com.microsoft::BiasSplitGelu": [
+        _outside_functions,
+        _SINGLE_OR_HALF,
+        input_rank(3),
+        _split_gelu_width,
+    ],
     "com.microsoft::GroupNorm": _GROUP_NORM,
     # contrib_ops/cuda/diffusion/nhwc_conv.cc registers the types; the schema is that of images.
-    "com.microsoft::NhwcConv": [_SINGLE_OR_HALF, input_rank(4), _constant_weight],
+    "com.microsoft::NhwcConv": [
+        _outside_functions,
+        _SINGLE_OR_HALF,
+        input_rank(4),
+        _constant_weight,
+    ],
     "com.microsoft::SkipGroupNorm": _GROUP_NORM,
     "com.microsoft::SkipLayerNormalization": _SKIP_NORM,
     "com.microsoft::SkipSimplifiedLayerNormalization": _SKIP_NORM,

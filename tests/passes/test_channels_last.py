@@ -185,6 +185,18 @@ def test_convs_in_branches_are_converted():
     assert operators(optimized_for_cuda(model).model)["NhwcConv"] == 2
 
 
+@pytest.mark.parametrize(("skip", "expected"), [([], "NhwcConv"), (["inline-functions"], "Conv")])
+def test_convs_in_functions_are_converted_once_they_are_inlined(skip, expected):
+    model = parse(
+        """<ir_version: 11, opset_import: ["": 23, "local": 1]>
+        g (float[n,2,h,w_] x) => (float[n,2,h,w_] y) { a = local.Block(x) y = local.Block(a) }
+        <domain: "local", opset_import: ["": 23]>
+        Block (x) => (y) { w = Constant <value = float[2,2,1,1] {1,2,3,4}> () y = Conv(x, w) }"""
+    )
+    counts = operators(optimized_for_cuda(model, skip=skip).model)
+    assert {"Conv", "NhwcConv"} & counts.keys() == {expected}
+
+
 def test_kept_nodes_stay_and_the_rest_is_converted():
     model = between_convs("[mine] b = Relu(a)")
     result = optimized_for_cuda(model, keep="mine").model
