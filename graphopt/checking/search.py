@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphopt.checking.domains import size_constants
-from graphopt.checking.sizing import MEDIUM, ONES, SMALL, Sizes
+from graphopt.checking.sizing import LARGE, MEDIUM, ONES, SMALL, Sizes
 from graphopt.checking.synthesis import Synthesizer
 from graphopt.errors import InputError
 from graphopt.model.dataflow import nested
@@ -23,7 +23,7 @@ _LIGHT_ELEMENTS = 1 << 17
 _MAX_ELEMENTS = 1 << 24
 _MAX_KEPT_BYTES = 1 << 30
 _MAX_GUESSES = 400
-_MAX_BRANCH_GUESSES = 40
+_MAX_BRANCH_GUESSES = 60
 _LARGEST_SIZE = 4096
 
 
@@ -59,6 +59,8 @@ class Search:
         small = self._first(around(base, 1, ONES), "signed") or base
         if light or len(self._sizing.symbols) > 1:
             small = self._first(around(base, 3, MEDIUM if light else SMALL), "positive") or small
+        if not self._given and not light and len(self._sizing.symbols) > 1:
+            self._first(around(base, 1, LARGE), "signed")
         for values in self._maker.branch_values():
             guesses = itertools.islice(self._guesses(), _MAX_BRANCH_GUESSES)
             self._first(itertools.chain([base], guesses), "varied", values)

@@ -15,6 +15,7 @@ Sizes = Mapping[str, int]
 ONES = ((1,), (32,))
 SMALL = ((5, 7, 9, 11, 6, 10), (8, 16, 24), (32, 64, 96), (64, 128, 192))
 MEDIUM = ((13, 10, 17, 12, 19), (24, 16, 40), (96, 64, 128), (192, 128, 256))
+LARGE = ((150, 131, 141), (160, 224, 192), (256, 384, 320), (72, 67, 70))
 _USUAL = (8, 32, 64, 128, 224, 256, 512, 16, 1, 2, 3, 4, 80, 384, 640, 1024, 3000, 16000)
 _RANDOM_TRIES = 150
 _UNKNOWN_RANK = (0, 1)
@@ -59,12 +60,14 @@ class Sizing:
         """Sizes for a model about which nothing is known, the likeliest first."""
         others = [symbol for symbol in self.symbols if symbol not in self._leading]
         for ladder in MEDIUM:
-            yield from self._with_sums(self._assign(2, others, ladder), others)
+            yield from self._with_sums(self._assign(2 if others else 1, others, ladder), others)
         for size in _USUAL:
             yield self._assign(1, others, (size,))
+        for size, symbol in itertools.product((*_USUAL, *constants), others[:4]):
+            yield {**dict.fromkeys(self.symbols, 1), symbol: size}
         for size in _USUAL:
             yield dict.fromkeys(self.symbols, size)
-        for size, symbol in itertools.product((*_USUAL, *constants), self.symbols[:6]):
+        for size, symbol in itertools.product((*_USUAL, *constants), self.symbols[:4]):
             yield {**dict.fromkeys(self.symbols, 1), symbol: size}
         for _ in range(_RANDOM_TRIES):
             yield {symbol: int(rng.choice([*_USUAL[:12], *constants])) for symbol in self.symbols}
