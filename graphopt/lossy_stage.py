@@ -25,7 +25,7 @@ from graphopt.model.samples import read_samples
 from graphopt.model.save import save
 from graphopt.options import Options
 from graphopt.rewrite.driver import Driver, Unsettled
-from graphopt.rewrite.rule import Pass
+from graphopt.rewrite.rule import Pass, Phase
 from graphopt.runtime.model_job import Feeds
 
 _CHECKED_SAMPLES = 2
@@ -63,6 +63,10 @@ class LossyStage:
             driver.run_lossy(passes, calibration, checker.check)
         except Unsettled as unsettled:
             raise CheckError(f"the passes {unsettled} never settle; skip one of them") from None
+        for found in passes:
+            problem = driver.journal.problems.get(found.name)
+            if problem and found.phase is Phase.QUANTIZE and not calibration.choices:
+                raise CheckError(f"nothing was quantized, because pass {found.name} {problem}")
         editor.shapes.annotate()
         save(editor.model, path)
         if fault := structural_fault(reference.model, editor.model, path):

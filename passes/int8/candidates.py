@@ -1,7 +1,9 @@
 """Which form each layer could take, with all its numbers. Nothing here looks at the budget."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Self
 
 from graphopt import Node, Rewriter, Value
 
@@ -9,9 +11,9 @@ from .chains import Chains
 from .cost import SLOWER, CostModel, Load
 from .dialect import Dialect, Form
 from .drafting import Drafter
-from .grids import GridChooser
+from .grids import Family, GridChooser
 from .layers import Layer, find_layers, frees_weight
-from .recipes import Fitter
+from .recipes import Fitter, Recipe
 from .statistics import Statistics
 
 
@@ -35,12 +37,22 @@ class Candidates:
         forms = self._without_growth(forms)
         self.chains = self._chains(forms)
         self.cost = CostModel(rw, list(forms), self.loads, self.chains)
-        self.grids = GridChooser(rw, forms, self.statistics, self.chains).choose()
-        fitter = Fitter(rw, self.statistics, self.grids, limit)
-        self.recipes = {
-            layer: fitter.recipe(layer, form, self.chains.by_node.get(layer.node))
-            for layer, form in forms.items()
-        }
+        self._chooser, self._limit = GridChooser(rw, forms, self.statistics, self.chains), limit
+        self.families = self._chooser.families
+        self.grids = self._chooser.grids()
+        self.recipes = self._fitted(forms)
+
+    def without_profiles(self, families: Collection[Family]) -> Self:
+        """A copy in which the layers next to `families` are fitted to plain grids."""
+        other = copy.copy(self)
+        other.grids = self._chooser.grids(families)
+        layers = [layer for family in families for layer in self.neighbours(family)]
+        other.recipes = self.recipes | other._fitted({it: self.recipes[it].form for it in layers})
+        return other
+
+    def neighbours(self, family: Family) -> list[Layer]:
+        stages = (self.chains.by_output.get(value) for value, _ in family.sites)
+        return [*family.readers, *(stage.layer for stage in stages if stage and stage.layer)]
 
     def draft(self, layers: Collection[Layer]) -> dict[Value, Value]:
         """What replaces which value when `layers` are quantized together."""
@@ -54,6 +66,13 @@ class Candidates:
             elif link := links.get(node):
                 replace[link.output] = drafter.link(link)
         return replace
+
+    def _fitted(self, forms: Mapping[Layer, Form]) -> dict[Layer, Recipe]:
+        fitter = Fitter(self._rw, self.statistics, self.grids, self._limit)
+        return {
+            layer: fitter.recipe(layer, form, self.chains.by_node.get(layer.node))
+            for layer, form in forms.items()
+        }
 
     def _wanted_form(self, layer: Layer) -> Form:
         mode, has_data = self._rw.options.int8, self._rw.options.calibration is not None
@@ -102,12 +121,12 @@ class Candidates:
     def _load(self, layer: Layer) -> Load:
         if layer.is_table:
             return Load(0, 0)
-        ranges = self.statistics.total(layer.site)
-        places = ranges.count / len(self._rw.calibration.fitting)
-        strides = self._rw.attribute(layer.node, "strides") if layer.is_conv else None
-        return Load(
-            places * len(ranges.low), places / math.prod(strides or ()) * layer.filter_count
+        places, channels = (
+            self.statistics.places(layer.site),
+            len(self.statistics.total(layer.site).squares),
         )
+        strides = self._rw.attribute(layer.node, "strides") if layer.is_conv else None
+        return Load(places * channels, places / math.prod(strides or ()) * layer.filter_count)
 
     def _slower_in_integers(self, forms: Mapping[Layer, Form]) -> Sequence[Layer]:
         cost = CostModel(self._rw, list(forms), self.loads, self._chains(forms))

@@ -22,10 +22,13 @@ _FLOAT, _FLOAT_DEPTHWISE, _INTEGER, _INTEGER_DEPTHWISE = 10.5, 16.0, 2.8, 10.0
 # For one weight, which a layer with few rows has to wait for.
 _FETCH_FLOAT, _FETCH_INTEGER = 70.0, 19.0
 # For one element of an activation.
-_REQUANTIZE, _REQUANTIZE_DEPTHWISE, _TO_INTEGER, _TO_FLOAT, _REORDER = 50, 300, 300, 350, 600
-# For one element of a patch, and for each contiguous run of them.
-_PACK, _COPY_RUN = 20, 2000
-_VECTOR_LANES, _INTEGER_LANES = 16, 48
+_REQUANTIZE, _REQUANTIZE_DEPTHWISE, _TO_INTEGER, _TO_FLOAT, _REORDER = 50, 150, 300, 350, 450
+_MULTIPLY = 170
+# For one place, with all its channels, in a depthwise Conv or a Mul by channel.
+_PLACE = 8000
+# For one element of a patch; and for each run of channels, where patches have to be copied.
+_PACK, _COPY_RUN = 20, 2500
+_VECTOR_LANES, _INTEGER_LANES, _PRODUCT_LANES = 16, 48, 4
 _UNALIGNED_DEPTHWISE = 4
 
 # ONNX Runtime carries a channel order through these, and reorders where two orders meet.
@@ -54,15 +57,21 @@ def float_time(layer: Layer, load: Load) -> float:
     return layer.size * max(rows * _FLOAT * padding, _FETCH_FLOAT)
 
 
+def rescaling_time(places: float, channels: int) -> float:
+    return places * (_PLACE + channels * _MULTIPLY)
+
+
 def _integer_time(layer: Layer, load: Load) -> float:
     rows = load.outputs / layer.filter_count
     if layer.is_depthwise:
-        time = rows * layer.size * _INTEGER_DEPTHWISE + load.outputs * _REQUANTIZE_DEPTHWISE
+        time = (
+            rows * (layer.size * _INTEGER_DEPTHWISE + _PLACE) + load.outputs * _REQUANTIZE_DEPTHWISE
+        )
         return time * (_UNALIGNED_DEPTHWISE if layer.groups % _VECTOR_LANES else 1)
     filters = layer.filter_count // layer.groups
     per_element = _INTEGER * max(filters, _INTEGER_LANES) + _PACK
-    if layer.taps > 1:
-        per_element += _COPY_RUN / (layer.shape[1] * (layer.shape[-1] if layer.groups == 1 else 1))
+    if layer.taps > 1 and (layer.groups > 1 or layer.shape[1] % _PRODUCT_LANES):
+        per_element += _COPY_RUN / layer.shape[1]
     products = max(rows * layer.size / filters * per_element, layer.size * _FETCH_INTEGER)
     conversions = load.inputs * _TO_INTEGER if layer.is_product else 0
     return products + conversions + load.outputs * _REQUANTIZE

@@ -7,7 +7,7 @@ That one device both rescales channels and smooths outliers.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,13 +44,12 @@ class Grid:
     profile: Array | None = None
 
     @classmethod
-    def covering(cls, ranges: Ranges, profile: Array | None, symmetric: bool) -> "Grid":
-        divisor = 1 if profile is None else profile
-        low, high = float((ranges.low / divisor).min()), float((ranges.high / divisor).max())
+    def covering(cls, extremes: Array, profile: Array | None, symmetric: bool) -> "Grid":
+        below, above = (extremes if profile is None else extremes / profile).max(1).tolist()
         if symmetric:
-            return cls(np.float32(max(high, -low, _LEAST_SCALE) / 127), np.int8(0), profile)
-        scale = max(high - low, _LEAST_SCALE) / 255
-        return cls(np.float32(scale), np.uint8(round(-low / scale)), profile)
+            return cls(np.float32(max(above, below, _LEAST_SCALE) / 127), np.int8(0), profile)
+        scale = max(above + below, _LEAST_SCALE) / 255
+        return cls(np.float32(scale), np.uint8(round(below / scale)), profile)
 
     @property
     def steps(self) -> Array:
@@ -58,17 +57,25 @@ class Grid:
         return np.float64(self.scale) * (np.ones(1) if self.profile is None else self.profile)
 
     @property
-    def bounds(self) -> tuple[Array, Array]:
+    def extremes(self) -> Array:
+        """How far each channel, or all, can go below and above zero."""
         levels, zero = np.iinfo(self.zero.dtype), int(self.zero)
-        return self.steps * (levels.min - zero), self.steps * (levels.max - zero)
+        return np.outer([zero - levels.min, levels.max - zero], self.steps)
 
 
-@dataclass
-class _Family:
-    """Sites that links join, and that must therefore share a profile."""
+@dataclass(eq=False)
+class Family:
+    """Sites that links join, and that must therefore share a profile.
+
+    borders: the sites at which a profile takes a Mul.
+    share: the part of the error's power that is left with the profile.
+    """
 
     sites: list[Site]
     readers: list[Layer] = field(default_factory=list)
+    borders: list[Site] = field(default_factory=list)
+    profile: Array | None = None
+    share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -108,24 +115,28 @@ class GridChooser:
     ) -> None:
         self._rw, self._statistics, self._chains = rw, statistics, chains
         self._symmetric = Dialect.of(rw.target).symmetric
-        self._layers = [layer for layer, form in forms.items() if form is not Form.WEIGHTS]
         self._dynamic = {layer.site for layer, form in forms.items() if form is Form.DYNAMIC}
+        self.families = self._families(
+            [it for it, form in forms.items() if form is not Form.WEIGHTS]
+        )
+        for family in filter(self._may_rescale, self.families):
+            self._choose_profile(family)
 
-    def choose(self) -> dict[Site, Grid]:
-        """The grids of the layers' inputs, and of the values that chains write."""
+    def grids(self, plain: Collection[Family] = ()) -> dict[Site, Grid]:
+        """The grids of layers' inputs and of what chains write. `plain` forgo their profiles."""
         grids: dict[Site, Grid] = {}
-        for family in self._families(self._layers):
-            profile = self._profile(family) if self._may_rescale(family) else None
+        for family in self.families:
+            profile = None if family in plain else family.profile
             grids |= {site: self._grid(site, profile) for site in family.sites}
         for link in self._chains.links:
             if link.node.op_type == "MaxPool":
                 grids[link.output, 1] = grids[link.inputs[0], 1]
         return grids
 
-    def _families(self, layers: Sequence[Layer]) -> list[_Family]:
+    def _families(self, layers: Sequence[Layer]) -> list[Family]:
         sites = [layer.site for layer in layers]
         sites += [(value, 1) for value in self._chains.by_output]
-        families = {site: _Family([site]) for site in sites}
+        families = {site: Family([site]) for site in sites}
         for link in self._chains.links:
             for value in link.inputs:
                 first, second = families[value, 1], families[link.output, 1]
@@ -134,9 +145,12 @@ class GridChooser:
                     families.update(dict.fromkeys(second.sites, first))
         for layer in layers:
             families[layer.site].readers.append(layer)
+        for site, family in families.items():
+            if site[0] not in self._chains.by_output or self._chains.leaves(site[0]):
+                family.borders.append(site)
         return [family for site, family in families.items() if site == family.sites[0]]
 
-    def _may_rescale(self, family: _Family) -> bool:
+    def _may_rescale(self, family: Family) -> bool:
         if self._rw.calibration.is_synthetic:
             return False
         # A shared weight is stored once, and a Mul between Convs would break up TensorRT's fusions.
@@ -144,42 +158,35 @@ class GridChooser:
             layer.shares_weight or (self._symmetric and layer.is_conv) for layer in family.readers
         )
 
-    def _grid(self, site: Site, profile: Array | None) -> Grid:
-        return Grid.covering(self._statistics.total(site), profile, self._symmetric)
+    def _grid(self, site: Site, profile: Array | None, seen: Ranges | None = None) -> Grid:
+        extremes = (seen or self._statistics.total(site)).expected
+        return Grid.covering(np.minimum(extremes, self._ceiling(site)), profile, self._symmetric)
 
-    def _profile(self, family: _Family) -> Array | None:
+    def _ceiling(self, site: Site) -> float:
+        stage = self._chains.by_output.get(site[0])
+        return math.inf if stage is None or site[1] != 1 else stage.ceiling
+
+    def _choose_profile(self, family: Family) -> None:
         readers = [_Reader.of(self._rw, layer) for layer in family.readers]
         plain = self._noises(family, readers, None)
         if not plain.all():
-            return None
-        is_free = all(
-            value in self._chains.by_output and not self._chains.leaves(value)
-            for value, _ in family.sites
-        )
-        fitted = [self._statistics.ranges[site].fitted for site in family.sites]
-        totals = [self._statistics.total(site) for site in family.sites]
-        best, least = None, 1.0 if is_free else _WORTH_A_MUL
-        for tried, final in zip(
-            _profiles(fitted, readers), _profiles(totals, readers), strict=True
-        ):
+            return
+        fitted = _profiles([self._statistics.ranges[at].fitted for at in family.sites], readers)
+        finals = _profiles([self._statistics.total(at) for at in family.sites], readers)
+        least = _WORTH_A_MUL if family.borders else 1.0
+        for tried, final in zip(fitted, finals, strict=True):
             share = float(np.mean(self._noises(family, readers, tried) / plain))
             if share < least and self._saturates_in_time(family, final):
-                best, least = final, share * _WORTH_THE_RISK
-        return best
+                family.profile, family.share, least = final, share, share * _WORTH_THE_RISK
 
-    def _saturates_in_time(self, family: _Family, profile: Array) -> bool:
+    def _saturates_in_time(self, family: Family, profile: Array) -> bool:
         """Whether no channel's grid goes past the bound of a Clip that it stands in for."""
-        stages: Mapping[Site, float] = {
-            site: stage.ceiling
-            for site in family.sites
-            if (stage := self._chains.by_output.get(site[0]))
-        }
         return all(
-            self._grid(site, profile).bounds[1].max() <= ceiling * (1 + 1e-6)
-            for site, ceiling in stages.items()
+            self._grid(site, profile).extremes.max() <= self._ceiling(site) * (1 + 1e-6)
+            for site in family.sites
         )
 
-    def _noises(self, family: _Family, readers: Sequence[_Reader], profile: Array | None) -> Array:
+    def _noises(self, family: Family, readers: Sequence[_Reader], profile: Array | None) -> Array:
         """The noise that each reader gets: first the layers, then the float operators."""
         errors = {site: self._errors(site, profile) for site in family.sites}
         powers = {site: self._statistics.total(site).power for site in family.sites}
@@ -192,13 +199,11 @@ class GridChooser:
     def _errors(self, site: Site, profile: Array | None) -> Array:
         """The power of each channel's error on samples that the profile was not fitted to."""
         parts = self._statistics.ranges[site]
-        seen = self._statistics.total(site) if site in self._dynamic else parts.fitted
-        grid = Grid.covering(seen, profile, self._symmetric)
-        rounding = np.broadcast_to(grid.steps**2 / 12, parts.fitted.low.shape)
+        grid = self._grid(site, profile, None if site in self._dynamic else parts.fitted)
+        rounding = np.broadcast_to(grid.steps**2 / 12, parts.fitted.squares.shape)
         if parts.judged is None or not parts.judged.count:
             return rounding
-        low, high = grid.bounds
-        excess = np.maximum(np.maximum(parts.judged.high - high, low - parts.judged.low), 0)
+        excess = np.maximum(parts.judged.extremes - grid.extremes, 0).max(0)
         return np.asarray(rounding + excess**2 * _CLIPPED_PER_CHANNEL / parts.judged.count)
 
 

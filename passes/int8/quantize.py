@@ -24,6 +24,7 @@ from .recipes import link_error
 from .saturation import FULL_RANGE, REDUCED_RANGE, host_saturates, would_saturate
 from .selection import Judge, Ranking, search
 from .sensitivity import measure_sensitivities
+from .trimming import trim_profiles
 
 
 @graph_rule
@@ -47,7 +48,9 @@ def quantize(rw: Rewriter) -> Iterator[Replacement]:
         return
     noises = measure_sensitivities(rw, candidates)
     ranking = Ranking(candidates, noises, auto=rw.options.int8 == "auto")
-    chosen = search(ranking, Judge(rw, candidates), rw.calibration.min_sqnr)
+    judge = Judge(rw)
+    chosen, noise = search(candidates, ranking, judge)
+    candidates = trim_profiles(candidates, chosen, noise, ranking, judge)
     _warn_of_saturation(rw, candidates, chosen)
     left = {
         layer: "it costs too much accuracy for what it gains"

@@ -80,17 +80,18 @@ class Judge:
     The held-out samples decide in the end. They are few, so the others must agree.
     """
 
-    def __init__(self, rw: Rewriter, candidates: Candidates) -> None:
-        self._rw, self._candidates = rw, candidates
+    def __init__(self, rw: Rewriter) -> None:
+        self._rw = rw
+        self.budget = 10 ** (-(rw.calibration.min_sqnr + _MARGIN_DB) / 10)
         self._outputs = list(rw.model.graph.outputs)
         samples = [*rw.calibration.held_out, *rw.calibration.fitting[-_FITTING_SAMPLES:]]
         with rw.calibration.trial(self._outputs) as trial:
             self._expected = {sample: trial.run(sample) for sample in dict.fromkeys(samples)}
 
-    def noise(self, layers: Collection[Layer]) -> float:
+    def noise(self, candidates: Candidates, layers: Collection[Layer]) -> float:
         names = [str(output.name) for output in self._outputs]
         held_out, pooled = AccuracyMeter(names), AccuracyMeter(names)
-        with self._rw.calibration.trial(self._outputs, self._candidates.draft(layers)) as trial:
+        with self._rw.calibration.trial(self._outputs, candidates.draft(layers)) as trial:
             for sample, expected in self._expected.items():
                 actual = trial.run(sample)
                 pooled.add(expected, actual)
@@ -99,17 +100,17 @@ class Judge:
         return float(max(held_out.noise().max(), pooled.noise().max()))
 
 
-def search(ranking: Ranking, judge: Judge, min_sqnr: float) -> list[Layer]:
-    """The largest choice found whose measured noise is within the budget.
+def search(candidates: Candidates, ranking: Ranking, judge: Judge) -> tuple[list[Layer], float]:
+    """The largest choice found whose measured noise is within the budget, and that noise.
 
     Each trial shows by what factor the added-up noises are off, which sets the next allowance.
     """
-    budget = 10 ** (-(min_sqnr + _MARGIN_DB) / 10)
+    budget = judge.budget
     allowance, passed, failed = budget, 0.0, math.inf
     best: list[Layer] = []
     measured: dict[tuple[Layer, ...], float] = {}
     while (layers := ranking.within(allowance)) and tuple(layers) not in measured:
-        noise = measured[tuple(layers)] = judge.noise(layers)
+        noise = measured[tuple(layers)] = judge.noise(candidates, layers)
         predicted = ranking.noise(layers)
         if noise <= budget:
             best, passed = layers, predicted
@@ -122,16 +123,14 @@ def search(ranking: Ranking, judge: Judge, min_sqnr: float) -> list[Layer]:
             allowance /= 2
         elif best and failed < math.inf and not passed < allowance < failed:
             allowance = math.sqrt(passed * failed)
-    return best or _last_resort(ranking, judge, min_sqnr, min(measured.values(), default=math.inf))
-
-
-def _last_resort(ranking: Ranking, judge: Judge, min_sqnr: float, least: float) -> list[Layer]:
+    if best:
+        return best, measured[tuple(best)]
     layer = ranking.quietest()
-    noise = judge.noise([layer])
-    if decibels(noise) >= min_sqnr and ranking.pays(layer, []):
-        return [layer]
+    noise = judge.noise(candidates, [layer])
+    if noise <= budget and ranking.pays(layer, []):
+        return [layer], noise
     raise CheckError(
-        f"int8 cannot gain anything at {min_sqnr:g} dB: the best that it reached is "
-        f"{decibels(min(noise, least)):.1f} dB, with as little as one layer quantized; "
-        "lower --min-sqnr, or leave out --int8"
+        f"int8 cannot gain anything within --min-sqnr: the best that it reached is "
+        f"{decibels(min([noise, *measured.values()])):.1f} dB, with as little as one layer "
+        "quantized; lower the budget, or leave out --int8"
     )

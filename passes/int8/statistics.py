@@ -18,6 +18,7 @@ from .layers import Layer, Site
 T = TypeVar("T")
 
 _JUDGE_EVERY = 4
+_HEADROOM_DEVIATIONS = 2.0
 _PATCHES_PER_SAMPLE = 384
 _KEPT_PATCHES = 32
 _LARGEST_BLOCK = 384
@@ -25,30 +26,45 @@ _LARGEST_BLOCK = 384
 
 @dataclass(frozen=True)
 class Ranges:
-    """Per channel: the extremes, zero included, and the power in all and in the loudest sample."""
+    """Per channel, over `samples` samples with `count` elements in all.
 
-    low: Array
-    high: Array
+    extremes: how far it went below and above zero, as two rows.
+    extreme_powers: the sums of each sample's extremes, and of their squares.
+    peak_power: its mean square in the sample where that is largest.
+    """
+
+    extremes: Array
+    extreme_powers: Array
     squares: Array
     peak_power: Array
     count: int
+    samples: int = 1
 
     @classmethod
     def of(cls, x: Array, axis: int) -> "Ranges":
         channels = np.moveaxis(x, axis, 0).reshape(x.shape[axis], x.size // x.shape[axis])
         squares = np.einsum("ij,ij->i", channels, channels).astype(np.float64)
         count = channels.shape[1]
-        low, high = channels.min(1, initial=0), channels.max(1, initial=0)
-        return cls(low, high, squares, squares / max(count, 1), count)
+        extremes = np.array([-channels.min(1, initial=0), channels.max(1, initial=0)], np.float64)
+        powers = np.array([extremes, extremes**2])
+        return cls(extremes, powers, squares, squares / max(count, 1), count)
 
     def __add__(self, other: "Ranges") -> "Ranges":
         return Ranges(
-            np.minimum(self.low, other.low),
-            np.maximum(self.high, other.high),
+            np.maximum(self.extremes, other.extremes),
+            self.extreme_powers + other.extreme_powers,
             self.squares + other.squares,
             np.maximum(self.peak_power, other.peak_power),
             self.count + other.count,
+            self.samples + other.samples,
         )
+
+    @property
+    def expected(self) -> Array:
+        """The extremes with headroom for unseen inputs: the more they varied, the more room."""
+        mean, mean_square = self.extreme_powers / self.samples
+        deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
+        return np.asarray(self.extremes + _HEADROOM_DEVIATIONS * deviation)
 
     @property
     def power(self) -> Array:
@@ -56,7 +72,7 @@ class Ranges:
 
     @property
     def reach(self) -> Array:
-        return np.asarray(np.maximum(self.high, -self.low))
+        return np.asarray(self.expected.max(0))
 
 
 @dataclass(frozen=True)
@@ -102,6 +118,7 @@ class Statistics:
         self.ranges: dict[Site, Parts[Ranges]] = {}
         self._moments: dict[Hashable, Parts[Moments]] = {}
         self._examples: dict[Hashable, Array] = {}
+        self._sample_count = len(rw.calibration.fitting)
         self._views = {
             layer: _view(rw, layer) for layer in layers if layer.is_conv or layer.is_product
         }
@@ -111,6 +128,10 @@ class Statistics:
     def total(self, site: Site) -> Ranges:
         parts = self.ranges[site]
         return parts.fitted if parts.judged is None else parts.fitted + parts.judged
+
+    def places(self, site: Site) -> float:
+        """The elements of one channel in an average sample."""
+        return self.total(site).count / self._sample_count
 
     def is_usable(self, site: Site) -> bool:
         total = self.total(site)

@@ -60,6 +60,11 @@ def test_a_right_prediction_does_not_excuse_a_missed_budget(tmp_path):
         optimize(rounding_plugin(levels=5), tmp_path, min_sqnr=30)
 
 
+def test_a_lossy_pass_that_crashes_does_not_pass_for_one_that_met_the_budget(tmp_path):
+    with pytest.raises(graphopt.CheckError, match="pass round raised TypeError"):
+        optimize(rounding_plugin(levels=None), tmp_path, min_sqnr=30)
+
+
 def test_verify_holds_any_pair_to_a_budget():
     louder = product(WEIGHT * 1.01)
     comparison = graphopt.verify(product(), louder, min_sqnr=39)

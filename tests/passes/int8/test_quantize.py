@@ -159,6 +159,24 @@ def test_an_outlier_channel_is_smoothed():
     assert "rescaled channels" in product.techniques
 
 
+def test_a_feature_that_is_silent_in_calibration_is_not_lost():
+    model = parse("net (float[N,T,64] x) => (float[N,T,8] y) { y = MatMul(x, w) }", w=normal(64, 8))
+    loudness = np.where(np.arange(64) < 24, 1e-3, 1).astype(np.float32)
+    quantized(model, "dynamic", calibration=[{"x": f["x"] * loudness} for f in samples(model)])
+
+
+@pytest.mark.parametrize(("min_sqnr", "muls"), [(10, 0), (33, 1)])
+def test_a_rescaling_is_paid_for_only_if_the_budget_needs_it(min_sqnr, muls):
+    loudness = np.where(np.arange(96) == 3, 10, 1).astype(np.float32)
+    model = parse(
+        "net (float[N,T,96] x) => (float[N,T,64] y) { p = Pow(gain, x) y = MatMul(p, w) }",
+        gain=loudness**0.3 * 1.3,
+        w=normal(96, 64) / loudness[:, None],
+    )
+    result = quantized(model, "dynamic", target="ort-cpu", min_sqnr=min_sqnr)
+    assert operators(result.model)["Mul"] == muls
+
+
 def test_the_sensitive_layer_stays_float_and_the_report_says_why():
     fragile = normal(64, 64)
     model = parse(
