@@ -165,15 +165,14 @@ def test_a_feature_that_is_silent_in_calibration_is_not_lost():
     quantized(model, "dynamic", calibration=[{"x": f["x"] * loudness} for f in samples(model)])
 
 
-@pytest.mark.parametrize(("min_sqnr", "muls"), [(10, 0), (33, 1)])
+@pytest.mark.parametrize(("min_sqnr", "muls"), [(10, 0), (30, 1)])
 def test_a_rescaling_is_paid_for_only_if_the_budget_needs_it(min_sqnr, muls):
-    loudness = np.where(np.arange(96) == 3, 10, 1).astype(np.float32)
-    model = parse(
-        "net (float[N,T,96] x) => (float[N,T,64] y) { p = Pow(gain, x) y = MatMul(p, w) }",
-        gain=loudness**0.3 * 1.3,
-        w=normal(96, 64) / loudness[:, None],
-    )
-    result = quantized(model, "dynamic", target="ort-cpu", min_sqnr=min_sqnr)
+    loudness = np.where(np.arange(96) == 3, 30, 1).astype(np.float32)
+    graph = "net (float[N,T,96] x) => (float[N,T,64] y) { y = MatMul(x, w) }"
+    model = parse(graph, w=normal(96, 64) / loudness[:, None])
+    calibration = [{"x": feeds["x"] * loudness} for feeds in samples(model)]
+    options = {"target": "ort-cpu", "calibration": calibration, "min_sqnr": min_sqnr}
+    result = graphopt.optimize(model, int8="dynamic", **options)
     assert operators(result.model)["Mul"] == muls
 
 
