@@ -6,7 +6,7 @@ from typing import Any
 
 from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, const, op, rule
 
-from ..algebra.axes import operand, reduced_axes
+from ..algebra.axes import axis_of, operand, reduced_axes
 from .common import FLOATS, as_type, before_widening, obstacle, propose, require_operator
 from .polynomial import Formulas, Polynomial
 
@@ -83,6 +83,16 @@ def softmax(rw: Rewriter, x: Value, peak: Node, exp: Node, total: Node) -> Repla
     return _fuse(rw, "Softmax", x, result, axis=axes[0])
 
 
+@rule(op.Softmax(op.Sub("x", op.ReduceMax("x", ..., name="peak", keepdims=1)), name="node"))
+def softmax_without_shift(rw: Rewriter, x: Value, peak: Node, node: Node) -> Replacement:
+    """Softmax subtracts the maximum itself."""
+    if reduced_axes(rw, peak) != (axis_of(rw, node),):
+        return Decline("the maximum is over other axes")
+    if rw.opset < 13 and axis_of(rw, node) != rw.rank(x) - 1:
+        return Decline("before opset 13, Softmax works on all axes from its own on")
+    return rw.copy(node, x).outputs
+
+
 def _ingredients(rw: Rewriter, value: Value) -> Iterator[Value]:
     """What `value` is computed from by arithmetic, the nearest first."""
     found = [value]
@@ -119,6 +129,14 @@ def _fuse(rw: Rewriter, op_type: str, x: Value, result: Value, **attributes: Any
 
 ACTIVATIONS = Pass(
     "fuse-activations",
-    [gelu, softplus, stable_softplus, softplus_without_threshold, mish, softmax],
+    [
+        gelu,
+        softplus,
+        stable_softplus,
+        softplus_without_threshold,
+        mish,
+        softmax,
+        softmax_without_shift,
+    ],
     description="Write Gelu (opset 20), Mish (opset 18), Softplus and Softmax for their formulas",
 )

@@ -88,6 +88,11 @@ def test_softmax(axis):
     assert fused(softmax(X, axis, axis)) == {"Softmax": 1}
 
 
+@pytest.mark.parametrize(("axis", "nodes"), [(1, 1), (0, 3)])
+def test_softmax_needs_no_shift_along_its_own_axis(axis, nodes):
+    assert fused(op.Softmax(X - op.ReduceMax(X, [axis]), axis=1)).total() == nodes
+
+
 def near_misses():
     erf, exp, soft = op.Erf(X / ROOT_2), op.Exp(X), op.Softplus(X)
     other = given("other", "N", 16)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 import graphopt
 from tests.passes.fuse.formulas import (
@@ -243,6 +244,24 @@ def test_a_mask_for_each_window():
     q, k, v = (split(given(name, 6, 5, 24)) for name in "qkv")
     scores = product(q, k).reshape(2, 3, 4, 5, 5) + normal(3, 1, 5, 5)
     assert fused(attend(scores.reshape(6, 4, 5, 5), v)) == ONE_NODE
+
+
+def test_inside_a_branch():
+    before = model(attend(product() + op.Where(KEEP, 0.0, LOWEST)))
+    graph = before.graph
+    taken = helper.make_graph(graph.node, "taken", [], graph.output)
+    result = helper.make_value_info("y", graph.input[0].type)
+    passed_on = helper.make_value_info("same", result.type)
+    other = helper.make_graph([helper.make_node("Neg", ["q"], ["same"])], "other", [], [passed_on])
+    choice = helper.make_node("If", ["c"], ["y"], then_branch=taken, else_branch=other)
+    condition = helper.make_tensor_value_info("c", BOOL, [])
+    graph.CopyFrom(
+        helper.make_graph(
+            [choice], "choice", [*graph.input, condition], [result], graph.initializer
+        )
+    )
+    feeds = sized_feeds(before, B=2, S=3, T=5) | {"c": np.array(True)}
+    assert operators(optimized(before, feeds))["Attention"] == 1
 
 
 def causal_spellings():
