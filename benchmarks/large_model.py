@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from .process import measure
-from .tables import print_setting, print_table
+from .tables import print_setting, print_table, progress
 from .tools import graphopt_command
 
 WIDTH = 4096
@@ -85,10 +85,11 @@ def main() -> None:
     parser.add_argument("--folder", help="where to work; needs three times the model's size")
     args = parser.parse_args()
     rows = []
-    for batch_norm in (False, True):
+    for batch_norm in (True, False):
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             layers = round(args.gigabytes * 1e9 / LAYER_BYTES)
             rows.append(run(layers, Path(folder), batch_norm=batch_norm))
+            progress(" | ".join(map(str, rows[-1])))
     print_setting(["graphopt"])
     header = ["Model", "GB", "Verified", "Whole model", "Seconds", "Peak GB", "Peak / size"]
     print_table("A large model", header, rows)

@@ -190,3 +190,11 @@ def test_a_custom_operator_passes_through_and_the_report_says_unchecked():
 def test_a_graph_without_nodes(graph):
     result = graphopt.optimize(parse(graph), strict=True).model
     assert result.graph.output == parse(graph).graph.output
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="needs Gemm-29")
+@pytest.mark.parametrize(("left", "product"), [("4", "3"), ("2,4,5", "2,5,3")])
+def test_an_opset_that_onnx_runtime_lacks_keeps_true_shapes(left, product):
+    graph = f"g (float[{left}] x) => (float[{product}] y) {{ y = Gemm<transA=1>(x, w) }}"
+    model = parse(graph, opset=29, w=normal(4, 3))
+    assert graphopt.optimize(model).model.graph.output == model.graph.output

@@ -78,7 +78,11 @@ def gemm_shape(call: Call, right_index: int) -> list[Dim | None]:
 @rule("Gemm")
 @rule("FusedGemm", "com.microsoft")
 def gemm(call: Call) -> Facts:
-    return call.result(gemm_shape(call, 1))
+    if call.opset < 29:
+        return call.result(gemm_shape(call, 1))
+    left, right = call.shape(0), call.shape(1)  # from here on, the left may have any rank
+    leading = (*left[:-2], left[-1]) if call.attribute("transA") and left[1:] else left[:-1]
+    return call.result([*leading, right[0 if call.attribute("transB") else 1]])
 
 
 @rule("Einsum")
