@@ -7,7 +7,6 @@ from . import (
     casts,
     chains,
     concats,
-    counting,
     distant_scales,
     elementwise,
     pads,
@@ -36,8 +35,6 @@ MERGE_CHAINS = Pass(
         slices.slice_of_concat,
         slices.squeezed_slice_to_gather,
         slices.view_into_gather,
-        counting.counting_gather_to_view,
-        counting.counting_gather_nd_to_view,
         concats.flatten_concats,
         concats.rejoin_split,
         concats.rejoin_slices,
@@ -84,8 +81,6 @@ CANCEL_TRANSPOSES = Pass(
 SIMPLIFY_ARITHMETIC = Pass(
     "simplify-arithmetic",
     [
-        elementwise.drop_involution,
-        elementwise.drop_repetition,
         elementwise.swap_choices,
         elementwise.negation_into_sum,
         elementwise.divide_directly,

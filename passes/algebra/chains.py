@@ -26,19 +26,22 @@ def merge_steps(rw: Rewriter, last: Node) -> Replacement:
         nodes.append(node)
         merged = _composed(step, merged)
         if norms := [node for node in nodes if node.op_type == "BatchNormalization"]:
-            return _as_batch_norm(rw, merged, rw.dtype(operand(norms[0], 1)))
-        if merged.scales + merged.shifts < len(nodes):
+            result = _as_batch_norm(rw, merged, rw.dtype(operand(norms[0], 1)))
+        elif merged.scales + merged.shifts < len(nodes):
             _require_own_constants(rw, nodes)
-            return _drafted(rw, merged, last.outputs[0])
+            result = _as_mul_and_add(rw, merged)
+        else:
+            continue
+        if rw.shape(result) != rw.shape(last.outputs[0]):
+            return Decline("a constant is there to broadcast")
+        return result
     return None
 
 
 def _as_batch_norm(rw: Rewriter, step: Affine, dtype: DataType) -> Value:
     """Draft `step` as a BatchNormalization with constants of `dtype`."""
     shape = rw.shape(step.x)
-    if not 2 <= len(shape) >= max(step.scale.ndim, step.shift.ndim):
-        raise Decline("a constant adds axes")
-    if not isinstance(channels := shape[1], int):
+    if len(shape) < 2 or not isinstance(channels := shape[1], int):
         raise Decline("the number of channels is not known")
     step = step.along(1 - len(shape), channels)
     constants = (
@@ -69,14 +72,12 @@ def _require_own_constants(rw: Rewriter, nodes: list[Node]) -> None:
         raise Decline("a shared constant would have to be stored twice")
 
 
-def _drafted(rw: Rewriter, step: Affine, old: Value) -> Value:
-    value, dtype = step.x, rw.dtype(old)
+def _as_mul_and_add(rw: Rewriter, step: Affine) -> Value:
+    value, dtype = step.x, rw.dtype(step.x)
     if step.scales:
         value = rw.op.Mul(value, stored(step.scale, dtype))
     if step.shifts:
         value = rw.op.Add(value, stored(step.shift, dtype))
-    if rw.shape(value) != rw.shape(old):
-        raise Decline("a constant is there to broadcast")
     return value
 
 

@@ -12,18 +12,6 @@ from .casts import FLOATS
 from .operators import BROADCASTING
 from .uses import require_data, require_unshared
 
-_IDEMPOTENT = ("Abs", "Ceil", "Floor", "Round", "Sign")
-
-
-@rule(op.Neg(op.Neg("x")) | op.Not(op.Not("x")) | op.BitwiseNot(op.BitwiseNot("x")))
-def drop_involution(rw: Rewriter, x: Value) -> Replacement:
-    return x
-
-
-@rule(op(*_IDEMPOTENT)(op(*_IDEMPOTENT)(name="inner"), name="outer"))
-def drop_repetition(rw: Rewriter, inner: Node, outer: Node) -> Replacement:
-    return inner.outputs if inner.op_type == outer.op_type else None
-
 
 @rule(op.Where(op.Not("condition"), "a", "b"))
 def swap_choices(rw: Rewriter, condition: Value, a: Value, b: Value) -> Replacement:

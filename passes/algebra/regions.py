@@ -144,6 +144,9 @@ class _Plan:
         self._twins: dict[Value, Value] = {}
 
     def gains(self) -> bool:
+        # A member that reads a result as it is, such as a maximum over all axes, keeps it alive.
+        if any(node in self._region for v in self._results for node in self._plain_readers(v)):
+            return False
         wanted = [*self._inputs, *((value, self._upright(value)) for value in self._results)]
         located = {self._locate(v, perm) for v, perm in wanted if self._rw.tensor(v) is None}
         new = [(value, perm) for value, perm in located if not is_identity(perm)]
@@ -160,11 +163,15 @@ class _Plan:
         return {value: self._fetch(value, self._upright(value)) for value in self._results}
 
     def _is_needed_as_it_is(self, value: Value) -> bool:
-        return value.is_graph_output() or not all(
-            node in self._bypassing
-            or (node in self._region and at in self._region[node].passage.data)
-            for node, at in value.uses()
-        )
+        return value.is_graph_output() or not self._bypassing.issuperset(self._plain_readers(value))
+
+    def _plain_readers(self, value: Value) -> list[Node]:
+        """The nodes that read `value` other than as data of the region."""
+        return [
+            node
+            for node, position in value.uses()
+            if node not in self._region or position not in self._region[node].passage.data
+        ]
 
     def _upright(self, value: Value) -> Perm:
         return tuple(range(self._rw.rank(value)))

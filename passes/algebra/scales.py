@@ -18,17 +18,10 @@ _LONGEST_CHAIN = 3
 _WEIGHTED = op(*WEIGHTED)(name="before")
 
 
-@rule(op(*AFFINE)(_WEIGHTED, ...) | op.Sub("_", _WEIGHTED) | op("Add", "Mul")("_", _WEIGHTED))
+@rule(op(*AFFINE)(_WEIGHTED, ...) | op.Sub("_", _WEIGHTED))
 def into_weights_before(rw: Rewriter, before: Node) -> Replacement:
-    return fold_next_step(rw, before)
-
-
-def fold_next_step(rw: Rewriter, node: Node) -> Replacement:
-    """Fold the scale and shift that follow `node` into its weights.
-
-    A large weight that several nodes share changes only if all of them scale it alike.
-    """
-    linear, step, result = _with_next_step(rw, node)
+    """A large weight that several nodes share changes only if all of them scale it alike."""
+    linear, step, result = _with_next_step(rw, before)
     if not step.scales or is_free_to_change(rw, linear.weight):
         return {result: linear.with_outputs(step)}
     sharers = [_with_next_step(rw, reader) for reader in readers(linear.weight)]

@@ -29,6 +29,8 @@ _SEARCH_LIMIT = 12
 def gelu(rw: Rewriter, gate: Node) -> Replacement:
     argument, formula, approximate = _GELUS[gate.op_type]
     for x in _ingredients(rw, operand(gate)):
+        if not rw.dtype(x).is_floating_point():
+            continue
         formulas = Formulas(rw, {x: _X, gate.outputs[0]: _GATE})
         if formulas.equals(operand(gate), argument, rw.dtype(x)):
             result = _result(formulas, gate.outputs[0], formula, x)

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import onnx
 
+import graphopt
 from tests import support
 
 END = 2**63 - 1
@@ -39,12 +40,10 @@ def _constant(text, dtype):
     return array if text.startswith("[") else array.reshape(())
 
 
-def left_of(model, feeds=None, **options):
+def left_of(model, feeds=None):
     """The operators that remain, sorted. The result is right, and a second run leaves it alone."""
-    result = support.optimized(model, feeds, **options)
-    assert support.operators(support.optimized(result, feeds, **options)) == support.operators(
-        result
-    )
+    result = support.optimized(model, feeds)
+    assert graphopt.optimize(result).report.rewrites == []
     return spelled(result)
 
 
@@ -52,5 +51,5 @@ def spelled(model):
     return " ".join(sorted(support.operators(model).elements()))
 
 
-def stays(model, feeds=None, **options):
-    return spelled(support.optimized(model, feeds, **options)) == spelled(model)
+def stays(model, feeds=None):
+    return spelled(support.optimized(model, feeds)) == spelled(model)

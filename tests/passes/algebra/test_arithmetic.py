@@ -19,7 +19,6 @@ NORM = "w4, w4, w4, [0.5,1.0,2.0,3.0]"
             f"a = BatchNormalization(x, {NORM}); b = Mul(a, w4); y = Add(b, 1.0)",
             "BatchNormalization",
         ),
-        (X, "a = Neg(x); b = Neg(a); c = Abs(b); y = Abs(c)", "Abs"),
         (XZ, "a = Neg(z); y = Add(a, x)", "Sub"),
         (XZ, "a = Reciprocal(z); y = Mul(a, x)", "Div"),
         (f"{XZ}, bool[N,4] c", "n = Not(c); y = Where(n, x, z)", "Where"),
@@ -91,3 +90,8 @@ def test_a_one_hot_product_is_a_look_up_that_gives_zeros_outside_the_table():
 def test_a_table_is_not_stored_twice():
     assert stays(graph("int64[N] x", "y1 = Gather(w3x4, x); y = Tanh(y1)"))
     assert stays(graph("int64[2] x", "g = Gather(w3x4, x); y = Mul(g, w2x4)"))
+
+
+def test_zeros_that_add_an_axis_are_not_merged_away():
+    body = f"a = Add(x, zero); y = BatchNormalization(a, {NORM})"
+    assert stays(graph("float[4,4] x", body, zero=np.zeros((1, 1, 1), np.float32)))

@@ -78,19 +78,3 @@ def test_near_misses_stay(body):
 def test_slices_merge_where_bounds_are_attributes():
     body = "a = Slice<starts=[1], ends=[5], axes=[1]>(x); y = Slice<starts=[0,1], ends=[1,9]>(a)"
     assert spelled(support.optimized(graph(X, body, 9))) == "Slice"
-
-
-@pytest.mark.parametrize(("offsets", "is_view"), [("[0,1,2]", True), ("[0,2,1]", False)])
-def test_a_gather_that_counts_through_its_data_is_a_view(offsets, is_view):
-    body = f"""s = Shape(x); n = Gather(s, 0); r = Range(0, n, 1); m = Mul(r, 3);
-               u = Unsqueeze(m, [1]); i = Add(u, {offsets}); f = Reshape(x, [-1]);
-               y = Gather(f, i)"""
-    assert (left_of(graph("float[N,3,1] x", body)) == "Squeeze") == is_view
-
-
-@pytest.mark.parametrize(("coordinates", "is_view"), [("i, j", True), ("j, i", False)])
-def test_a_gather_nd_that_counts_through_its_data_is_a_view(coordinates, is_view):
-    body = f"""s = Shape(x); n = Gather(s, 0); r = Range(0, n, 1); t = Concat<axis=0>(s, [1]);
-               a = Unsqueeze(r, [1,2]); i = Expand(a, t); b = Unsqueeze(r, [0,2]); j = Expand(b, t);
-               c = Concat<axis=-1>({coordinates}); g = GatherND(x, c); y = Abs(g)"""
-    assert (left_of(graph("float[N,N] x", body)) == "Abs") == is_view

@@ -77,6 +77,11 @@ def test_transposes_merge(inputs, body, left):
     assert left_of(graph(inputs, body)) == left
 
 
+def test_a_reduction_over_all_axes_is_not_computed_twice():
+    body = f"{TO_FIRST}; m = ReduceMax(t); r = Sub(t, m); {TO_LAST}"
+    assert left_of(graph(IMAGE, body)).count("ReduceMax") == 1
+
+
 def test_sequence_first_layers_lose_their_transposes():
     body = """t = Transpose<perm=[1,0,2]>(x); a = LayerNormalization(t, w4); b = MatMul(a, w4x3);
               y = Transpose<perm=[1,0,2]>(b)"""

@@ -13,7 +13,7 @@ from tests.passes.fuse.formulas import (
     node_of,
     op,
 )
-from tests.support import operators, optimized
+from tests.support import operators, optimized, parse
 
 X, X16 = given("x", "N", 16), given("x", "N", 16, dtype=HALF)
 ROOT_2, ROOT_2_OVER_PI = math.sqrt(2), math.sqrt(2 / math.pi)
@@ -60,6 +60,12 @@ def test_tanh_gelu(y):
     result = optimized(model(y))
     assert operators(result) == {"Gelu": 1}
     assert node_of(result, "Gelu")[1] == {"approximate": b"tanh"}
+
+
+def test_a_gate_on_booleans_is_not_mistaken_for_a_gelu():
+    graph = """g (bool[4] b) => (float[4] y) <float k = {3.0}> {
+        x = Cast<to = 1>(b) scaled = Mul(x, k) y = Erf(scaled) }"""
+    assert operators(optimized(parse(graph, 20))) == {"Cast": 1, "Mul": 1, "Erf": 1}
 
 
 def test_gelu_among_other_products():
