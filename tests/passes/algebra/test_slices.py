@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tests import support
-from tests.passes.algebra.cases import END, graph, left_of, spelled, stays
+from tests.passes.algebra.cases import END, graph, left_of, stays
 
 X = "float[N,6,M] x"
 
@@ -77,4 +77,4 @@ def test_near_misses_stay(body):
 
 def test_slices_merge_where_bounds_are_attributes():
     body = "a = Slice<starts=[1], ends=[5], axes=[1]>(x); y = Slice<starts=[0,1], ends=[1,9]>(a)"
-    assert spelled(support.optimized(graph(X, body, 9))) == "Slice"
+    assert left_of(graph(X, body, 9)) == "Slice"
