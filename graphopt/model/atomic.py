@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -48,9 +49,10 @@ def explaining_failure(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         remedy = "free some space" if error.errno in _NO_ROOM else "check the folder"
-        raise InputError(
-            f"cannot write {path}: {error.strerror or error}; {remedy}, or write elsewhere"
-        ) from error
+        remedy += ", or write elsewhere"
+        if path.is_relative_to(tempfile.gettempdir()):
+            remedy += " (TMPDIR moves temporary files)"
+        raise InputError(f"cannot write {path}: {error.strerror or error}; {remedy}") from error
 
 
 def unique_name(path: Path, suffix: str) -> Path:
