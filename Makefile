@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 
+test-gpu: export GRAPHOPT_REQUIRE_CUDA = 1
 test-gpu: $(VENV)/.dev
 	$(INSTALL) -e ".[cuda]"
 	$(PY) -m pytest -q tests/gpu
