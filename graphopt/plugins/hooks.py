@@ -19,7 +19,7 @@ _hookspec = pluggy.HookspecMarker(PROJECT)
 
 @_hookspec
 def graphopt_passes() -> "Iterable[Pass] | None":
-    """Passes. Within a phase they run in this order, after those of earlier plugins."""
+    """Passes. Within a phase they run in this order."""
 
 
 @_hookspec

@@ -25,7 +25,7 @@ def model_pass(
     function: Callable[..., onnx.ModelProto],
     *,
     description: str = "",
-    phase: Phase = Phase.FUSE,
+    phase: Phase = Phase.CANONICALIZE,
     before: Sequence[str] = (),
     after: Sequence[str] = (),
 ) -> Pass:

@@ -37,9 +37,10 @@ def make_plan(registry: Registry, options: Options) -> Plan:
         last = (name for name, found in registry.passes.items() if found.phase is Phase.QUANTIZE)
         wanted += filter(registry.is_builtin, last)
     _require(registry, "pass", [*wanted, *options.skip, *settings], registry.passes)
+    # A plugin's pass is the more specific, so it sees a pattern before a built-in takes it apart.
     chosen = {
-        name: configured(found, settings.get(name, {}))
-        for name, found in registry.passes.items()
+        name: configured(registry.passes[name], settings.get(name, {}))
+        for name in sorted(registry.passes, key=registry.is_builtin)
         if name in wanted and name not in options.skip
     }
     needed = [found.needs(options, target) for found in chosen.values() if found.needs]
@@ -66,7 +67,7 @@ def _require_layout(target: Target, layout: str | None) -> None:
 
 
 def _in_running_order(passes: dict[str, Pass]) -> list[Pass]:
-    """By phase and then as registered, except where `before` and `after` say otherwise."""
+    """By phase and then as given, except where `before` and `after` say otherwise."""
     earlier = {
         name: [
             other
@@ -75,23 +76,21 @@ def _in_running_order(passes: dict[str, Pass]) -> list[Pass]:
         ]
         for name in passes
     }
+    sorter = graphlib.TopologicalSorter(earlier)
     try:
-        graphlib.TopologicalSorter(earlier).prepare()
+        sorter.prepare()
     except graphlib.CycleError as error:
         circle = " before ".join(error.args[1])
         raise InputError(f"passes ask for an impossible order, {circle}; skip one") from None
-    ordered: dict[str, None] = {}
-
-    def place(name: str) -> None:
-        if name not in ordered:
-            for other in earlier[name]:
-                place(other)
-            ordered[name] = None
-
     phased = _with_agreeing_phases(passes)
-    for name in sorted(phased, key=lambda name: phased[name].phase):
-        place(name)
-    return [phased[name] for name in ordered]
+    rank = {name: (found.phase, position) for position, (name, found) in enumerate(phased.items())}
+    ready: list[str] = []
+    ordered = []
+    while sorter.is_active():
+        ready = sorted([*ready, *sorter.get_ready()], key=rank.__getitem__)
+        ordered.append(phased[ready.pop(0)])
+        sorter.done(ordered[-1].name)
+    return ordered
 
 
 def _with_agreeing_phases(passes: dict[str, Pass]) -> dict[str, Pass]:

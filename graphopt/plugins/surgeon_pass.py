@@ -19,7 +19,7 @@ def surgeon_pass(
     function: Callable[..., object],
     *,
     description: str = "",
-    phase: Phase = Phase.FUSE,
+    phase: Phase = Phase.CANONICALIZE,
     before: Sequence[str] = (),
     after: Sequence[str] = (),
 ) -> Pass:
@@ -38,6 +38,9 @@ def surgeon_pass(
         if not isinstance(answer, gs.Graph | None):
             raise TypeError(f"it returned {type(answer).__name__}, not a Graph or None")
         result: onnx.ModelProto = gs.export_onnx(answer or graph, do_type_check=False)
+        for body in walk.bodies(result):
+            # GraphSurgeon's way to delete a node is to disconnect it, and `cleanup` is optional.
+            _take(body.node, lambda node: not node.output)
         aside.put_back(result)
         return result
 

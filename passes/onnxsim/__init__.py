@@ -14,7 +14,7 @@ _EIGHT_BIT = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 def onnxsim(model: onnx.ModelProto, *, skip: tuple[str, ...] = ()) -> onnx.ModelProto:
     """`skip` names optimizers of onnxsim to leave out."""
     if find_spec("onnxsim") is None:
-        raise InputError("--enable onnxsim needs onnxsim; run: pip install 'graphopt[onnxsim]'")
+        raise InputError("--enable onnxsim needs onnxsim; run: pip install onnxsim")
     input_count = len(model.graph.input)
     hidden = _hide_weights(model.graph)
     result = simplify(model, list(skip))

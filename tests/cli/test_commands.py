@@ -67,11 +67,11 @@ def test_json_is_all_of_standard_output_and_equals_the_report_file(graphopt):
     report = json.loads(out)
     assert (code, report) == (0, json.loads(Path("r.json").read_text()))
     assert [(r["pass"], r["verdict"]) for r in report["rewrites"]] == [
-        ("clean-up", "verified"),
         ("wrong", "rejected"),
+        ("clean-up", "verified"),
     ]
     assert "chatter" in err
-    assert "warning: rewrite 2 of wrong/wrong was rejected" in err
+    assert "warning: rewrite 1 of wrong/wrong was rejected" in err
 
 
 def test_a_reproducer_reproduces(graphopt, monkeypatch):

@@ -5,9 +5,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
 
 import graphopt
-from graphopt.testing import assert_same_outputs, normal, operators, parse, random_feeds
+from graphopt.testing import (
+    assert_preserves_meaning,
+    assert_same_outputs,
+    normal,
+    operators,
+    parse,
+    random_feeds,
+)
+from graphopt.testing.strategies import examples
 
 TRAPS = Path(__file__).parents[1] / "traps"
 HEAD = "g (float[N,4] x) => (float[N,4] y) <float two = {2}, float three = {3}, float six = {6}>"
@@ -252,3 +261,14 @@ def test_large_new_constants_need_a_fold_limit(limit, expected, tmp_path):
     result = edited(before, parse(text % "", w=row.repeat(128, 0)), tmp_path, fold_limit=limit)
     assert verdicts(result) == expected
     assert ["--fold-limit" in hint.message for hint in result.report.hints] == [True] * (not limit)
+
+
+@settings(max_examples=5, deadline=None, derandomize=True, database=None)
+@given(examples())
+def test_the_regions_of_a_right_result_add_up_to_it(example):
+    right = graphopt.optimize(example.model, inputs=example.samples).model
+    answers = [right]
+    plugin = graphopt.model_pass("edit", lambda model: answers.pop() if answers else model)
+    options = {"passes": ["edit"], "plugins": [plugin], "inputs": example.samples}
+    result = assert_preserves_meaning(example.model, example.samples[0], **options)
+    assert operators(result) == operators(right)

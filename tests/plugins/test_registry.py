@@ -111,6 +111,15 @@ def test_the_choice_of_passes():
     assert planned(mine, passes=[], enable=["mine", "clean-up"]) == ["clean-up", "mine"]
 
 
+def test_a_plugin_comes_first_in_its_phase_and_never_reorders_the_built_ins():
+    first = graphopt.model_pass("first", lambda model: model)
+    later = graphopt.model_pass("later", lambda model: model, after=["fold-constants"])
+    names = planned(later, first)
+    assert names[0] == "first"
+    assert names[names.index("fold-constants") + 1] == "later"
+    assert [name for name in names if name not in ("first", "later")] == planned()
+
+
 @pytest.mark.parametrize("option", ["passes", "enable", "skip"])
 def test_a_misspelled_pass_gets_the_nearest(option):
     with pytest.raises(InputError, match="did you mean 'clean-up'"):

@@ -70,3 +70,14 @@ def test_what_the_export_loses_stays_in_the_model():
 )
 def test_what_graphsurgeon_cannot_hold_is_no_edit(text):
     assert_does_not_fire(graphopt.surgeon_pass("nothing", lambda graph: None), parse(text))
+
+
+def test_a_graph_that_was_neither_cleaned_up_nor_sorted_is_understood():
+    def spell_out(graph):
+        for node in [node for node in graph.nodes if node.op == "Sum"]:
+            graph.nodes.append(gs.Node("Add", inputs=list(node.inputs), outputs=list(node.outputs)))
+            node.outputs.clear()
+
+    model = parse("g (float[N,4] x) => (float[N,4] y) { a = Sum(x, x)  y = Neg(a) }")
+    result = assert_fires(graphopt.surgeon_pass("spell-out", spell_out), model, times=1)
+    assert operators(result) == {"Add": 1, "Neg": 1}

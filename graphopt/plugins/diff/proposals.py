@@ -10,7 +10,7 @@ from typing import cast
 import onnx_ir as ir
 
 from graphopt.model.constants import constant_tensor
-from graphopt.model.dataflow import bodies, upstream
+from graphopt.model.dataflow import bodies, reads, upstream
 from graphopt.plugins.diff.likeness import Likeness
 from graphopt.plugins.diff.matching import Edit, Matching
 from graphopt.plugins.diff.regions import Regions, graph_of, swept
@@ -20,6 +20,8 @@ from graphopt.rewrite.rewriter import Rewriter
 
 # How many nodes upstream of a region may be what makes it right, as a Relu does for a second one.
 _CONTEXT_DEPTH = 3
+# A layer with more weights than this costs much to run, and says nothing about its output.
+_CONTEXT_BYTES = 4096
 _JOINED_SIZES = (2, 3)
 _TOO_LARGE = "edits would add large constants; a higher `--fold-limit` lets them in"
 
@@ -128,6 +130,7 @@ class Proposals:
                 if value is not None and (node := value.producer()) and node not in found
                 if node.graph is self._rw.graph and not bodies(node)
                 if self._rw.is_deterministic(node)
+                if sum(map(_bytes, reads(node))) <= _CONTEXT_BYTES
             ]
             found.update(dict.fromkeys(nodes))
             values = [value for node in nodes for value in node.inputs]
