@@ -37,7 +37,7 @@ def test_group_norm_on_channels_last_images_is_one_node():
     assert "com.microsoft::GroupNorm" in result.report.model_check.definitions
 
 
-@pytest.mark.parametrize("sizes", ["n,32,l", "n,32,h,w", "n,32,d,h,w"])
+@pytest.mark.parametrize("sizes", ["n,8,l", "n,8,h,w", "n,8,d,h,w"])
 def test_group_norm_takes_in_silu_at_any_rank(sizes):
     model = exported_group_norm(sizes, after="gate = Sigmoid(z) y = Mul(gate, z)")
     result = optimized_for_cuda(model).model
