@@ -19,6 +19,7 @@ from .candidates import Candidates
 from .cost import SLOWER
 from .dialect import Dialect, least_opset
 from .drafting import Drafter
+from .headroom import widen_quiet_layers
 from .layers import Layer, Site, is_quantized
 from .recipes import link_error
 from .saturation import FULL_RANGE, REDUCED_RANGE, host_saturates, would_saturate
@@ -47,8 +48,9 @@ def quantize(rw: Rewriter) -> Iterator[Replacement]:
         rw.calibration.choices += _choices(rw, candidates, {}, {})
         return
     noises = measure_sensitivities(rw, candidates)
-    ranking = Ranking(candidates, noises, auto=rw.options.int8 == "auto")
     judge = Judge(rw)
+    candidates, noises = widen_quiet_layers(candidates, noises, judge.budget)
+    ranking = Ranking(candidates, noises, auto=rw.options.int8 == "auto")
     chosen, noise = search(candidates, ranking, judge)
     candidates = trim_profiles(candidates, chosen, noise, ranking, judge)
     _warn_of_saturation(rw, candidates, chosen)

@@ -176,6 +176,13 @@ def test_a_rescaling_is_paid_for_only_if_the_budget_needs_it(min_sqnr, muls):
     assert operators(result.model)["Mul"] == muls
 
 
+def test_spare_budget_becomes_room_for_inputs_beyond_the_calibrated_range():
+    model = parse("net (float[N,T,32] x) => (float[N,T,8] y) { y = MatMul(x, w) }", w=normal(32, 8))
+    calibration = [{"x": feeds["x"].clip(-1, 1)} for feeds in samples(model)]
+    result = graphopt.optimize(model, int8="static", calibration=calibration)
+    assert sqnr(model, result.model, [{"x": calibration[0]["x"] * 1.9}]) > 35
+
+
 def test_the_sensitive_layer_stays_float_and_the_report_says_why():
     fragile = normal(64, 64)
     model = parse(
@@ -286,8 +293,8 @@ def test_reduce_range_ends_the_risk_of_saturation():
         "net (float[N,T,64] x) => (float[N,T,32] y) { s = Sigmoid(x) y = MatMul(s, w) }",
         w=1 + normal(64, 32) / 20,
     )
-    assert any("--reduce-range" in note for note in quantized(model).report.notes)
-    safe = quantized(model, reduce_range=True)
+    assert any("--reduce-range" in note for note in quantized(model, "dynamic").report.notes)
+    safe = quantized(model, "dynamic", reduce_range=True)
     assert not any("saturate" in note for note in safe.report.notes)
     assert max(array.max() for array in constants(safe.model).values() if array.ndim == 2) == 64
 
