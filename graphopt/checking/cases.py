@@ -58,8 +58,13 @@ def _assignments(
     for name in list(least)[:_LARGE_SYMBOLS]:
         yield from_ladder(_ODD) | {name: max(least[name], 1)}
         if constants and constants[-1] > 1:
-            yield from_ladder((2, 1, 3)) | {name: max(least[name], 2 * constants[-1]) + 5}
+            yield from_ladder((2, 1, 3)) | {name: max(least[name], _beyond(constants[-1]))}
     yield from map(from_ladder, _WITHOUT_REAL_RUNS if only_source else ())
+
+
+def _beyond(constant: int) -> int:
+    """Well above `constant`, but with an eye on masks, which grow with the square of a length."""
+    return constant + min(constant, 256) + 5
 
 
 def _evaluated(dims: Sequence[Sequence[Dim]], sizes: Mapping[str, int]) -> Layout | None:

@@ -1,5 +1,6 @@
 """What a check must know about a set of nodes: how they round, and whether they are random."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
@@ -8,6 +9,7 @@ from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import is_random, nested
 from graphopt.runtime.judging import Rounding
 
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 _COMPARING = frozenset(
     "ArgMax ArgMin Equal Greater GreaterOrEqual Hardmax Less LessOrEqual TopK".split()
 )
@@ -35,11 +37,11 @@ def longest_sum(nodes: Iterable[ir.Node]) -> int:
     """The most terms that a product with constant weights adds up."""
     lengths = [0]
     for node in nested(nodes):
-        weight = node.inputs[1] if node.op_type in ("Gemm", "MatMul") and not node.domain else None
+        weight = node.inputs[1] if node.op_type in _PRODUCTS and not node.domain else None
         tensor = None if weight is None else constant_tensor(weight)
         if tensor is not None and len(shape := tensor.shape.numpy()) > 1:
-            is_transposed = "transB" in node.attributes and node.attributes["transB"].value
-            lengths.append(shape[-1] if is_transposed else shape[-2])
+            outputs_first = node.op_type == "Conv" or node.attributes.get_int("transB")
+            lengths.append(math.prod(shape[1:]) if outputs_first else shape[-2])
     return max(lengths)
 
 

@@ -22,7 +22,7 @@ JITTER_TRIALS = 12
 SPREAD_TRIALS = 4
 SPREAD_ULPS = 32
 
-_SHORT_SUM = 1024
+_SHORT_SUM = 256
 _JITTER_PERIOD = 4093
 _PATTERNED_ELEMENTS = 1 << 16
 _HASH_FACTOR = 0x9E3779B97F4A7C15
@@ -47,7 +47,7 @@ class Mismatch:
 class Judge:
     """Compares `actual` with `expected`, under a tolerance that jittered runs may widen.
 
-    `terms` is the length of the reference's longest sum. The rounding of a very long one grows
+    `terms` is the length of the reference's longest sum. The rounding of a long one grows
     with its root and hardly shows under jitter, which moves each term by less than the sum's ulp.
     """
 
