@@ -4,6 +4,7 @@ import gc
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -110,14 +111,17 @@ def verify(
     original, other = load(a), load(b)
     permuted = io_layout and set_io_layout(original, layout_named(io_layout, "io-layout"))
     given = [] if inputs is None else read_samples(inputs, original)
-    lab = Lab(provider, seed, load_registry(plugins).definitions, custom_ops)
+    registry = load_registry(plugins)
+    lab = Lab(provider, seed, registry.definitions, custom_ops)
     try:
         if differences := calling_differences(original, other):
             return Comparison(Verdict.REJECTED, lab.provider, "; ".join(differences))
         reference = Reference(original, None if permuted else runnable_path(original), given, lab)
         if min_sqnr is not None:
-            return compare_within_budget(reference, other, runnable_path(other), min_sqnr)
-        return reference.compare(other, runnable_path(other), optimized=True)
+            comparison = compare_within_budget(reference, other, runnable_path(other), min_sqnr)
+        else:
+            comparison = reference.compare(other, runnable_path(other), optimized=True)
+        return replace(comparison, notes=(*comparison.notes, *registry.problems))
     finally:
         lab.scratch.close()
 

@@ -44,7 +44,19 @@ def arithmetic_cost(model: ir.Model) -> Cost:
             uncounted += 1
         else:
             totals[operator] += count
-    return Cost(dict(totals.most_common()), sizes, uncounted)
+    labels = _labels(model, reader.shapes)
+    assumed = {labels.get(name, name): size for name, size in sizes.items()}
+    return Cost(dict(totals.most_common()), assumed, uncounted)
+
+
+def _labels(model: ir.Model, shapes: Shapes) -> dict[str, str]:
+    """`input[axis]` for each open size that the model does not name."""
+    return {
+        str(size): f"{value.name}[{axis}]"
+        for value in model.graph.inputs
+        for axis, size in enumerate(shapes.shape(value) or ())
+        if str(size).startswith("?")
+    }
 
 
 def _usual_sizes(model: ir.Model, shapes: Shapes) -> dict[str, int]:

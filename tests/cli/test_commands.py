@@ -143,6 +143,13 @@ def test_verify_shows_the_output_the_input_and_both_values(graphopt):
     assert json.loads(graphopt("verify", "a.onnx", "b.onnx", "--json")[1])["verdict"] == "rejected"
 
 
+def test_verify_names_a_plugin_that_failed(graphopt):
+    Path("broken.py").write_text("raise OSError")
+    code, out, _ = graphopt("verify", "a.onnx", "a.onnx", "--plugin", "broken.py")
+    assert code == 0
+    assert "broken.py was left out" in out
+
+
 def test_verify_exits_3_for_an_unknown_operator(graphopt):
     save("b.onnx", "y = acme.Op(x)")
     assert graphopt("verify", "b.onnx", "b.onnx")[0] == 3

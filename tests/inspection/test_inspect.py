@@ -26,6 +26,11 @@ def test_multiply_adds(source, node, weight, expected):
     assert list(arithmetic_cost(load(model)).multiply_adds.values()) == [expected]
 
 
+def test_sizes_without_names_are_told_by_their_place():
+    model = parse("g (float[?,length,4] x) => (float[?,length,4] y) { y = Relu(x) }")
+    assert arithmetic_cost(load(model)).assumed == {"x[0]": 1, "length": 128}
+
+
 def test_inspect_gives_facts_and_flags_that_work(tmp_path, capsys):
     text = """g (float[batch,16,8,8] x) => (float[batch,64,6,6] y) {
         i = Identity(x)  y = Conv(i, w, b)
