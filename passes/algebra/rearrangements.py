@@ -4,6 +4,7 @@ Axes are cut into factors until every view in the chain only regroups them. The 
 one permutation of those factors.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from .uses import require_data
 from .views import viewed_as
 
 _REARRANGING = (*VIEWS, "Transpose")
-_LONGEST_CHAIN = 5
+_LONGEST_CHAIN = 8
 
 
 @dataclass(eq=False)
@@ -33,21 +34,24 @@ _Axes: TypeAlias = list[list[_Factor]]
 
 @rule(op(*_REARRANGING)(op(*_REARRANGING), ..., name="last"))
 def merge_rearrangements(rw: Rewriter, last: Node) -> Replacement:
+    """Starts at the end of a chain and tries its longest parts first, as those save the most."""
     require_data(rw, last.outputs[0])
+    following = rw.sole_consumer(last.outputs[0])
+    if following is not None and following.op_type in _REARRANGING and following.graph is rw.graph:
+        return None
     chain = _chain_to(rw, last)
-    for start in range(len(chain) - 1):
-        if any(node.op_type == "Transpose" for node in chain[start:]):
-            try:
-                return _shortened(rw, chain[start:])
-            except Decline:
-                continue
+    for length in range(len(chain), 1, -1):
+        for part in (chain[start : start + length] for start in range(len(chain) - length + 1)):
+            if any(node.op_type == "Transpose" for node in part):
+                with contextlib.suppress(Decline):
+                    return {part[-1].outputs[0]: _shortened(rw, part)}
     return Decline("the chain is as short as it can be")
 
 
 def _chain_to(rw: Rewriter, last: Node) -> list[Node]:
     chain = [last]
     while len(chain) < _LONGEST_CHAIN and rw.sole_consumer(source := operand(chain[0])):
-        if (node := rw.producer(source, *_REARRANGING)) is None:
+        if (node := rw.producer(source, *_REARRANGING)) is None or node.graph is not rw.graph:
             break
         chain.insert(0, node)
     return chain

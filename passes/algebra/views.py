@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, at_least, op, rule
+from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
 
 from ..shapes.bounds import reshaped, with_unit_axes
 from .axes import operand, padding, reduced_axes
@@ -41,21 +41,14 @@ def merge_views(rw: Rewriter, x: Value, inner: Node, outer: Node) -> Replacement
     return viewed_as(rw, x, rw.shape(outer.outputs[0]))
 
 
-@rule(op.Reshape(op(*VIEWS)("x", ..., name="inner"), "target", name="outer"))
-def reshape_from_the_source(
-    rw: Rewriter, x: Value, target: Value, inner: Node, outer: Node
-) -> Replacement:
+@rule(op.Reshape(op(*VIEWS)("x", ...), "_", name="outer"))
+def reshape_from_the_source(rw: Rewriter, x: Value, outer: Node) -> Replacement:
     """A Reshape looks at the shape of its input only where its target is 0."""
     require_data(rw, outer.outputs[0])
-    if not rw.attribute(outer, "allowzero"):
-        if (entries := rw.shapes.contents(target)) is None:
-            return Decline("the target may hold a 0")
-        for axis, entry in enumerate(entries):
-            may_copy = entry != -1 and not at_least(entry, 1)
-            at = slice(axis, axis + 1)
-            if may_copy and rw.shape(x)[at] != rw.shape(inner.outputs[0])[at]:
-                return Decline("a 0 in the target would copy another size")
-    return rw.copy(outer, x).outputs
+    (result,) = rw.copy(outer, x).outputs
+    if rw.attribute(outer, "allowzero") or rw.shape(result) == rw.shape(outer.outputs[0]):
+        return result
+    return Decline("a 0 in the target may copy another size")
 
 
 @rule(op(*VIEWS)(op(*REDUCTIONS)(name="reduction"), ..., name="view"))

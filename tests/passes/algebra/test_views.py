@@ -1,6 +1,7 @@
 import pytest
 
 from tests.passes.algebra.cases import graph, left_of, stays
+from tests.support import normal
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,12 @@ from tests.passes.algebra.cases import graph, left_of, stays
 )
 def test_views_merge(inputs, body, left):
     assert left_of(graph(inputs, body)) == left
+
+
+def test_a_computed_target_is_applied_to_the_source():
+    body = """t = Shape(z); a = Flatten<axis=0>(x); y = Reshape<allowzero=1>(a, t)"""
+    feeds = {"x": normal(2, 6), "z": normal(3, 4)}
+    assert left_of(graph("float[N,M] x, float[A,B] z", body), feeds) == "Reshape Shape"
 
 
 def test_views_merge_where_axes_are_attributes():
