@@ -13,6 +13,15 @@ from graphopt import Array, DataType, Decline, Node, Rewriter, Value
 Site: TypeAlias = tuple[Value, int]
 
 _OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather")
+_INTEGER_KERNELS = (
+    "ConvInteger",
+    "DynamicQuantize",
+    "MatMulInteger",
+    "MatMulNBits",
+    "QAttention",
+    "QGemm",
+    "QLinear",
+)
 # A Gather from anything smaller is more likely an exact look-up than an embedding.
 _LEAST_TABLE_SIZE, _LEAST_TABLE_WIDTH = 1024, 16
 
@@ -117,29 +126,31 @@ def frees_weight(layer: Layer, nodes: Collection[Node]) -> bool:
 
 
 def is_quantized(rw: Rewriter) -> bool:
-    """Whether the model already computes or stores anything in a quantized form."""
+    """Whether the model already has integer kernels, or weights in a quantized form."""
     return any(
-        "Quantize" in node.op_type
-        or node.op_type.startswith(("QLinear", "QGemm", "MatMulInteger", "MatMulNBits"))
-        or (node.op_type == "Cast" and _is_stored_weight(rw, node))
-        for node in _all_nodes(rw)
+        node.op_type.startswith(_INTEGER_KERNELS) or _reads_quantized_weight(rw, node)
+        for node in all_nodes(rw)
     )
 
 
-def _is_stored_weight(rw: Rewriter, cast: Node) -> bool:
-    gather = rw.producer(cast.inputs[0], "Gather")
-    tensor = rw.tensor((gather or cast).inputs[0])
-    return tensor is not None and tensor.dtype == DataType.INT8 and len(tensor.shape) > 1
+def _reads_quantized_weight(rw: Rewriter, node: Node) -> bool:
+    if node.op_type not in ("Cast", "DequantizeLinear", "QuantizeLinear"):
+        return False
+    gather = rw.producer(node.inputs[0], "Gather")
+    tensor = rw.tensor((gather or node).inputs[0])
+    if tensor is None or len(tensor.shape) < 2:
+        return False
+    return node.op_type != "Cast" or tensor.dtype == DataType.INT8
 
 
-def _all_nodes(rw: Rewriter) -> Iterator[Node]:
+def all_nodes(rw: Rewriter) -> Iterator[Node]:
     yield from rw.model.graph.all_nodes()
     for function in rw.model.functions.values():
         yield from function.all_nodes()
 
 
 def _weighted_nodes(rw: Rewriter) -> Iterator[Node]:
-    for node in _all_nodes(rw):
+    for node in all_nodes(rw):
         if node.domain or node.op_type not in _OPERATORS:
             continue
         if node.op_type == "Gather":

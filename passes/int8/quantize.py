@@ -1,9 +1,9 @@
 """The rule: fit every layer, find those that the budget allows, and propose them one by one."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator
+from dataclasses import replace
 
 from graphopt import (
-    Array,
     InputError,
     LayerChoice,
     Node,
@@ -20,12 +20,18 @@ from .cost import SLOWER
 from .dialect import Dialect, least_opset
 from .drafting import Drafter
 from .headroom import widen_quiet_layers
-from .layers import Layer, Site, is_quantized
+from .layers import Layer, Site, all_nodes, is_quantized
 from .recipes import link_error
 from .saturation import FULL_RANGE, REDUCED_RANGE, host_saturates, would_saturate
 from .selection import Judge, Ranking, search
 from .sensitivity import measure_sensitivities
 from .trimming import trim_profiles
+
+_ALREADY_QUANTIZED = "the model is already quantized, so --int8 left it as it is"
+_FUNCTIONS = "--int8 does not look into functions; --enable inline-functions opens them"
+_NO_LAYERS = "--int8 found no float32 layer with constant weights that it can quantize"
+_SENSITIVE = "it costs too much accuracy for what it gains"
+_UNVERIFIED = "its quantized form was not verified"
 
 
 @graph_rule
@@ -33,37 +39,39 @@ def quantize(rw: Rewriter) -> Iterator[Replacement]:
     if rw.options.int8 is None or rw.graph is not rw.model.graph or rw.calibration.choices:
         return
     if is_quantized(rw):
-        rw.calibration.notes.append("the model is already quantized, so --int8 left it as it is")
+        rw.calibration.notes.append(_ALREADY_QUANTIZED)
         return
     _require_opset(rw)
     if rw.model.functions:
-        rw.calibration.notes.append(
-            "--int8 does not look into functions; --enable inline-functions opens them"
-        )
+        rw.calibration.notes.append(_FUNCTIONS)
     candidates = Candidates(rw, _weight_limit(rw))
-    if not candidates.recipes:
-        rw.calibration.notes.append(
-            "--int8 found no float32 layer with constant weights that it can quantize"
-        )
-        rw.calibration.choices += _choices(rw, candidates, {}, {})
-        return
-    noises = measure_sensitivities(rw, candidates)
-    judge = Judge(rw)
-    candidates, noises = widen_quiet_layers(candidates, noises, judge.budget)
+    choices = _float_choices(rw, candidates)
+    if candidates.recipes:
+        yield from _quantize_within_budget(rw, candidates, choices)
+    else:
+        rw.calibration.notes.append(_NO_LAYERS)
+    rw.calibration.choices += choices.values()
+
+
+def _quantize_within_budget(
+    rw: Rewriter, candidates: Candidates, choices: dict[Node, LayerChoice]
+) -> Iterator[Replacement]:
+    measured, judge = measure_sensitivities(rw, candidates), Judge(rw)
+    candidates, noises = widen_quiet_layers(candidates, measured, judge.budget)
     ranking = Ranking(candidates, noises, auto=rw.options.int8 == "auto")
     chosen, noise = search(candidates, ranking, judge)
     candidates = trim_profiles(candidates, chosen, noise, ranking, judge)
     _warn_of_saturation(rw, candidates, chosen)
-    left = {
-        layer: "it costs too much accuracy for what it gains"
-        if ranking.pays(layer, chosen)
-        else SLOWER
-        for layer in candidates.recipes
-        if layer not in chosen
-    }
-    choices = _choices(rw, candidates, noises, left)
-    yield from _proposals(rw, candidates, chosen)
-    rw.calibration.choices += choices
+    reasons = {layer: _SENSITIVE if ranking.pays(layer, chosen) else SLOWER for layer in measured}
+    landed = yield from _proposals(rw, candidates, chosen)
+    for layer, recipe in candidates.recipes.items():
+        choice = replace(choices[layer.node], sqnr=decibels(float(measured[layer].max())))
+        if layer.node in landed:
+            choice = replace(choice, form=recipe.form.value, techniques=recipe.techniques)
+        else:
+            reason = _UNVERIFIED if layer in chosen else reasons[layer]
+            choice = replace(choice, reason="; ".join(filter(None, [choice.reason, reason])))
+        choices[layer.node] = choice
 
 
 def _require_opset(rw: Rewriter) -> None:
@@ -99,8 +107,12 @@ def _warn_of_saturation(rw: Rewriter, candidates: Candidates, chosen: Collection
 
 def _proposals(
     rw: Rewriter, candidates: Candidates, chosen: Collection[Layer]
-) -> Iterator[Replacement]:
-    """Each layer from float to float, so that it is checked alone; then the joins between them."""
+) -> Generator[Replacement, None, set[Node]]:
+    """Each layer from float to float, so that it is checked alone; then the joins between them.
+
+    Returns the nodes whose rewrites landed.
+    """
+    landed = set()
     recipes = {layer.node: candidates.recipes[layer] for layer in chosen}
     links = {link.node: link for link in candidates.chains.links_between(chosen)}
     successors: dict[Value, Value] = {}
@@ -116,11 +128,13 @@ def _proposals(
             continue
         yield (rewrite := Rewrite({old: new}, error=error))
         if rewrite.committed:
+            landed.add(node)
             successors[old] = new
             written |= drafter.written
             joins += [(again, written[at]) for at, again in drafter.read.items() if at in written]
     for again, integers in joins:
         yield Rewrite({again: integers}, shared=_nodes_between(integers, again))
+    return landed
 
 
 def _nodes_between(first: Value, last: Value) -> list[Node]:
@@ -133,22 +147,15 @@ def _nodes_between(first: Value, last: Value) -> list[Node]:
     return nodes
 
 
-def _choices(
-    rw: Rewriter, candidates: Candidates, noises: Mapping[Layer, Array], left: Mapping[Layer, str]
-) -> list[LayerChoice]:
-    choices = {
-        node: LayerChoice(_label(node), node.op_type, reason=reason)
-        for node, reason in candidates.reasons.items()
+def _float_choices(rw: Rewriter, candidates: Candidates) -> dict[Node, LayerChoice]:
+    """An entry for each node with weights, in the graph's order, as if none were quantized."""
+    nodes = {*candidates.reasons, *(layer.node for layer in candidates.recipes)}
+    return {
+        node: LayerChoice(
+            str(node.name or node.outputs[0].name),
+            node.op_type,
+            reason=candidates.reasons.get(node, ""),
+        )
+        for node in all_nodes(rw)
+        if node in nodes
     }
-    for layer, noise in noises.items():
-        node, recipe = layer.node, candidates.recipes[layer]
-        reason = "; ".join(filter(None, [candidates.reasons.get(node), left.get(layer)]))
-        form, used = ("float", ()) if layer in left else (recipe.form.value, recipe.techniques)
-        sqnr = decibels(float(noise.max()))
-        choices[node] = LayerChoice(_label(node), node.op_type, form, reason, sqnr, used)
-    position = {node: at for at, node in enumerate(rw.model.graph.all_nodes())}
-    return [choices[node] for node in sorted(choices, key=lambda n: position.get(n, len(position)))]
-
-
-def _label(node: Node) -> str:
-    return str(node.name or node.outputs[0].name)

@@ -282,6 +282,17 @@ def test_a_quantized_model_passes_through(target, mode):
     assert any("already quantized" in note for note in again.report.notes)
 
 
+def test_an_input_in_bytes_does_not_make_a_model_quantized():
+    model = parse(
+        """net (uint8[N,T,32] x) => (float[N,T,8] y) <float scale = {0.5}> {
+            f = DequantizeLinear(x, scale)
+            y = MatMul(f, w)
+        }""",
+        w=normal(32, 8),
+    )
+    assert forms(quantized(model, "weights")) == ["weights"]
+
+
 def test_without_data_the_report_admits_it():
     report = quantized(residual_net(), "auto", calibration=None).report
     assert report.accuracy.source == "synthetic"
