@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
@@ -58,6 +59,7 @@ class Editor:
         near = [node for value in replace if (node := value.producer()) is not None]
         drafted = set(nested(added))
         self._name(added)
+        _pass_on_identities(change)
         in_order = self.order.insert(graph, added, near or list(itertools.islice(graph, 1)))
         moves = [
             (use, _behind_output_name(old, new))
@@ -146,14 +148,8 @@ class Editor:
         """Let `new` be known as `old` was, where it is new or an output."""
         for listener in self.on_replace:
             listener(old, new)
-        before, after = old.producer(), new.producer()
-        if after is None or old.is_graph_input():
+        if (after := new.producer()) is None or old.is_graph_input():
             return
-        if after in drafted and before is not None:
-            drafted_name, after.name = after.name, before.name
-            before.name = drafted_name
-            after.doc_string = after.doc_string or before.doc_string
-            after.metadata_props.update(before.metadata_props)
         if old.is_graph_output() or (after in drafted and not new.is_graph_output()):
             spare, wanted = new.name, old.name
             old.name, new.name = spare, wanted
@@ -197,6 +193,23 @@ def _behind_output_name(old: ir.Value, new: ir.Value) -> ir.Value:
     if node is None or node.op_type != "Identity" or not old.is_graph_output():
         return new
     return node.inputs[0] or new
+
+
+def _pass_on_identities(change: Change) -> None:
+    """Give each new node the name and notes of one that goes: of its kind, or with its output."""
+    going: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in change.removed:
+        going[node.op_type].append(node)
+    same_output = {new.producer(): old.producer() for old, new in change.replace.items()}
+    unclaimed = set(change.removed)
+    for heir in change.added:
+        kin = going[heir.op_type]
+        for node in (kin[0] if len(kin) == 1 else None, same_output.get(heir)):
+            if node is not None and node in unclaimed:
+                unclaimed.remove(node)
+                heir.name, heir.doc_string = node.name, heir.doc_string or node.doc_string
+                heir.metadata_props.update(node.metadata_props)
+                break
 
 
 def _weights_of(graph: ir.Graph) -> list[ir.Value]:

@@ -47,3 +47,17 @@ def test_stays_when_the_folded_weights_overflow():
     )
     feeds = {"x": np.full((1, 1, 2), 1e-3, np.float16)}
     assert operators(optimized(before, feeds, **ONLY))["BatchNormalization"] == 1
+
+
+def test_the_conv_keeps_its_name():
+    before = model("(float[N,4,5] x) => (y)", "c = Conv(x, w)", w=(4, 4, 1))
+    before.graph.node[0].name, before.graph.node[1].name = "stem/conv", "stem/norm"
+    assert [node.name for node in optimized(before, **ONLY).graph.node] == ["stem/conv"]
+
+
+def test_folds_although_the_shape_of_its_result_is_read():
+    nodes = f"c = Conv(x, w) {NORM} s = Shape(y) f = Flatten(y) e = Softmax(f) z = Reshape(e, s)"
+    before = model("(float[N,4,H,W] x) => (z)", "c = Conv(x, w)", w=(4, 4, 2, 2))
+    tail = parse(f"g (float[N,4,H,W] x) => (z) {{ {nodes} }}")
+    before.graph.node.extend(tail.graph.node[2:])
+    assert "BatchNormalization" not in operators(optimized(before))
