@@ -127,16 +127,25 @@ class Pipeline:
         return upgraded
 
     def _at_targets_opset(self) -> ir.Model:
-        """Raise the opset unasked only where the result can be checked."""
-        version, current = self.plan.opset, self.before.opset
-        wanted = version and current and version > current and self.options.opset is None
-        if not version or not wanted or not self.reference.samples:
+        """Raise the opset unasked only where the result can be checked, and as far as it loads."""
+        wanted, current = self.plan.opset, self.before.opset
+        if not (wanted and current and self.reference.samples) or self.options.opset is not None:
             return self._start
-        try:
-            return upgrade_opset(self.original, version)
-        except InputError as error:
-            self._notes.append(f"the opset stays {current}: {error}")
-            return self.original
+        obstacle = None
+        for version in range(wanted, current, -1):
+            try:
+                upgraded = upgrade_opset(self.original, version)
+                failure = self.reference.load_failure(upgraded)
+            except InputError as error:
+                failure = str(error)
+            if failure is None:
+                if obstacle:
+                    self._notes.append(f"the opset goes no higher than {version}: {obstacle}")
+                return upgraded
+            obstacle = failure
+        if obstacle:
+            self._notes.append(f"the opset stays {current}: {obstacle}")
+        return self.original
 
     def _first_right_attempt(self) -> tuple[Attempt, Comparison]:
         for _ in range(_MAX_CULPRITS):

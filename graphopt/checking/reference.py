@@ -118,6 +118,17 @@ class Reference:
         )
         return self._rejection(comparison, result.failures[0]) if result.failures else comparison
 
+    def load_failure(self, model: ir.Model) -> str | None:
+        """Why ONNX Runtime refuses `model`, if it does. No weight is read."""
+        candidate = Runnable(model, None, self.lab)
+        seeds = paired_seeds(self.original.random, candidate.random)
+        try:
+            program = candidate.fragments.whole(candidate.stand_ins, seeds)
+            self.lab.call(model_job.run_each, program, self._backend, [], self.lab.arrays)
+        except (RunError, Unwritable, WorkerError) as error:
+            return str(error)
+        return None
+
     def ordinary_feeds(self) -> list[Mapping[str, Any]]:
         """A few well-conditioned inputs that differ in their sizes or in the branches they take."""
         distinct: dict[str, Mapping[str, Any]] = {}

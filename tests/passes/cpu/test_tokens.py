@@ -3,7 +3,8 @@ import onnx
 import pytest
 
 import graphopt
-from tests.support import assert_same_outputs, normal, onnxruntime, operators, optimized, parse
+from graphopt.runtime.session import onnxruntime
+from tests.support import assert_same_outputs, normal, operators, optimized, parse
 
 SMALL_LAYERS = {"linear-as-conv.min_weights": 256}
 
@@ -27,10 +28,10 @@ def gated_feed_forward():
 
 
 def as_onnxruntime_runs_it(model, path):
-    options = onnxruntime.SessionOptions()
+    options = onnxruntime().SessionOptions()
     options.optimized_model_filepath = str(path)
     options.log_severity_level = 4
-    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    onnxruntime().InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return operators(onnx.load(path))
 
 
