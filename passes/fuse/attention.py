@@ -10,18 +10,11 @@ from graphopt import DataType, Decline, Node, Pass, Replacement, Rewriter, Value
 
 from ..algebra.axes import axis_of, operand
 from .causal import is_causal
-from .common import (
-    FLOATS,
-    data_readers,
-    is_measurement,
-    next_node,
-    propose,
-    readers,
-    require_operator,
-)
+from .common import FLOATS, data_readers, is_measurement, next_node, readers
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
 from .masks import draft_mask, require_expressible
 from .order import REARRANGEMENTS, after, contiguous, quotient, transposed
+from .permission import propose, require_operator
 from .scores import Core, find_core
 from .sizes import Shape, reshaped, vector
 
@@ -173,10 +166,7 @@ def _belong_together(key: _Keys, value: _Keys) -> bool:
 def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
     scores, pasts, sized = core.scores, plan.pasts, plan.sized
     sizes: Shape = (*plan.query.sizes[:3], core.key.shape(rw)[-2])
-    masks = list(scores.masks)
-    causal = (
-        len(masks) == 1 and not pasts and sizes[2] == sizes[3] and is_causal(rw, masks[0], sizes[2])
-    )
+    causal = not pasts and is_causal(rw, scores.masks, sizes)
     is_packed, precision = plan.form == PACKED, rw.dtype(core.weights[0])
     return rw.node(
         "Attention",

@@ -1,6 +1,6 @@
 """Recognizing the mask that hides exactly the keys after each query."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..algebra.operators import VIEWS
 from .common import filling_of
 from .masks import MASKED
 from .scores import Bias, Fill
-from .sizes import padded, without_ones
+from .sizes import Shape, padded, without_ones
 
 _MAX_DEPTH = 10
 _COMPARISONS: dict[str, Callable[..., Any]] = {
@@ -35,10 +35,13 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 _OFFSETS = np.array([-1, 0, 1])
 
 
-def is_causal(rw: Rewriter, mask: Bias | Fill, length: Dim) -> bool:
-    """Whether `mask` is causal for `length` queries and as many keys."""
+def is_causal(rw: Rewriter, masks: Sequence[Bias | Fill], sizes: Shape) -> bool:
+    """Whether all that `masks` do is causal masking, of scores with as many keys as queries."""
+    if len(masks) != 1 or sizes[-2] != sizes[-1]:
+        return False
+    (mask,) = masks
     with np.errstate(all="ignore"):
-        zones = _zones(rw, mask.value, length, _MAX_DEPTH)
+        zones = _zones(rw, mask.value, sizes[-1], _MAX_DEPTH)
     if zones is None:
         return False
     if isinstance(mask, Fill):

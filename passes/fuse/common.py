@@ -1,56 +1,16 @@
-"""What all fusions share: casts around a wider core, inner values, and asking the target."""
+"""What all fusions share: casts around a wider core, inner values, and small constants."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 
-from graphopt import Array, DataType, Decline, Node, Rewrite, Rewriter, Value
+from graphopt import Array, DataType, Decline, Node, Rewriter, Value
 
 from ..algebra.axes import operand
 
 # Not float64: the fused operators take float32 attributes, and compute at that precision.
 FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
-
-# What a hint calls each operator's pattern, and the first opset that has the operator.
-_OPERATORS = {
-    "Attention": ("attention", 23),
-    "Gelu": ("GELU", 20),
-    "GroupNormalization": ("GroupNorm", 21),
-    "InstanceNormalization": ("InstanceNorm", 6),
-    "LayerNormalization": ("LayerNorm", 17),
-    "Mish": ("Mish", 18),
-    "RMSNormalization": ("RMSNorm", 23),
-    "RotaryEmbedding": ("rotary embedding", 23),
-    "Softmax": ("softmax", 1),
-    "Softplus": ("softplus", 1),
-}
-
-
-def require_operator(rw: Rewriter, op_type: str) -> None:
-    """Decline with a hint if the target or the opset rules out an operator."""
-    pattern, opset = _OPERATORS[op_type]
-    if not rw.target.writes(op_type):
-        raise _kept(rw, op_type, rw.target.avoids[op_type])
-    if rw.opset < opset:
-        raise Decline(f"{pattern} patterns found; `--opset {opset}` fuses them", hint=True)
-
-
-def propose(rw: Rewriter, fused: Node, replace: Mapping[Value, Value]) -> Rewrite:
-    """The rewrite that brings in `fused`, if that node is within the target's limits."""
-    if reason := rw.target.objection(rw, fused):
-        raise _kept(rw, fused.op_type, reason)
-    return Rewrite(replace, note=rw.target.notes.get(fused.op_type, ""))
-
-
-def _kept(rw: Rewriter, op_type: str, reason: str) -> Decline:
-    pattern, opset = _OPERATORS[op_type]
-    asked = rw.options.opset or 0
-    flags = "--target portable" + (f" --opset {opset}" if asked < opset else "")
-    return Decline(
-        f"{pattern} patterns found, and kept for {rw.target.name} ({reason}); `{flags}` fuses them",
-        hint=True,
-    )
 
 
 def is_widening(rw: Rewriter, node: Node | None) -> bool:

@@ -8,16 +8,9 @@ import numpy as np
 from graphopt import Array, Decline, Dim, Node, Pass, Replacement, Rewriter, Value, op, rule
 
 from ..algebra.axes import axis_of, operand
-from .common import (
-    as_type,
-    before_widening,
-    next_node,
-    obstacle,
-    propose,
-    require_operator,
-    stored,
-)
+from .common import as_type, before_widening, next_node, obstacle, stored
 from .normalization import ROOT, Normalization, find_normalizations
+from .permission import propose, require_operator
 from .polynomial import Formulas, Polynomial
 from .sizes import Shape, reshaped
 

@@ -11,9 +11,10 @@ from graphopt import Decline, Node, Pass, Pattern, Replacement, Rewriter, Value,
 from ..algebra.axes import axis_of, operand
 from ..algebra.operators import VIEWS
 from .angles import halved
-from .common import next_node, obstacle, propose, require_operator
+from .common import next_node, obstacle
 from .features import Features, before_views, features_of, half_of
 from .heads import PACKED, SPLIT, Form, Operand, find_heads, shape_in
+from .permission import propose, require_operator
 from .sizes import Shape, expanded, padded, reshaped
 
 
@@ -54,9 +55,8 @@ def rotate_whole(
     if features != features_of(rw, x):
         return Decline("the halves are not those of the other term")
     tables = [halved(rw, table, interleaved) for table in (cos, sin)]
-    return _fuse(
-        rw, _Rotation(features, interleaved, tables, total.outputs[0]), [x, a, b, cos, sin]
-    )
+    rotation = _Rotation(features, interleaved, tables, total.outputs[0])
+    return _fuse(rw, rotation, [x, a, b, cos, sin])
 
 
 _FIRST = op.Sub(op.Mul("a", "cos"), op.Mul("b", "sin"))

@@ -1,7 +1,6 @@
 """The core of attention, recognized from its Softmax: what happens between the two products."""
 
 import math
-import string
 from dataclasses import dataclass, replace
 
 from graphopt import Decline, Node, Rewriter, Value, op
@@ -10,9 +9,9 @@ from ..algebra.axes import axis_of, operand
 from ..algebra.operators import VIEWS
 from .common import data_readers, has_one_data_reader, scalar, scaling
 from .heads import Operand
+from .products import PRODUCTS, query_and_key, value_and_output
 from .sizes import Shape
 
-_PRODUCTS = ("MatMul", "Einsum")
 _MAX_STEPS = 12
 _WITHOUT_NAN = op.Where(op.IsNaN("x"), 0, "x")
 
@@ -81,8 +80,8 @@ def find_core(rw: Rewriter, softmax: Node) -> Core:
     weights, weighting = _weights_after(rw, softmax)
     if (scores := _scores(rw, operand(softmax), _MAX_STEPS)) is None:
         raise Decline("the scores are not a product that is only scaled and masked")
-    query, key = _query_and_key(rw, scores.product)
-    value, output = _value_and_output(rw, weighting, weights[-1])
+    query, key = query_and_key(rw, scores.product)
+    value, output = value_and_output(rw, weighting, weights[-1])
     core = Core(query, key, value, output, scores, tuple(weights))
     _require_same_sizes(rw, core)
     return core
@@ -92,7 +91,7 @@ def _scores(rw: Rewriter, value: Value, steps: int) -> Scores | None:
     node = value.producer()
     if node is None or node.domain or not steps or not has_one_data_reader(value):
         return None
-    if node.op_type in _PRODUCTS:
+    if node.op_type in PRODUCTS:
         return Scores(node, (value,)) if len(node.inputs) == 2 else None
     scores = _step(rw, node, steps - 1)
     return scores and replace(scores, stages=(*scores.stages, value))
@@ -145,7 +144,7 @@ def _weights_after(rw: Rewriter, softmax: Node) -> tuple[list[Value], Node]:
         nodes = data_readers(stages[-1])
         if not nodes or any(node.domain or node.graph is not softmax.graph for node in nodes):
             break
-        if len(nodes) == 1 and nodes[0].op_type in _PRODUCTS:
+        if len(nodes) == 1 and nodes[0].op_type in PRODUCTS:
             return stages, nodes[0]
         if len(nodes) == 1 and _keeps_matrices(rw, nodes[0]):
             stages.append(nodes[0].outputs[0])
@@ -163,52 +162,6 @@ def _nan_guard(rw: Rewriter, weights: Value, nodes: list[Node]) -> Value | None:
         if found and found["x"] is weights and rw.sole_consumer(operand(node)):
             return node.outputs[0]
     return None
-
-
-def _labels(rw: Rewriter, product: Node) -> tuple[str, str, str]:
-    """The axes of both operands and of the result, as Einsum writes them."""
-    equation = rw.attribute(product, "equation", "...ij,...jk->...ik").replace(" ", "")
-    terms = equation.replace("->", ",").split(",")
-    rank = rw.rank(product.outputs[0])
-    unused = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    labels = [term.replace("...", unused[: rank - len(term) + len("...")]) for term in terms]
-    ranks = [rw.rank(operand(product, at)) for at in range(len(product.inputs))]
-    if (
-        len(labels) != 3
-        or rank < 3
-        or {*ranks, *map(len, labels), *(len(set(t)) for t in labels)} != {rank}
-    ):
-        raise Decline("a product is not one of two batches of matrices")
-    return labels[0], labels[1], labels[2]
-
-
-def _operand(value: Value, labels: str, wanted: str) -> Operand:
-    if sorted(labels) != sorted(wanted):
-        raise Decline("a product is not one of two batches of matrices")
-    return Operand(value, tuple(map(labels.index, wanted)))
-
-
-def _query_and_key(rw: Rewriter, product: Node) -> tuple[Operand, Operand]:
-    *inputs, result = _labels(rw, product)
-    at = 0 if result[-2] in inputs[0] else 1
-    leading, depth = result[:-2], "".join(label for label in inputs[0] if label not in result)
-    return (
-        _operand(operand(product, at), inputs[at], leading + result[-2] + depth),
-        _operand(operand(product, 1 - at), inputs[1 - at], leading + result[-1] + depth),
-    )
-
-
-def _value_and_output(rw: Rewriter, product: Node, weights: Value) -> tuple[Operand, Operand]:
-    *inputs, result = _labels(rw, product)
-    at = 0 if product.inputs[0] is weights else 1
-    if product.inputs[1 - at] is weights:
-        raise Decline("the weights are their own values")
-    leading, (row, column) = inputs[at][:-2], tuple(inputs[at][-2:])
-    depth = "".join(label for label in result if label not in inputs[at])
-    return (
-        _operand(operand(product, 1 - at), inputs[1 - at], leading + column + depth),
-        _operand(product.outputs[0], result, leading + row + depth),
-    )
 
 
 def _require_same_sizes(rw: Rewriter, core: Core) -> None:
