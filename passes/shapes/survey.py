@@ -77,7 +77,7 @@ def survey(rw: Rewriter) -> Survey:
 def _note(rw: Rewriter, found: Survey, value: Value, place: int) -> None:
     found.places[value] = place
     shape = rw.shapes.shape(value) or ()
-    if shape not in found.tensors:
+    if shape not in found.tensors and _may_be_measured(value):
         found.tensors[shape] = value
         for axis, dim in enumerate(shape):
             if isinstance(dim, Size):
@@ -85,6 +85,11 @@ def _note(rw: Rewriter, found: Survey, value: Value, place: int) -> None:
     for position, item in enumerate(_sizes(rw, value) or ()):
         if isinstance(item, Size):
             found.origins.setdefault(item, Element(value, position))
+
+
+def _may_be_measured(value: Value) -> bool:
+    """A new reader of an inner tensor would keep its producer from fusing with its consumer."""
+    return value.is_graph_input() or any(node.op_type == "Shape" for node in value.consumers())
 
 
 def _sizes(rw: Rewriter, value: Value | None) -> tuple[Dim, ...] | None:

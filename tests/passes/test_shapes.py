@@ -150,6 +150,14 @@ def test_each_size_is_computed_once_from_the_earliest_tensor(opset):
     assert [node.input for node in after.graph.node if node.op_type == "Shape"] == [["x"]]
 
 
+def test_reading_a_shape_earlier_does_not_block_a_fold():
+    text = """g (float[N,2,H,W] x) => (float[] y) {
+        a = Conv(x, w)  b = BatchNormalization(a, k, k, k, k)  s = Shape(b)
+        f = Flatten(b)  p = Softmax(f)  y = Reshape(p, s) }"""
+    before = parse(text, w=normal(3, 2, 2, 2), k=np.float32([1, 2, 3]))
+    assert "BatchNormalization" not in operators(optimized(before))
+
+
 def test_fixed_sizes_leave_no_arithmetic():
     body = """n = Mul(a, b)  f = Cast<to = 1>(n)  root = Sqrt(f)  k = Cast<to = 7>(root)
               t = Concat<axis = 0>(k, minus)  r = Reshape(x, t)  u = Shape(r)  y = Expand(r, u)"""

@@ -119,6 +119,12 @@ def test_minimums_are_learned_from_nodes_that_would_fail():
     assert (shapes.minimum("N"), shapes.minimum("L")) == (0, 3)
 
 
+def test_a_zero_that_reshape_replaces_teaches_no_minimum():
+    body = "p = Shape<start = 2, end = 3>(x) t = Concat<axis = 0>(open, p, width) y = Reshape(x, t)"
+    shapes, _, _ = facts("float[B,2,P,4] x", body, "int64[1] open = {-1}, int64[1] width = {4}")
+    assert shapes.minimum("P") == 0
+
+
 def test_a_branch_teaches_no_minimum():
     body = """y = If(c) <then_branch = a () => (float[] p) { p = Conv(x, w) },
                          else_branch = b () => (float[] q) { q = Neg(x) }>"""

@@ -27,8 +27,9 @@ def reshape(call: Call) -> Facts:
     others = [dim for dim in dims if dim is not None]
     # With allowzero the standard forbids -1 beside 0 too, but ONNX Runtime lets it pass.
     if -1 in target and not call.attribute("allowzero"):
-        for dim in others:
-            call.require(dim, 1)
+        for entry, copied in zip(target, source or (), strict=False):
+            if entry is not None and entry != -1:
+                call.require(nonzero_or(entry, copied), 1)
     # The count of elements settles one open axis, unless the other axes may be empty.
     is_settled = -1 in target or all(at_least(dim, 1) for dim in others)
     if source is not None and len(open_axes) == 1 and is_settled and 0 not in others:
