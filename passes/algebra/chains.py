@@ -9,8 +9,8 @@ from .axes import operand
 from .fused import movable_affine
 from .uses import is_free_to_change, require_data, require_unshared
 
-# Shifts that cancel by more than this are there to round, as in (x + 2**23) - 2**23.
-_MAX_CANCELLATION = 256
+# Shifts that cancel by more than this round `x`, which may be their purpose: (x + 2**23) - 2**23.
+_MAX_CANCELLATION = 2
 _EPSILON = 1e-5
 
 
@@ -61,8 +61,8 @@ def _composed(first: Affine, second: Affine) -> Affine:
     if size > max(constant.size for constant in constants):
         raise Decline("the merged constants would be larger")
     merged = second.after(first)
-    if (abs(second.shift) > _MAX_CANCELLATION * np.maximum(abs(merged.shift), 1)).any():
-        raise Decline("two large shifts cancel")
+    if abs(second.shift).max() > _MAX_CANCELLATION * abs(merged.shift).max():
+        raise Decline("two shifts cancel")
     return merged
 
 

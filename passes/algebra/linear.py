@@ -202,8 +202,8 @@ class _Normalization(Linear):
     def with_outputs(self, step: Affine, scaled: Value | None = None) -> Value:
         if step.shifts and self.node.op_type == "RMSNormalization":
             raise Decline("RMSNormalization has no bias")
-        if step.shifts and self.node.op_type == "InstanceNormalization":
-            raise Decline("its kernel loses the bias to rounding where a channel is constant")
+        if self.node.op_type == "InstanceNormalization" and (step.shifts or self._bias().any()):
+            raise Decline("its kernel loses a bias to rounding where a channel is constant")
         return super().with_outputs(step, scaled)
 
 

@@ -23,19 +23,35 @@ def into_weights_before(rw: Rewriter, before: Node) -> Replacement:
     """A large weight that several nodes share changes only if all of them scale it alike."""
     linear, step, result = _with_next_step(rw, before)
     if not step.scales or is_free_to_change(rw, linear.weight):
-        return {result: linear.with_outputs(step)}
+        return _replacing(rw, linear, result, linear.with_outputs(step))
     sharers = [_with_next_step(rw, reader) for reader in readers(linear.weight)]
     if not all(_scale_alike(linear, step, *sharer[:2]) for sharer in sharers):
         return Decline("a shared weight would have to be stored twice")
     twin = linear.with_outputs(step).producer()
     assert twin is not None
-    return {old: other.with_outputs(after, twin.inputs[1]) for other, after, old in sharers}
+    changes: dict[Value, Value] = {}
+    for other, after, old in sharers:
+        changes |= _replacing(rw, other, old, other.with_outputs(after, twin.inputs[1]))
+    return changes
+
+
+def _replacing(rw: Rewriter, linear: Linear, old: Value, new: Value) -> dict[Value, Value]:
+    """`new` for `old`. It also stands in where only the shape of `linear` is read."""
+    measuring = [node for node in readers(linear.node.outputs[0]) if _is_shape(rw, node)]
+    return {old: new} | {node.outputs[0]: rw.copy(node, new).outputs[0] for node in measuring}
+
+
+def _is_shape(rw: Rewriter, node: Node) -> bool:
+    return node.op_type == "Shape" and not node.domain and node.graph is rw.graph
 
 
 def _with_next_step(rw: Rewriter, node: Node) -> tuple[Linear, Affine, Value]:
-    after = rw.sole_consumer(node.outputs[0])
-    if after is None or after.graph is not node.graph or node.graph is not rw.graph:
+    others = [reader for reader in readers(node.outputs[0]) if not _is_shape(rw, reader)]
+    if len(others) != 1 or node.outputs[0].is_graph_output():
         raise Decline("the value before the scale or shift is used elsewhere")
+    (after,) = others
+    if after.graph is not rw.graph or node.graph is not rw.graph:
+        raise Decline("they are in different graphs")
     step = affine_of(rw, after)
     if step is None or step.x is not node.outputs[0] or not rw.producer(step.x, *WEIGHTED):
         raise Decline("no constant scale or shift follows")

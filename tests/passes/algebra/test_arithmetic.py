@@ -48,6 +48,7 @@ def test_arithmetic_shortens(inputs, body, left):
     ("inputs", "body"),
     [
         (X, "a = Add(x, 12582912.0); y = Sub(a, 12582912.0)"),
+        (X, "a = Add(x, 3.0); y = Sub(a, 3.0)"),
         ("float[3,4] x", "a = Mul(x, w3x1); y = Mul(a, w4)"),
         (X, "y1 = Mul(x, 2.0); y = Mul(y1, 3.0)"),
         ("int64[N,4] x", "a = Mul(x, 7); y = Div(a, 2)"),

@@ -22,7 +22,7 @@ PADDED = "Conv<pads=[1,1,1,1]>"
         (IMAGE, "a = Add(x, 2.0); y1 = Conv(a, w2x4x1x1); y2 = Conv(a, w3x4x2x2)", "Conv Conv"),
         (
             IMAGE,
-            "a = InstanceNormalization(x, w4, w4); y = Mul(a, w4x1x1)",
+            "a = InstanceNormalization(x, w4, [0.,0.,0.,0.]); y = Mul(a, w4x1x1)",
             "InstanceNormalization",
         ),
         (ROWS, "g = Gemm<alpha=0.5, beta=2.0, transB=1>(x, w3x4, w3); y = Mul(g, w1x3)", "Gemm"),
@@ -67,6 +67,8 @@ def test_scales_and_shifts_fold(inputs, body, left):
         (IMAGE, "a = Add(x, 0.5); y = ConvTranspose(a, w4x2x2x2)"),
         (IMAGE, "c = Conv(x, w5x4x1x1); y = Mul(c, w5)"),
         (IMAGE, "c = Conv(x, w5x4x1x5); s = Squeeze(c, [3]); y = Add(s, w5)"),
+        ("float[N,4,T] x", "a = InstanceNormalization(x, w4, w4); y = Mul(a, w4x1)"),
+        ("float[N,4,T] x", "a = InstanceNormalization(x, w4, [0.,0.,0.,0.]); y = Add(a, w4x1)"),
         (IMAGE, "c = Conv(x, w1x4x1x1); y = Mul(c, w3x1x1)"),
         (IMAGE, "c = Conv(x, w2x4x1x1); y = Mul(c, w1x1x2x1x1)"),
         (IMAGE, "c = Conv(x, w2x4x1x1); y = Div(2.0, c)"),
@@ -89,6 +91,11 @@ def test_float16_weights_are_not_scaled_out_of_range(factor):
     model = graph("float16[N,4] x", "m = MatMul(x, w); y = Mul(m, k)", w=weight, k=scale)
     magnitude = 1e-2 if factor > 1 else 1e4
     assert stays(model, {"x": np.full((2, 4), magnitude, np.float16)})
+
+
+def test_reading_the_shape_does_not_stand_in_the_way():
+    body = "c = Conv<strides=[2,2]>(x, w2x4x1x1); y1 = Shape(c); y = Mul(c, w2x1x1)"
+    assert left_of(graph("float[N,4,H,W] x", body)) == "Conv Shape"
 
 
 def test_a_large_shared_weight_changes_only_if_all_scale_it_alike():
