@@ -6,8 +6,7 @@ grids, rounding     the levels of activations and of weights
 recipes             one layer's numbers, and the error that they predict
 dialect, drafting   the nodes that the target takes
 cost, candidates    the form that each layer could take
-sensitivity, selection    which layers do
-headroom, trimming  what the rest of the budget is spent on
+sensitivity, selection, trimming    which layers do, and which profiles are worth their time
 quantize            the rule
 """
 

@@ -37,18 +37,16 @@ class Candidates:
         forms = self._without_growth(forms)
         self.chains = self._chains(forms)
         self.cost = CostModel(rw, list(forms), self.loads, self.chains)
-        self.chooser = GridChooser(rw, forms, self.statistics, self.chains)
-        self._limit = limit
-        self._wide: Collection[Family] = ()
-        self.grids = self.chooser.grids()
+        self._chooser, self._limit = GridChooser(rw, forms, self.statistics, self.chains), limit
+        self.families = self._chooser.families
+        self.grids = self._chooser.grids()
         self.recipes = self._fitted(forms)
 
-    def regridded(self, *, plain: Collection[Family] = (), wide: Collection[Family] = ()) -> Self:
-        """A copy without the profiles of `plain`, and with wider grids for `wide`."""
+    def without_profiles(self, families: Collection[Family]) -> Self:
+        """A copy in which the layers next to `families` are fitted to plain grids."""
         other = copy.copy(self)
-        other._wide = {*self._wide, *wide}
-        other.grids = self.chooser.grids(plain, other._wide)
-        layers = [layer for family in (*plain, *wide) for layer in self.neighbours(family)]
+        other.grids = self._chooser.grids(families)
+        layers = [layer for family in families for layer in self.neighbours(family)]
         other.recipes = self.recipes | other._fitted({it: self.recipes[it].form for it in layers})
         return other
 

@@ -8,7 +8,7 @@ That one device both rescales channels and smooths outliers.
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from .chains import Chains
 from .dialect import Dialect, Form
 from .layers import Layer, Site
 from .statistics import Ranges, Statistics
-
-WIDENING = 2
 
 # The profiles tried are reach ** a / weight ** b for each (a, b), the mildest first. A bolder one
 # is more likely to fail on unseen inputs, so it has to lower the error's power to this share.
@@ -124,27 +122,16 @@ class GridChooser:
         for family in filter(self._may_rescale, self.families):
             self._choose_profile(family)
 
-    def grids(
-        self, plain: Collection[Family] = (), wide: Collection[Family] = ()
-    ) -> dict[Site, Grid]:
-        """The grids of layers' inputs and of what chains write.
-
-        `plain` families forgo their profiles, and `wide` ones reach `WIDENING` times as far.
-        """
+    def grids(self, plain: Collection[Family] = ()) -> dict[Site, Grid]:
+        """The grids of layers' inputs and of what chains write. `plain` forgo their profiles."""
         grids: dict[Site, Grid] = {}
         for family in self.families:
             profile = None if family in plain else family.profile
-            for site in family.sites:
-                grid = self._grid(site, profile)
-                grids[site] = replace(grid, scale=grid.scale * WIDENING) if family in wide else grid
+            grids |= {site: self._grid(site, profile) for site in family.sites}
         for link in self._chains.links:
             if link.node.op_type == "MaxPool":
                 grids[link.output, 1] = grids[link.inputs[0], 1]
         return grids
-
-    def can_widen(self, family: Family) -> bool:
-        """Dynamic ranges need no room, and a grid that stands in for a Clip has a fixed end."""
-        return all(at not in self._dynamic and self._ceiling(at) == math.inf for at in family.sites)
 
     def _families(self, layers: Sequence[Layer]) -> list[Family]:
         sites = [layer.site for layer in layers]

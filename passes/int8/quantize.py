@@ -19,7 +19,6 @@ from .candidates import Candidates
 from .cost import SLOWER
 from .dialect import Dialect, least_opset
 from .drafting import Drafter
-from .headroom import widen_quiet_layers
 from .layers import Layer, Site, all_nodes, is_quantized
 from .recipes import link_error
 from .saturation import FULL_RANGE, REDUCED_RANGE, host_saturates, would_saturate
@@ -56,16 +55,15 @@ def quantize(rw: Rewriter) -> Iterator[Replacement]:
 def _quantize_within_budget(
     rw: Rewriter, candidates: Candidates, choices: dict[Node, LayerChoice]
 ) -> Iterator[Replacement]:
-    measured, judge = measure_sensitivities(rw, candidates), Judge(rw)
-    candidates, noises = widen_quiet_layers(candidates, measured, judge.budget)
+    noises, judge = measure_sensitivities(rw, candidates), Judge(rw)
     ranking = Ranking(candidates, noises, auto=rw.options.int8 == "auto")
     chosen, noise = search(candidates, ranking, judge)
     candidates = trim_profiles(candidates, chosen, noise, ranking, judge)
     _warn_of_saturation(rw, candidates, chosen)
-    reasons = {layer: _SENSITIVE if ranking.pays(layer, chosen) else SLOWER for layer in measured}
+    reasons = {layer: _SENSITIVE if ranking.pays(layer, chosen) else SLOWER for layer in noises}
     landed = yield from _proposals(rw, candidates, chosen)
     for layer, recipe in candidates.recipes.items():
-        choice = replace(choices[layer.node], sqnr=decibels(float(measured[layer].max())))
+        choice = replace(choices[layer.node], sqnr=decibels(float(noises[layer].max())))
         if layer.node in landed:
             choice = replace(choice, form=recipe.form.value, techniques=recipe.techniques)
         else:

@@ -30,7 +30,7 @@ def trim_profiles(
         count = min(count, failed - 1)
         if sum(times[family] for family in order[passed:count]) <= least:
             break
-        trimmed = candidates.regridded(plain=order[:count])
+        trimmed = candidates.without_profiles(order[:count])
         added = judge.noise(trimmed, chosen) - noise
         if added <= room:
             best, passed = trimmed, count
@@ -46,7 +46,7 @@ def _prices(
 ) -> tuple[dict[Family, float], dict[Family, float]]:
     """The time that each profile takes, and about how much noise would come without it."""
     times, noises = {}, {}
-    for family in candidates.chooser.families:
+    for family in candidates.families:
         layers = [layer for layer in candidates.neighbours(family) if layer in chosen]
         if layers and family.borders and family.profile is not None:
             places = sum(map(candidates.statistics.places, family.borders))

@@ -176,11 +176,12 @@ def test_a_rescaling_is_paid_for_only_if_the_budget_needs_it(min_sqnr, muls):
     assert operators(result.model)["Mul"] == muls
 
 
-def test_spare_budget_becomes_room_for_inputs_beyond_the_calibrated_range():
+def test_ranges_that_vary_between_samples_get_headroom():
     model = parse("net (float[N,T,32] x) => (float[N,T,8] y) { y = MatMul(x, w) }", w=normal(32, 8))
-    calibration = [{"x": feeds["x"].clip(-1, 1)} for feeds in samples(model)]
+    x = normal(2, 40, 32).clip(-1, 1)
+    calibration = [{"x": x * loudness} for loudness in (1, 2, 3, 2, 1, 3, 2, 1)]
     result = graphopt.optimize(model, int8="static", calibration=calibration)
-    assert sqnr(model, result.model, [{"x": calibration[0]["x"] * 1.9}]) > 35
+    assert sqnr(model, result.model, [{"x": x * 4}]) > 35
 
 
 def test_the_sensitive_layer_stays_float_and_the_report_says_why():
