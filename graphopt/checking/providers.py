@@ -38,10 +38,10 @@ def choose_provider(requested: str) -> tuple[str, str]:
 
 
 def require_opset(version: int) -> None:
-    if (obstacle := _obstacle("cpu", version)) is not None:
+    if _obstacle("cpu", version) is not None:
         raise InputError(
             f"the installed ONNX Runtime cannot load opset {version}, so nothing could be checked; "
-            f"choose a lower --opset. It said: {obstacle[-200:]}"
+            "choose a lower --opset, or install a newer ONNX Runtime"
         )
 
 

@@ -216,7 +216,9 @@ class Reference:
         result = self._judge(candidate, *program, self.samples, optimized=False)
         if result.failures and self._only_kernels_fail(candidate, seeds, result):
             if not all(failure.is_near for failure in result.failures):
-                notes.append("on extreme inputs, a kernel is less accurate than its definition")
+                notes.append(
+                    "on some made-up inputs, the whole model agrees only by its definitions"
+                )
             result = replace(result, failures=())
         if optimized and not result.failures and (failures := self._deployed(candidate, program)):
             if self._deployed(self.original, (self._program, self._renames)):
