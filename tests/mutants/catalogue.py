@@ -53,10 +53,12 @@ FAMILIES = [
         "s = Mul(x, k1p5) y = Conv<pads = [1, 1, 1, 1]>(s, w3x2x3x3, w3)",
         "u = Mul(w3x2x3x3, k1p5) y = Conv<pads = [1, 1, 1, 1]>(x, u, w3)",
         "k1p5 -> k1p5001",
-        "y = Conv<pads = [1, 1, 1, 1]>(x, u, w3) -> b = Mul(w3, k1p5) y = Conv<pads = [1, 1, 1, 1]>(x, u, b)",
+        "y = Conv<pads = [1, 1, 1, 1]>(x, u, w3) -> b = Mul(w3, k1p5) "
+        "y = Conv<pads = [1, 1, 1, 1]>(x, u, b)",
         "Mul(w3x2x3x3, k1p5) -> Div(w3x2x3x3, k1p5)",
         "u = Mul(w3x2x3x3, k1p5) -> r = Transpose<perm = [0, 1, 3, 2]>(w3x2x3x3) u = Mul(r, k1p5)",
-        "u = Mul(w3x2x3x3, k1p5) -> a = Mul(w3x2x3x3, k1p5) h = Cast<to = 10>(a) u = Cast<to = 1>(h)",
+        "u = Mul(w3x2x3x3, k1p5) -> a = Mul(w3x2x3x3, k1p5) h = Cast<to = 10>(a) "
+        "u = Cast<to = 1>(h)",
     ),
     family(
         "pad_into_conv",
@@ -71,7 +73,8 @@ FAMILIES = [
     family(
         "pad_before_pools",
         "float[N,2,6] x",
-        "p = Pad(x, v0_0_1_0_0_1) y = AveragePool<kernel_shape = [3]>(p) z = MaxPool<kernel_shape = [3]>(p)",
+        "p = Pad(x, v0_0_1_0_0_1) y = AveragePool<kernel_shape = [3]>(p) "
+        "z = MaxPool<kernel_shape = [3]>(p)",
         "y = AveragePool<kernel_shape = [3], pads = [1, 1], count_include_pad = 1>(x) "
         "p = Pad(x, v0_0_1_0_0_1) z = MaxPool<kernel_shape = [3]>(p)",
         "count_include_pad = 1 -> count_include_pad = 0",
@@ -116,7 +119,9 @@ FAMILIES = [
         "variance",
         "float[B,8] x",
         NORM,
-        NORM.replace("Pow(c, k2)", "Mul(c, c)").replace("n = Div(c, d)", "r = Reciprocal(d) n = Mul(c, r)"),
+        NORM.replace("Pow(c, k2)", "Mul(c, c)").replace(
+            "n = Div(c, d)", "r = Reciprocal(d) n = Mul(c, r)"
+        ),
         "Mul(c, c) -> Mul(x, x)",
         "Mul(c, c) -> Abs(c)",
         "e = Add(v, k0p00001) d = Sqrt(e) -> e = Sqrt(v) d = Add(e, k0p00001)",
@@ -128,18 +133,21 @@ FAMILIES = [
     family(
         "rms_norm",
         "float[B,T,8] x",
-        "q = Mul(x, x) v = ReduceMean(q, vm1) e = Add(v, k0p000001) d = Sqrt(e) n = Div(x, d) y = Mul(n, w8)",
+        "q = Mul(x, x) v = ReduceMean(q, vm1) e = Add(v, k0p000001) d = Sqrt(e) n = Div(x, d) "
+        "y = Mul(n, w8)",
         "y = RMSNormalization<axis = -1, epsilon = 1e-6>(x, w8)",
         "1e-6 -> 1e-5",
         "RMSNormalization -> LayerNormalization",
         "axis = -1 -> axis = 1",
-        "y = RMSNormalization<axis = -1, epsilon = 1e-6>(x, w8) -> g = Add(w8, k1) y = RMSNormalization<epsilon = 1e-6>(x, g)",
+        "y = RMSNormalization<axis = -1, epsilon = 1e-6>(x, w8) -> g = Add(w8, k1) "
+        "y = RMSNormalization<epsilon = 1e-6>(x, g)",
         opset=23,
     ),
     family(
         "group_norm",
         "float[N,4,H,3] x",
-        "g = Reshape(x, v0_2_m1) n = InstanceNormalization(g, p2, w2) s = Shape(x) y = Reshape(n, s)",
+        "g = Reshape(x, v0_2_m1) n = InstanceNormalization(g, p2, w2) s = Shape(x) "
+        "y = Reshape(n, s)",
         "a = Gather(p2, v0_0_1_1) b = Gather(w2, v0_0_1_1) g = Reshape(x, v0_2_m1) "
         "o = Div(p2, p2) l = Sub(o, o) n = InstanceNormalization<epsilon = 1e-5>(g, o, l) "
         "s = Shape(x) r = Reshape(n, s) c = Reshape(a, v4_1_1) d = Reshape(b, v4_1_1) "
@@ -220,7 +228,8 @@ FAMILIES = [
     family(
         "rotary",
         "float[B,T,4] x, float[T,4] cos, float[T,4] sin",
-        "a = Slice(x, v0, v2, vm1) b = Slice(x, v2, v4, vm1) n = Neg(b) r = Concat<axis = -1>(n, a) "
+        "a = Slice(x, v0, v2, vm1) b = Slice(x, v2, v4, vm1) n = Neg(b) "
+        "r = Concat<axis = -1>(n, a) "
         "c = Mul(x, cos) s = Mul(r, sin) y = Add(c, s)",
         "g = Gather<axis = 2>(x, v2_3_0_1) f = Cast<to = 1>(vm1_m1_1_1) r = Mul(g, f) "
         "c = Mul(x, cos) s = Mul(r, sin) y = Add(s, c)",
@@ -236,7 +245,8 @@ FAMILIES = [
         "r = Relu(x) y = Transpose<perm = [2, 1, 0]>(r)",
         "[2, 1, 0] -> [0, 2, 1]",
         "[2, 1, 0] -> [0, 1, 2]",
-        "y = Transpose<perm = [2, 1, 0]>(r) -> s = Shape(x) t = Gather(s, v2_1_0) y = Reshape(r, t)",
+        "y = Transpose<perm = [2, 1, 0]>(r) -> s = Shape(x) t = Gather(s, v2_1_0) "
+        "y = Reshape(r, t)",
         "Relu -> Identity",
     ),
     family(
@@ -244,7 +254,8 @@ FAMILIES = [
         "float[N,3,3,3] x",
         "a = Transpose<perm = [0, 3, 1, 2]>(x) b = Add(a, w3x1x1) c = Softmax<axis = 1>(b) "
         "p = Pad(c, v0_0_1_0_0_0_0_1) y = Transpose<perm = [0, 2, 3, 1]>(p)",
-        "u = Reshape(w3x1x1, v3) b = Add(x, u) c = Softmax<axis = 3>(b) y = Pad(c, v0_1_0_0_0_0_1_0)",
+        "u = Reshape(w3x1x1, v3) b = Add(x, u) c = Softmax<axis = 3>(b) "
+        "y = Pad(c, v0_1_0_0_0_0_1_0)",
         "Add(x, u) -> Add(x, w3x1x1)",
         "axis = 3 -> axis = 1",
         "v0_1_0_0_0_0_1_0 -> v0_0_1_0_0_1_0_0",
@@ -260,7 +271,8 @@ FAMILIES = [
         "v0_0_2_3 -> v0_0_3_2",
         "v0_0_2_3 -> vm1_1_2_3",
         "v0_0_2_3 -> vm1_2_3",
-        "y = Reshape(x, v0_0_2_3) -> s = Shape(x) r = Gather(s, v1_0) t = Concat<axis = 0>(r, v2_3) y = Reshape(x, t)",
+        "y = Reshape(x, v0_0_2_3) -> s = Shape(x) r = Gather(s, v1_0) "
+        "t = Concat<axis = 0>(r, v2_3) y = Reshape(x, t)",
     ),
     family(
         "squeeze",
@@ -300,7 +312,8 @@ FAMILIES = [
         "y, z = Split<axis = 1>(x, v3_3)",
         "y, z -> z, y",
         "v3_3 -> v2_4",
-        "y, z = Split<axis = 1>(x, v3_3) -> y = Slice(x, v0, v6, v1, v2) z = Slice(x, v1, v6, v1, v2)",
+        "y, z = Split<axis = 1>(x, v3_3) -> y = Slice(x, v0, v6, v1, v2) "
+        "z = Slice(x, v1, v6, v1, v2)",
     ),
     family(
         "concats",
@@ -314,8 +327,10 @@ FAMILIES = [
     family(
         "expand",
         "float[N,3] x, float[M,3] r",
-        "s = Shape(x) e = Expand(r, s) y = Add(e, x) t = ReduceMean(x, v0) g = Expand(t, s) z = ReduceSum(g, v0)",
-        "y = Add(r, x) t = ReduceMean(x, v0) s = Shape<end = 1>(x) n = Cast<to = 1>(s) z = Mul(t, n)",
+        "s = Shape(x) e = Expand(r, s) y = Add(e, x) t = ReduceMean(x, v0) g = Expand(t, s) "
+        "z = ReduceSum(g, v0)",
+        "y = Add(r, x) t = ReduceMean(x, v0) s = Shape<end = 1>(x) n = Cast<to = 1>(s) "
+        "z = Mul(t, n)",
         "Mul(t, n) -> Identity(t)",
         "Mul(t, n) -> Mul(t, k2)",
         "Shape<end = 1> -> Shape<start = 1>",
@@ -323,7 +338,8 @@ FAMILIES = [
     family(
         "size_arithmetic",
         "float[N,L] x",
-        "s = Shape(x) l = Gather(s, i1) a = Add(l, i1) y = Div(a, i2) n = Gather(s, i0) d = Sub(n, i4) z = Div(d, i3)",
+        "s = Shape(x) l = Gather(s, i1) a = Add(l, i1) y = Div(a, i2) n = Gather(s, i0) "
+        "d = Sub(n, i4) z = Div(d, i3)",
         "l = Shape<start = 1>(x) q = Squeeze(l) h = Div(q, i2) y = Sub(q, h) "
         "s = Shape(x) n = Gather(s, im2) d = Add(n, im4) z = Div(d, i3)",
         "Sub(q, h) -> Identity(h)",
@@ -344,8 +360,10 @@ FAMILIES = [
     family(
         "positions",
         "float[B,T] x",
-        "s = Shape(x) t = Gather(s, i1) r = Range(i0, t, i1) c = Min(r, i63) f = Cast<to = 1>(c) y = Add(x, f)",
-        "s = Shape(x) t = Gather(s, im1) r = Range(i0, t, i1) f = Cast<to = 1>(r) c = Min(f, k63) y = Add(x, c)",
+        "s = Shape(x) t = Gather(s, i1) r = Range(i0, t, i1) c = Min(r, i63) "
+        "f = Cast<to = 1>(c) y = Add(x, f)",
+        "s = Shape(x) t = Gather(s, im1) r = Range(i0, t, i1) f = Cast<to = 1>(r) "
+        "c = Min(f, k63) y = Add(x, c)",
         "Min(f, k63) -> Identity(f)",
         "k63 -> k64",
         "r = Range(i0, t, i1) -> u = Add(t, i1) r = Range(i1, u, i1)",
@@ -433,7 +451,8 @@ FAMILIES = [
     family(
         "masked_mean",
         "float[B,T] x, bool[B,T] mask",
-        "m = Cast<to = 1>(mask) p = Mul(x, m) s = ReduceSum(p, v1) c = ReduceSum(m, v1) d = Max(c, k1) y = Div(s, d)",
+        "m = Cast<to = 1>(mask) p = Mul(x, m) s = ReduceSum(p, v1) c = ReduceSum(m, v1) "
+        "d = Max(c, k1) y = Div(s, d)",
         "p = Where(mask, x, k0) s = ReduceSum(p, v1) m = Cast<to = 1>(mask) c = ReduceSum(m, v1) "
         "d = Clip(c, k1) y = Div(s, d)",
         "Clip(c, k1) -> Identity(c)",
@@ -444,7 +463,8 @@ FAMILIES = [
     family(
         "reductions",
         "float[N,3,H,W] x",
-        "a = ReduceMean(x, v3) y = ReduceMean(a, v2) q = Mul(x, x) s = ReduceSum(q, v1) z = Sqrt(s)",
+        "a = ReduceMean(x, v3) y = ReduceMean(a, v2) q = Mul(x, x) s = ReduceSum(q, v1) "
+        "z = Sqrt(s)",
         "y = GlobalAveragePool(x) z = ReduceL2(x, v1)",
         "GlobalAveragePool -> GlobalMaxPool",
         "GlobalAveragePool(x) -> ReduceMean<keepdims = 0>(x, v2_3)",
@@ -485,7 +505,8 @@ FAMILIES = [
         "affine_chain",
         "float[N,4] x",
         "a = Add(x, w4) m = Mul(a, p4) s = Sub(m, w4b) y = Div(s, k3)",
-        "f = Div(p4, k3) t = Mul(w4, p4) u = Sub(t, w4b) b = Div(u, k3) m = Mul(x, f) y = Add(m, b)",
+        "f = Div(p4, k3) t = Mul(w4, p4) u = Sub(t, w4b) b = Div(u, k3) m = Mul(x, f) "
+        "y = Add(m, b)",
         "Mul(w4, p4) -> Identity(w4)",
         "Sub(t, w4b) -> Sub(w4b, t)",
         "Div(u, k3) -> Identity(u)",
@@ -494,8 +515,7 @@ FAMILIES = [
     family(
         "resize",
         "float[N,1,H,W] x",
-        "s = Cast<to = 1>(v1_1_2_3) "
-        'a = Resize<mode = "linear">(x, "", s) y = Mul(a, k2)',
+        's = Cast<to = 1>(v1_1_2_3) a = Resize<mode = "linear">(x, "", s) y = Mul(a, k2)',
         "s = Cast<to = 1>(v1_1_2_3) a = Mul(x, k2) "
         'y = Resize<mode = "linear", coordinate_transformation_mode = "half_pixel">(a, "", s)',
         '"half_pixel" -> "align_corners"',
@@ -506,7 +526,8 @@ FAMILIES = [
     family(
         "depth_to_space",
         "float[N,8,2,3] x",
-        "a = Reshape(x, v0_2_2_2_2_3) t = Transpose<perm = [0, 1, 4, 2, 5, 3]>(a) y = Reshape(t, v0_2_4_6)",
+        "a = Reshape(x, v0_2_2_2_2_3) t = Transpose<perm = [0, 1, 4, 2, 5, 3]>(a) "
+        "y = Reshape(t, v0_2_4_6)",
         'y = DepthToSpace<blocksize = 2, mode = "CRD">(x)',
         '"CRD" -> "DCR"',
         'DepthToSpace<blocksize = 2, mode = "CRD">(x) -> Reshape(x, v0_2_4_6)',
@@ -573,8 +594,10 @@ FAMILIES = [
     family(
         "random",
         "float[N,8] x",
-        "a = RandomNormalLike<seed = 3.0>(x) b = RandomNormalLike<seed = 4.0>(x) d = Sub(a, b) y = Add(x, d)",
-        "a = RandomNormalLike<seed = 3.0>(x) b = RandomNormalLike<seed = 4.0>(x) d = Add(x, a) y = Sub(d, b)",
+        "a = RandomNormalLike<seed = 3.0>(x) b = RandomNormalLike<seed = 4.0>(x) d = Sub(a, b) "
+        "y = Add(x, d)",
+        "a = RandomNormalLike<seed = 3.0>(x) b = RandomNormalLike<seed = 4.0>(x) d = Add(x, a) "
+        "y = Sub(d, b)",
         "Sub(d, b) -> Sub(d, a)",
         "Sub(d, b) -> Identity(x)",
         "b = RandomNormalLike<seed = 4.0> -> b = RandomNormalLike<seed = 4.0, scale = 1.1>",

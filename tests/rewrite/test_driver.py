@@ -68,7 +68,9 @@ def test_right_rules_land_and_wrong_ones_do_not(text, tmp_path):
 def test_a_rejection_leaves_a_reproducer(tmp_path):
     [record] = apply(DOUBLED, tripling, reproducers=tmp_path).report.rewrites
     folder = Path(record.reproducer)
-    again = graphopt.verify(folder / "before.onnx", folder / "after.onnx", inputs=folder / "inputs.npz")
+    again = graphopt.verify(
+        folder / "before.onnx", folder / "after.onnx", inputs=folder / "inputs.npz"
+    )
     assert again.verdict == "rejected"
 
 
@@ -149,7 +151,9 @@ def test_patterns_bind_constants_options_and_either_order():
 
 @pytest.mark.parametrize("two", [np.float32(2.0000002), np.full((1, 1, 1), 2, np.float32)])
 def test_a_number_matches_only_exactly_and_without_new_axes(two):
-    assert verdicts(apply(parse("g (float[N,4] x) => (y) { y = Mul(x, k) }", k=two), undoubling)) == []
+    assert (
+        verdicts(apply(parse("g (float[N,4] x) => (y) { y = Mul(x, k) }", k=two), undoubling)) == []
+    )
 
 
 def test_a_parameter_that_the_pattern_lacks_is_an_error():
