@@ -75,7 +75,7 @@ class Pipeline:
             given = [] if inputs is None else read_samples(inputs, self.original)
             lossy = LossyStage(self.options, self.original) if self.options.is_lossy else None
             if lossy and lossy.samples and not given:
-                given = [lossy.samples[0]]
+                given = [dict(lossy.samples[0])]
             self._start = self._at_requested_opset()
             log.info("running the original")
             path = None if self._narrowed else runnable_path(self.original)

@@ -136,11 +136,11 @@ class SmallTensor(ir.serde.TensorProtoTensor):
         return super().dtype
 
     @cached_property
-    def size(self) -> int:  # type: ignore[override]
+    def size(self) -> int:
         return super().size
 
     @cached_property
-    def nbytes(self) -> int:  # type: ignore[override]
+    def nbytes(self) -> int:
         return super().nbytes
 
     def numpy(self) -> npt.NDArray[Any]:

@@ -211,8 +211,8 @@ def _default_array(data: Any) -> Array:
 def _attribute(name: str, setting: Any, formal: Signature | None) -> ir.Attr:
     if isinstance(setting, ir.Attr):
         return setting
-    types: Mapping[str, int] = formal.attribute_types if formal else {}
-    kind = ir.AttributeType(types[name]) if name in types else None
+    types = formal.attribute_types if formal else {}
+    kind = ir.AttributeType(int(types[name])) if name in types else None
     if isinstance(setting, np.ndarray | np.generic):
         is_tensor = kind is ir.AttributeType.TENSOR
         setting = tensor_of(np.asarray(setting)) if is_tensor else setting.tolist()

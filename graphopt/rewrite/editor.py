@@ -204,12 +204,11 @@ def _pass_on_identities(change: Change) -> None:
     unclaimed = set(change.removed)
     for heir in change.added:
         kin = going[heir.op_type]
-        for node in (kin[0] if len(kin) == 1 else None, same_output.get(heir)):
-            if node is not None and node in unclaimed:
-                unclaimed.remove(node)
-                heir.name, heir.doc_string = node.name, heir.doc_string or node.doc_string
-                heir.metadata_props.update(node.metadata_props)
-                break
+        choices = (kin[0] if len(kin) == 1 else None, same_output.get(heir))
+        if (donor := next((node for node in choices if node in unclaimed), None)) is not None:
+            unclaimed.remove(donor)
+            heir.name, heir.doc_string = donor.name, heir.doc_string or donor.doc_string
+            heir.metadata_props.update(donor.metadata_props)
 
 
 def _weights_of(graph: ir.Graph) -> list[ir.Value]:

@@ -11,7 +11,7 @@ import onnx
 class Signature:
     inputs: tuple[str, ...]
     input_types: tuple[str, ...]
-    attribute_types: dict[str, int]
+    attribute_types: dict[str, Any]
     defaults: dict[str, Any]
 
     def type_of(self, position: int) -> str | None:
@@ -28,7 +28,7 @@ def signature(op_type: str, domain: str, opset: int) -> Signature | None:
     return Signature(
         inputs=tuple(formal.name for formal in schema.inputs),
         input_types=tuple(formal.type_str for formal in schema.inputs),
-        attribute_types={name: formal.type.value for name, formal in schema.attributes.items()},
+        attribute_types={name: formal.type for name, formal in schema.attributes.items()},
         defaults={
             name: _decoded(onnx.helper.get_attribute_value(formal.default_value))
             for name, formal in schema.attributes.items()

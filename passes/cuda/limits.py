@@ -6,7 +6,7 @@ Each kernel's limit names the file that it was read in, under onnxruntime/ in ON
 from graphopt import Builder, DataType, Node, Rewriter
 
 from ..algebra.axes import operand
-from ..limits import element_types, input_rank, opset_up_to
+from ..limits import Limit, element_types, input_rank, opset_up_to
 
 _SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)
 _MOST_CHANNELS_IN_A_GROUP = 512
@@ -75,7 +75,7 @@ def _positive_scale(rw: Builder, attention: Node) -> str | None:
 _GROUP_NORM = [_outside_functions, _SINGLE_OR_HALF, input_rank(4), _group_width]
 _SKIP_NORM = [_summed_in_float32, _rows]
 
-CUDA_OPERATORS = {
+CUDA_OPERATORS: dict[str, list[Limit]] = {
     # core/providers/cuda/llm/attention.cc registers these types, for opsets 23 and 24.
     "Attention": [
         element_types(DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16),
