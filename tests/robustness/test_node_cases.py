@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import node_cases
 
-STRIDE = 23
+STRIDE = 47
 LARGEST_NODE_COUNT = 12
 
 
