@@ -3,6 +3,8 @@
 Each kernel's limit names the file that it was read in, under onnxruntime/ in ONNX Runtime's source.
 """
 
+from collections.abc import Sequence
+
 from graphopt import Builder, DataType, Node, Rewriter
 
 from ..algebra.axes import operand
@@ -75,7 +77,7 @@ def _positive_scale(rw: Builder, attention: Node) -> str | None:
 _GROUP_NORM = [_outside_functions, _SINGLE_OR_HALF, input_rank(4), _group_width]
 _SKIP_NORM = [_summed_in_float32, _rows]
 
-CUDA_OPERATORS: dict[str, list[Limit]] = {
+CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
     # core/providers/cuda/llm/attention.cc registers these types, for opsets 23 and 24.
     "Attention": [
         element_types(DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16),
