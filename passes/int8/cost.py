@@ -24,6 +24,8 @@ _FETCH_FLOAT, _FETCH_INTEGER = 70.0, 19.0
 # For one element of an activation.
 _REQUANTIZE, _REQUANTIZE_DEPTHWISE, _TO_INTEGER, _TO_FLOAT, _REORDER = 50, 150, 300, 350, 450
 _MULTIPLY = 170
+# What an Add and its Relu take in float beyond what they take in integers, conversions included.
+_FLOAT_LINK = 900
 # For one place, with all its channels, in a depthwise Conv or a Mul by channel.
 _PLACE = 8000
 # For one element of a patch; and for each run of channels, where patches have to be copied.
@@ -86,6 +88,11 @@ class CostModel:
         self._loads, self._chains = loads, chains
         self._halves = Dialect.of(rw.target).symmetric
         self._neighbours: dict[Layer, list[tuple[Layer, float]]] = defaultdict(list)
+        self._adds_after: dict[Value, int] = defaultdict(int)
+        for link in reversed(chains.links):
+            for value in link.inputs:
+                adds = self._adds_after[link.output] + (link.node.op_type == "Add")
+                self._adds_after[value] = max(self._adds_after[value], adds)
         convs = {layer.output: layer for layer in layers if layer.is_conv}
         for layer in convs.values():
             if (before := _conv_before(layer.x, convs)) is not None:
@@ -112,6 +119,8 @@ class CostModel:
         for other, elements in self._neighbours[layer]:
             saving += elements * (_REORDER if other in integers else -_REORDER)
         if (stage := self._chains.by_node.get(layer.node)) is not None:
+            # One float input turns a whole row of residual Adds float.
+            saving += load.outputs * self._adds_after[stage.output] * _FLOAT_LINK
             for value, elements in ((layer.x, load.inputs), (stage.output, load.outputs)):
                 without = self._conversions(value, integers, layer, False)
                 saving += elements * (without - self._conversions(value, integers, layer, True))
