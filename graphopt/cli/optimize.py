@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from graphopt.cli import flags
 from graphopt.cli.flags import flag, switch
 from graphopt.cli.output import complain, console, progress
+from graphopt.cli.startup import start_early
 from graphopt.errors import GraphoptError
 from graphopt.units import parse_size
 
@@ -73,6 +74,7 @@ def optimize(
     json: flags.Json = False,
 ) -> None:
     """Optimize a model. Only rewrites that check out are kept."""
+    start_early()
     from graphopt import api
     from graphopt.model.interface import parse_dims, parse_shapes
     from graphopt.report.files import check_destinations

@@ -9,6 +9,7 @@ import typer
 
 from graphopt.cli import flags
 from graphopt.cli.output import console, progress
+from graphopt.cli.startup import start_early
 from graphopt.errors import CheckError, UncheckedError
 
 
@@ -33,6 +34,7 @@ def verify(
     json: flags.Json = False,
 ) -> None:
     """Check that two models compute the same."""
+    start_early()
     from graphopt import api
     from graphopt.checking.outcome import Verdict
     from graphopt.checking.reproducer import archive

@@ -8,6 +8,7 @@ far as that jitter changes it too, which happens downstream of a float near-tie.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -208,10 +209,15 @@ def _magnitude(array: Array) -> float:
     return float(np.maximum(array.max(), -array.min())) if array.size else 0.0
 
 
+@cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return str(dtype)
+
+
 def _form(content: Any) -> str:
     """All about an output but its elements."""
     if isinstance(content, np.ndarray):
-        return f"{content.dtype}{list(content.shape)}"
+        return f"{_type_name(content.dtype)}{list(content.shape)}"
     if isinstance(content, list):
         return f"[{', '.join(map(_form, content))}]"
     return f"a map with keys {sorted(content)}" if isinstance(content, dict) else "no value"
