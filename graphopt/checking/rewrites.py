@@ -149,7 +149,7 @@ class RewriteChecker:
                 pairs = zip(values, cases[at].shapes, strict=True)
                 if all(item is None or item.shape == shape for item, shape in pairs):
                     cases[at] = Case(cases[at].shapes, values)
-        job = replace(job, cases=cases, backend=self._lab.backend(large=job.old.is_large))
+        job = replace(job, cases=cases)
         result = self._lab.call(check_region, job)
         if result.failure is None or not result.failure.may_be_the_kernel:
             return result

@@ -63,6 +63,8 @@ def _composed(first: Affine, second: Affine) -> Affine:
     merged = second.after(first)
     if abs(second.shift).max() > _MAX_CANCELLATION * abs(merged.shift).max():
         raise Decline("two shifts cancel")
+    if np.array_equal(merged.scale, -merged.shift):
+        raise Decline("a * x - a is there to cancel near 1, and would round differently")
     return merged
 
 
