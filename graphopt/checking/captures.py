@@ -26,7 +26,7 @@ from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import upstream
 from graphopt.rewrite.order import Order
-from graphopt.runtime.arrays import Shape, Stored, fetch
+from graphopt.runtime.arrays import Shape, Stored, fetch, split_shapes
 from graphopt.runtime.model_job import Feeds, renamed, run_each
 from graphopt.runtime.session import Program, RunError
 from graphopt.runtime.worker import WorkerError
@@ -100,10 +100,7 @@ class Captures:
         except (RunError, WorkerError, Unwritable):
             results = [None] * len(feeds)
         return [
-            {
-                value: tuple(shape.tolist())
-                for value, shape in zip(tensors, found or (), strict=False)
-            }
+            dict(zip(tensors, split_shapes(fetch(*found)), strict=True)) if found else {}
             for found in results
         ]
 

@@ -6,6 +6,7 @@ Values are numbered as they are met, so equal fragments give equal bytes.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -16,11 +17,12 @@ from graphopt.model.dataflow import upstream
 from graphopt.model.standins import restore_map
 from graphopt.rewrite.builder import Builder, detach
 from graphopt.rewrite.proposal import Decline
-from graphopt.runtime.arrays import INLINE_BYTES, Stored, is_narrow
+from graphopt.runtime.arrays import END_OF_SHAPE, INLINE_BYTES, Stored, is_narrow
 from graphopt.runtime.session import Program
 from graphopt.shapes import Shapes
 
 _NEWEST_IR_VERSION = 13
+_JOINED = 256
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
 # Their constant operands are weights. Those of other operators are settings, and stay exact.
 _ARITHMETIC = frozenset(
@@ -38,7 +40,7 @@ class Unwritable(Exception):
 
 @dataclass(frozen=True)
 class Fragment:
-    """`nodes`, from `inputs` to `outputs`; then the shapes of `measured` as further outputs.
+    """`nodes`, from `inputs` to `outputs`; then one more with the shapes of `measured`.
 
     `stands_for` maps new values to old ones. Nodes after a new one read it in place of the old.
     """
@@ -164,10 +166,21 @@ class _Writer:
             graph.input.add(name=input_name(position), type=type_)
         self._nodes(graph, fragment.nodes)
         self._outputs(graph, fragment.outputs, fragment.nodes)
-        for value in fragment.measured:
-            graph.output.add(name=self._emit(graph, "Shape", self._read(value)))
+        if fragment.measured:
+            graph.output.add(name=self._measure(graph, fragment.measured))
         self._header()
         return self._proto
+
+    def _measure(self, graph: onnx.GraphProto, values: Sequence[ir.Value]) -> str:
+        """All shapes in one output, since ONNX Runtime takes quadratic time over many."""
+        end, joined = self._fresh(), self._fresh()
+        self._embed(end, ir.Tensor(np.array([END_OF_SHAPE], np.int64)))
+        parts = [name for v in values for name in (self._emit(graph, "Shape", self._read(v)), end)]
+        groups = [parts[at : at + _JOINED] for at in range(0, len(parts), _JOINED)]
+        names = [self._fresh() for _ in groups]
+        for name, group in (*zip(names, groups, strict=True), (joined, names)):
+            graph.node.append(onnx.helper.make_node("Concat", group, [name], axis=0))
+        return joined
 
     def _header(self) -> None:
         model = self._source.model
@@ -235,7 +248,7 @@ class _Writer:
             return ""
         is_prepacked = (node.domain, node.op_type, position) in _PREPACKED_INPUTS
         if not (is_prepacked and self._feed_weights) or (tensor := constant_tensor(value)) is None:
-            return self._read(value, node.op_type in _ARITHMETIC)
+            return self._read(value, node.op_type in _ARITHMETIC and bool(self._fragment.outputs))
         name = self._fresh()
         self.prepacked[name] = self._source.lab.store_weight(value, tensor)
         proto = self._proto.graph.initializer.add(name=name, data_type=int(tensor.dtype))

@@ -6,7 +6,6 @@ from pathlib import Path
 from graphopt.errors import InputError
 from graphopt.model.atomic import check_writable, write_atomically
 from graphopt.model.external import Origin
-from graphopt.model.load import load
 from graphopt.model.save import check_destination
 from graphopt.report.data import Report
 from graphopt.report.html import to_html
@@ -21,7 +20,7 @@ _FORMS: dict[str, Callable[[Report, str], str]] = {
 
 def check_destinations(model: Path, output: Path, reports: Sequence[Path]) -> None:
     """Fail now, rather than after the work, if the result or a report cannot be written."""
-    check_destination(Origin.of(load(model)), output)
+    check_destination(Origin(), output)
     check_reports(reports, [model, output])
 
 

@@ -1,5 +1,6 @@
 """Arrays that pass between processes: small ones by value, large ones by their place in a file."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +14,7 @@ Stored: TypeAlias = Any
 """An array, a `Mapped`, or what else ONNX Runtime takes and gives: a list, a dict or None."""
 
 INLINE_BYTES = 16 << 10
+END_OF_SHAPE = -1
 _ALIGNMENT = 64
 
 
@@ -48,6 +50,13 @@ def size_of(stored: Stored) -> int:
     if isinstance(stored, np.ndarray | Mapped):
         return math.prod(stored.shape) * stored.dtype.itemsize
     return sum(map(size_of, stored)) if isinstance(stored, list) else 0
+
+
+def split_shapes(joined: Array) -> list[Shape]:
+    """The shapes in a list of sizes in which `END_OF_SHAPE` follows each."""
+    sizes = joined.tolist()
+    ends = [at for at, size in enumerate(sizes) if size == END_OF_SHAPE]
+    return [tuple(sizes[before + 1 : end]) for before, end in itertools.pairwise([-1, *ends])]
 
 
 def is_numeric(content: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.runtime.arrays import Shape, Stored, fetch, is_float
+from graphopt.runtime.arrays import Shape, Stored, fetch, is_float, split_shapes
 from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Judge, overflows
 from graphopt.runtime.judging import Failure, Jitter, Rounding
 from graphopt.runtime.probes import KINDS, WELL_CONDITIONED, Domain, draw
@@ -165,7 +165,7 @@ class _Trial:
         if kind in WELL_CONDITIONED:
             self.result.error = max(self.result.error, judge.error)
         self.result.probes += 1
-        self._last_shapes = [tuple(shape.tolist()) for shape in shapes]
+        self._last_shapes = split_shapes(*shapes) if shapes else []
         return None
 
     def _feeds(self, case: Case, kind: str) -> dict[str, Any]:
