@@ -74,9 +74,9 @@ FAMILIES = [
         "pad_before_pools",
         "float[N,2,6] x",
         "p = Pad(x, v0_0_1_0_0_1) y = AveragePool<kernel_shape = [3]>(p) "
-        "z = MaxPool<kernel_shape = [3]>(p)",
+        "q = Pad(x, v0_0_1_0_0_1, km0p5) z = MaxPool<kernel_shape = [3]>(q)",
         "y = AveragePool<kernel_shape = [3], pads = [1, 1], count_include_pad = 1>(x) "
-        "p = Pad(x, v0_0_1_0_0_1) z = MaxPool<kernel_shape = [3]>(p)",
+        "p = Pad(x, v0_0_1_0_0_1, km0p5) z = MaxPool<kernel_shape = [3]>(p)",
         "count_include_pad = 1 -> count_include_pad = 0",
         "MaxPool<kernel_shape = [3]>(p) -> MaxPool<kernel_shape = [3], pads = [1, 1]>(x)",
         'Pad(x -> Pad<mode = "edge">(x',

@@ -96,3 +96,8 @@ def test_a_table_is_not_stored_twice():
 def test_zeros_that_add_an_axis_are_not_merged_away():
     body = f"a = Add(x, zero); y = BatchNormalization(a, {NORM})"
     assert stays(graph("float[4,4] x", body, zero=np.zeros((1, 1, 1), np.float32)))
+
+
+def test_a_difference_that_is_meant_to_cancel_stays():
+    body = "e = Exp(x); m = Mul(e, 1.67); s = Sub(m, 1.67); y = Mul(s, 1.05)"
+    assert support.operators(support.optimized(graph(X, body))).total() == 4
