@@ -34,7 +34,7 @@ class Editor:
         self._calls = Calls(model)
         self._serial = itertools.count()
         graphs = walk.graphs(model)
-        values = [value for graph in graphs for value in _values_of(graph)]
+        values = [value for graph in graphs for value in walk.values(graph)]
         self._names = {value.name for value in values}
         self._node_names = {node.name for graph in graphs for node in graph}
         self.first_weight_bytes = self.weight_bytes = _constant_bytes(values)
@@ -213,10 +213,6 @@ def _pass_on_identities(change: Change) -> None:
 
 def _weights_of(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.initializers.values() if not value.is_graph_input()]
-
-
-def _values_of(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *_weights_of(graph), *(v for node in graph for v in node.outputs)]
 
 
 def _constant_bytes(values: Iterable[ir.Value]) -> int:

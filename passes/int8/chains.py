@@ -26,10 +26,6 @@ class Stage:
     ceiling: float = math.inf
     layer: Layer | None = None
 
-    @property
-    def last_node(self) -> Node:
-        return self.output.producer() or self.node
-
 
 class Chains:
     """The stages that `convs` and the links between them make, in the graph's order."""
