@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
+from graphopt.model.constants import constant_tensor
+
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 _WITH_BODIES = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _RANDOM_OPERATORS = frozenset(
@@ -93,3 +95,34 @@ def has_references(node: ir.Node) -> bool:
 
 def reads_shape_only(node: ir.Node) -> bool:
     return node.op_type in ("Shape", "Size") and not node.domain
+
+
+class Structure:
+    """The values that follow from shapes and constants alone."""
+
+    def __init__(self) -> None:
+        self._known: dict[ir.Value, bool] = {}
+
+    def __contains__(self, value: ir.Value) -> bool:
+        known = self._known
+        stack = [value]
+        while stack:
+            top = stack[-1]
+            node = top.producer()
+            if top in known:
+                stack.pop()
+            elif node is None or node.op_type == "Constant":
+                known[top] = constant_tensor(top) is not None
+            elif reads_shape_only(node):
+                known[top] = True
+            elif (
+                not is_deterministic(node)
+                or has_references(node)
+                or any(known.get(source) is False for source in reads(node))
+            ):
+                known[top] = False
+            elif (source := next((v for v in reads(node) if v not in known), None)) is not None:
+                stack.append(source)
+            else:
+                known[top] = True
+        return known[value]

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import jinja2
-
 from graphopt.checking.outcome import Verdict
 from graphopt.report import lossy, wording
 from graphopt.report.data import Report, RewriteRecord
@@ -24,6 +22,8 @@ class Picture:
 
 
 def to_html(report: Report, title: str) -> str:
+    import jinja2  # slow to load, and most runs write no HTML
+
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,

@@ -162,6 +162,8 @@ class Driver:
             if node.graph is not graph or not node.outputs:
                 continue
             for rule in by_operator.get(node.op_type, anywhere):
+                if not rule.pattern.may_match(node.outputs[0]):
+                    continue
                 if (touched := self._apply(found, rule, node)) is not None:
                     fresh = [other for other in dict.fromkeys(touched) if other not in waiting]
                     stack += reversed(fresh)
@@ -185,6 +187,8 @@ class Driver:
     ) -> list[ir.Node] | None:
         """Act on a rule's answer. Returns the nodes touched, if it was committed."""
         seen, drafts = self._rw._finish_attempt()
+        if answer is None and not drafts:
+            return None
         touched = None
         try:
             if isinstance(answer, Decline):

@@ -1,14 +1,17 @@
 """Patterns over a graph, written like the expressions that they match."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import has_references
 from graphopt.rewrite.proposal import Decline
 from graphopt.rewrite.reader import Reader
@@ -49,6 +52,10 @@ class Pattern(ABC):
     ) -> Iterator[Match]:
         """Every way to extend `so_far` so that this pattern fits `value`."""
 
+    def may_match(self, value: ir.Value | None) -> bool:
+        """A quick look at operators and constants alone. False rules out every match."""
+        return True
+
     @property
     def names(self) -> tuple[str, ...]:
         return ()
@@ -74,8 +81,11 @@ class _Named(Pattern):
         if value is None or (self.constant and reader.tensor(value) is None):
             return
         if self.constant:
-            so_far = so_far._replace(constants=so_far.constants | {self.name})
+            so_far = Match(so_far.bound, so_far.constants | {self.name}, so_far.nodes)
         yield from so_far.bind(self.name, value)
+
+    def may_match(self, value: ir.Value | None) -> bool:
+        return value is not None and not (self.constant and constant_tensor(value) is None)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -107,6 +117,9 @@ class _Number(Pattern):
         if array.item() == (np.array(self.number, array.dtype).item() if floating else self.number):
             yield so_far
 
+    def may_match(self, value: ir.Value | None) -> bool:
+        return value is not None and constant_tensor(value) is not None
+
 
 @dataclass(frozen=True)
 class Either(Pattern):
@@ -118,9 +131,12 @@ class Either(Pattern):
         for choice in self.choices:
             yield from choice.matches(reader, value, so_far)
 
-    @property
+    def may_match(self, value: ir.Value | None) -> bool:
+        return any(map(_may_match, self.choices, itertools.repeat(value)))
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(name for choice in self.choices for name in choice.names)
+        return tuple(dict.fromkeys(name for choice in self.choices for name in choice.names))
 
 
 @dataclass(frozen=True)
@@ -141,9 +157,10 @@ class Operator(Pattern):
         open_ended = not operands or operands[-1] is ...
         return Operator(self.op_types, self.domain, patterns, open_ended, name, attributes)
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
-        return (self.name, *(name for operand in self.operands for name in operand.names))
+        inner = (name for operand in self.operands for name in operand.names)
+        return tuple(dict.fromkeys([self.name, *inner]))
 
     def matches(
         self, reader: Reader, value: ir.Value | None, so_far: Match = _NOTHING_YET
@@ -154,18 +171,31 @@ class Operator(Pattern):
         orders = [node.inputs]
         if node.op_type in _COMMUTATIVE and len(set(node.inputs)) == len(node.inputs) == 2:
             orders.append(node.inputs[::-1])
-        for entered in so_far._replace(nodes=(*so_far.nodes, node)).bind(self.name, node):
+        so_far = Match(so_far.bound, so_far.constants, (*so_far.nodes, node))
+        for entered in so_far.bind(self.name, node):
             for inputs in orders:
-                if not self._number_adds_axes(reader, inputs):
+                may_fit = all(map(_may_match, self.operands, inputs))
+                if may_fit and not self._number_adds_axes(reader, inputs):
                     yield from self._match_operands(reader, inputs, 0, entered)
+
+    def may_match(self, value: ir.Value | None) -> bool:
+        node = None if value is None else value.producer()
+        if node is None or (self.op_types and node.op_type not in self.op_types):
+            return False
+        inputs = node.inputs
+        if all(map(_may_match, self.operands, inputs)):
+            return True
+        return node.op_type in _COMMUTATIVE and all(map(_may_match, self.operands, inputs[::-1]))
 
     def _accepts(self, reader: Reader, node: ir.Node) -> bool:
         if node.domain != self.domain or (self.op_types and node.op_type not in self.op_types):
             return False
         if not self.open_ended and any(v is not None for v in node.inputs[len(self.operands) :]):
             return False
+        if reader.model.functions and has_references(node):
+            return False
         try:
-            return not has_references(node) and all(
+            return not self.attributes or all(
                 reader.attribute(node, name) == (tuple(want) if isinstance(want, list) else want)
                 for name, want in self.attributes.items()
             )
@@ -174,7 +204,7 @@ class Operator(Pattern):
 
     def _number_adds_axes(self, reader: Reader, inputs: Sequence[ir.Value | None]) -> bool:
         for operand, value in zip(self.operands, inputs, strict=False):
-            tensor = reader.tensor(value) if isinstance(operand, _Number) else None
+            tensor = reader.tensor(value) if type(operand) is _Number else None
             if tensor is not None and (rank := len(tensor.shape)):
                 others = (reader.shapes.shape(v) for v in inputs if v not in (None, value) and v)
                 if all(shape is None or len(shape) < rank for shape in others):
@@ -229,6 +259,10 @@ def roots(pattern: Pattern) -> list[Operator]:
     if not isinstance(pattern, Operator):
         raise TypeError("a rule's pattern must start with an operator, such as op.Relu('x')")
     return [pattern]
+
+
+def _may_match(pattern: Pattern, value: ir.Value | None) -> bool:
+    return pattern.may_match(value)
 
 
 def _as_pattern(operand: Operand) -> Pattern:

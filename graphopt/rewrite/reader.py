@@ -84,14 +84,14 @@ class Reader:
         node = None if value is None else value.producer()
         if node is None or node.domain != domain or (op_types and node.op_type not in op_types):
             return None
-        if has_references(node):
+        if self.model.functions and has_references(node):
             return None
         self._seen[node] = None
         return node
 
     def match(self, pattern: "Pattern", value: ir.Value) -> dict[str, Any] | None:
         """What the names in `pattern` stand for if it matches at `value`, or None."""
-        for found in pattern.matches(self, value):
+        for found in pattern.matches(self, value) if pattern.may_match(value) else ():
             self._seen.update(dict.fromkeys(found.nodes))
             return {name: found.argument(self, name) for name in pattern.names}
         return None

@@ -99,12 +99,12 @@ SIMPLIFY_ARITHMETIC = Pass(
 FOLD_SCALES = Pass(
     "fold-scales",
     [
+        distant_scales.scale_one_operand,
         scales.into_weights_before,
         scales.into_weights_after,
         scales.into_weights_before_views,
         distant_scales.into_earlier_weights,
         distant_scales.into_later_weights,
-        distant_scales.scale_one_operand,
     ],
     description="Fold constant scales and shifts into the weights nearby",
     phase=Phase.FOLD,

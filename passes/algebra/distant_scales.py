@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt import Array, DataType, Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt import (
+    Array,
+    DataType,
+    Decline,
+    Node,
+    Replacement,
+    Rewriter,
+    Value,
+    graph_rule,
+    op,
+    rule,
+)
 
 from .affine import Affine, stored
 from .axes import operand
@@ -49,9 +60,19 @@ def into_later_weights(rw: Rewriter, x: Value, weight: Value, product: Node) -> 
     return None
 
 
-@rule(op.MatMul("a", "b"))
-def scale_one_operand(rw: Rewriter, a: Value, b: Value) -> Replacement:
-    """(j A)(k B) = (j k A) B. In float16 the two factors are there to keep the range."""
+@graph_rule
+def scale_one_operand(rw: Rewriter) -> Iterator[Replacement]:
+    """(j A)(k B) = (j k A) B. It goes first, so that one weight changes rather than two."""
+    for node in [node for node in rw.graph if node.op_type == "MatMul" and not node.domain]:
+        try:
+            merged = _with_one_scale(rw, operand(node), operand(node, 1))
+            yield {node.outputs[0]: merged} if merged else None
+        except Decline as reason:
+            yield reason
+
+
+def _with_one_scale(rw: Rewriter, a: Value, b: Value) -> Value | None:
+    """In float16 the two factors are there to keep the range."""
     if rw.dtype(a) == DataType.FLOAT16 or a is b or not (right := _without_scale(rw, b)):
         return None
     left = _without_scale(rw, a)

@@ -9,7 +9,7 @@ from graphopt import Array, Decline, Dim, Node, Pass, Replacement, Rewriter, Val
 
 from ..algebra.axes import axis_of, operand
 from .common import as_type, before_widening, next_node, obstacle, stored
-from .normalization import ROOT, Normalization, find_normalizations
+from .normalization import ROOT, Normalization, candidates, find_normalizations
 from .permission import propose, require_operator
 from .polynomial import Formulas, Polynomial
 from .sizes import Shape, reshaped
@@ -48,13 +48,16 @@ def group_norm(rw: Rewriter, root: Node) -> Replacement:
 @rule(ROOT)
 def instance_norm(rw: Rewriter, root: Node) -> Replacement:
     """One channel to a group. It is also the best form of a GroupNorm that cannot be written."""
-    norm = find_normalizations(rw, root)[0]
-    shape = rw.shape(norm.x)
-    if not norm.centred or norm.axis != 2 or not isinstance(channels := shape[1], int):
+    inputs = [x for x, axes in candidates(rw, root) if axes[:1] == (2,)]
+    if not inputs:
         return None
-    if len(shape) == 3:
+    if rw.rank(inputs[0]) == 3:
         # Anywhere else, this is a LayerNorm.
         _find_group_norm(rw, root)
+    norm = find_normalizations(rw, root, centred=True)[0]
+    shape = rw.shape(norm.x)
+    if norm.axis != 2 or not isinstance(channels := shape[1], int):
+        return None
     scale, bias = (
         _per_channel(each, shape, shape[0], channels) for each in (norm.scale, norm.bias)
     )
@@ -72,7 +75,7 @@ def _find_group_norm(rw: Rewriter, root: Node) -> _GroupNorm:
     inner = _inner_normalization(rw, root)
     split = rw.producer(inner.x, "Reshape")
     merge = next_node(rw, inner.result, "Reshape")
-    if split is None or merge is None or not inner.centred:
+    if split is None or merge is None:
         raise Decline("it does not stand between two Reshapes")
     grouped, shape = rw.shape(inner.x), rw.shape(merge.outputs[0])
     groups, channels = _groups_and_channels(grouped[: inner.axis], shape)
@@ -96,11 +99,13 @@ def _find_group_norm(rw: Rewriter, root: Node) -> _GroupNorm:
 
 
 def _inner_normalization(rw: Rewriter, root: Node) -> Normalization:
-    if root.op_type not in ("InstanceNormalization", "LayerNormalization"):
-        return find_normalizations(rw, root)[0]
-    x = operand(root)
-    if rw.producer(x, "Reshape") is None:
+    is_spelled = root.op_type not in ("InstanceNormalization", "LayerNormalization")
+    inputs = [x for x, _ in candidates(rw, root)] if is_spelled else [operand(root)]
+    if not any(rw.producer(x, "Reshape") for x in inputs):
         raise Decline("it does not stand between two Reshapes")
+    if is_spelled:
+        return find_normalizations(rw, root, centred=True)[0]
+    x = operand(root)
     parameters = [rw.constant(value) for value in root.inputs[1:] if value is not None]
     arrays = [array.astype(np.float64) for array in parameters if array is not None]
     if len(arrays) < len(parameters) or any(output.name for output in root.outputs[1:]):

@@ -18,13 +18,12 @@ _MAX_NEW_SCALE_SIZE = 1 << 16
 
 @rule(ROOT)
 def layer_norm(rw: Rewriter, root: Node) -> Replacement:
-    found = [norm for norm in find_normalizations(rw, root) if norm.centred]
-    return _fuse(rw, "LayerNormalization", found) if found else None
+    return _fuse(rw, "LayerNormalization", find_normalizations(rw, root, centred=True))
 
 
 @rule(ROOT)
 def rms_norm(rw: Rewriter, root: Node) -> Replacement:
-    found = [n for n in find_normalizations(rw, root) if not n.centred and not n.bias.any()]
+    found = [norm for norm in find_normalizations(rw, root, centred=False) if not norm.bias.any()]
     return _fuse(rw, "RMSNormalization", found) if found else None
 
 

@@ -7,6 +7,7 @@ polynomial whether it was written as E[(x - E[x])^2] or as E[x^2] - E[x]^2, with
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ ROOT = op.Sqrt("_", name="root") | op.Pow("_", 0.5, name="root") | op.Pow("_", -
 
 _X, _MEAN, _MEAN_SQUARE, _DEVIATION = map(Polynomial.symbol, ["x", "E[x]", "E[x^2]", "deviation"])
 _VARIANCE = _MEAN_SQUARE - _MEAN**2
+_UNIT, _CENTRED_UNIT = _X / _DEVIATION, (_X - _MEAN) / _DEVIATION
 _MOMENTS = [Polynomial.of(1), _MEAN, _MEAN_SQUARE]
 
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare")
@@ -43,16 +45,28 @@ class Normalization:
     result: Value
 
 
-def find_normalizations(rw: Rewriter, root: Node) -> list[Normalization]:
+def find_normalizations(rw: Rewriter, root: Node, *, centred: bool) -> list[Normalization]:
     """The normalization around `root`, once for each place where it can end, the furthest first."""
-    for x, axes in _candidates(rw, root):
+    for x, axes in candidates(rw, root):
         moments = _Moments(rw, x, axes, root)
-        if found := list(_readings(rw, moments, root)):
+        if (spread := _spread(rw, moments, root)) is None:
+            continue
+        if spread.centred != centred:
+            break
+        if found := list(_readings(rw, moments, root, spread)):
             obstacles = [obstacle(rw, each.result, x) for each in found]
             if all(obstacles):
                 raise Decline(str(obstacles[-1]))
             return [each for each, reason in zip(found, obstacles, strict=True) if not reason]
-    raise Decline("the root is not that of a variance over the last axes")
+    kind = "variance" if centred else "mean square"
+    raise Decline(f"the root is not that of a {kind} over the last axes")
+
+
+class _Spread(NamedTuple):
+    """What is under the root: epsilon plus the variance, or if not `centred` the mean square."""
+
+    centred: bool
+    epsilon: float
 
 
 class _Moments(Formulas):
@@ -99,23 +113,26 @@ def _expectation(polynomial: Polynomial) -> Polynomial | None:
     return total
 
 
-def _readings(rw: Rewriter, moments: _Moments, root: Node) -> Iterator[Normalization]:
-    x, axes, dtype = moments.x, moments.axes, rw.dtype(moments.x)
-    radicand = moments.of(operand(root))
+def _spread(rw: Rewriter, moments: _Moments, root: Node) -> _Spread | None:
+    is_trailing = bool(moments.axes) and set(moments.kept[moments.axes[0] :]) == {1}
+    radicand = moments.of(operand(root)) if is_trailing else None
     if radicand is None or not _has_only_numbers(radicand):
-        return
+        return None
     epsilon = radicand.coefficient().item()
-    centred = radicand.equals(_VARIANCE + epsilon, dtype)
-    is_trailing = bool(axes) and set(moments.kept[axes[0] :]) == {1}
-    if (
-        epsilon < 0
-        or not is_trailing
-        or not (centred or radicand.equals(_MEAN_SQUARE + epsilon, dtype))
-    ):
-        return
-    unit = (_X - _MEAN if centred else _X) / _DEVIATION
+    for centred, moment in ((True, _VARIANCE), (False, _MEAN_SQUARE)):
+        if epsilon >= 0 and radicand.equals(moment + epsilon, rw.dtype(moments.x)):
+            return _Spread(centred, epsilon)
+    return None
+
+
+def _readings(
+    rw: Rewriter, moments: _Moments, root: Node, spread: _Spread
+) -> Iterator[Normalization]:
+    x, axes, dtype = moments.x, moments.axes, rw.dtype(moments.x)
+    centred, epsilon = spread
+    unit = _CENTRED_UNIT if centred else _UNIT
     for result, formula in moments.following(root.outputs[0]):
-        scale, bias = formula.coefficient(_X / _DEVIATION), formula.coefficient()
+        scale, bias = formula.coefficient(_UNIT), formula.coefficient()
         is_affine = scale.any() and formula.equals(unit * scale + bias, dtype)
         if is_affine and rw.shape(result) == moments.shape and _lines_up(rw, result, x):
             yield Normalization(x, axes[0], epsilon, centred, scale, bias, result)
@@ -132,7 +149,7 @@ def _lines_up(rw: Rewriter, result: Value, x: Value) -> bool:
     return True
 
 
-def _candidates(rw: Rewriter, root: Node) -> Iterator[tuple[Value, tuple[int, ...]]]:
+def candidates(rw: Rewriter, root: Node) -> Iterator[tuple[Value, tuple[int, ...]]]:
     """What may be normalized, and over which axes: something whose square is summed."""
     pending = [operand(root)]
     for position, value in enumerate(pending):

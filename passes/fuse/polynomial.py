@@ -34,8 +34,8 @@ class Polynomial:
     def __init__(self, terms: Iterable[tuple[Monomial, Array]]) -> None:
         sums: dict[Monomial, Array] = {}
         for monomial, coefficient in terms:
-            sums[monomial] = np.asarray(sums.get(monomial, 0.0) + coefficient)
-        self.terms = {monomial: total for monomial, total in sums.items() if total.any()}
+            sums[monomial] = sums[monomial] + coefficient if monomial in sums else coefficient
+        self.terms = {key: np.asarray(total) for key, total in sums.items() if _is_nonzero(total)}
 
     @staticmethod
     def symbol(name: str) -> Polynomial:
@@ -79,12 +79,19 @@ class Polynomial:
 
     def equals(self, other: Polynomial, dtype: DataType) -> bool:
         """Whether the two differ by no more than the rounding of their constants to `dtype`."""
-        return self.terms.keys() == other.terms.keys() and all(
-            np.allclose(mine, other.terms[monomial], rtol=_ROUNDINGS * float(dtype.eps), atol=0)
-            for monomial, mine in self.terms.items()
-        )
+        share = _ROUNDINGS * float(dtype.eps)
+        with np.errstate(invalid="ignore"):
+            return self.terms.keys() == other.terms.keys() and not any(
+                _is_nonzero(~(abs(self.terms[monomial] - theirs) <= share * abs(theirs)))
+                for monomial, theirs in other.terms.items()
+            )
 
 
+def _is_nonzero(array: Array) -> bool:
+    return bool(array.any() if array.ndim else array)
+
+
+@functools.cache
 def _product(left: Monomial, right: Monomial) -> Monomial:
     powers = Counter(dict(left))
     powers.update(dict(right))
@@ -154,7 +161,7 @@ class Formulas:
             operands.append(polynomial)
         shapes = {c.shape for polynomial in operands for c in polynomial.terms.values()}
         try:
-            if math.prod(np.broadcast_shapes(*shapes)) > _MAX_COEFFICIENT_SIZE:
+            if len(shapes) > 1 and math.prod(np.broadcast_shapes(*shapes)) > _MAX_COEFFICIENT_SIZE:
                 return None
             with np.errstate(all="raise"):
                 return function(*operands)

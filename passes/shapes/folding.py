@@ -24,9 +24,16 @@ def fold_known_sizes(rw: Rewriter) -> Iterator[Rewrite]:
     def goes_too(node: Node) -> bool:
         return all(value in foldable for value in node.outputs)
 
-    for value, array in reversed(foldable.items()):
-        is_last = value.is_graph_output() or not all(map(goes_too, value.consumers()))
-        if value.graph is rw.graph and is_last:
+    last = {
+        value: array
+        for value, array in reversed(foldable.items())
+        if value.is_graph_output() or not all(map(goes_too, value.consumers()))
+    }
+    if len(last) > 1:
+        # Exporters leave these by the hundred, so try one check for all of them.
+        yield Rewrite(last, tentative=True)
+    for value, array in last.items():
+        if value.graph is rw.graph:
             yield Rewrite({value: array})
 
 
