@@ -1,7 +1,6 @@
 """`optimize` and `verify`."""
 
 import gc
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,9 +11,10 @@ from typing import Any
 import onnx
 
 from graphopt.checking.budget import compare_within_budget
-from graphopt.checking.lab import Lab, Scratch
+from graphopt.checking.lab import Lab
 from graphopt.checking.outcome import Comparison, Verdict
 from graphopt.checking.reference import Reference
+from graphopt.checking.whole_model import compare
 from graphopt.errors import CheckError, GraphoptError, UncheckedError
 from graphopt.model import atomic
 from graphopt.model.external import Origin
@@ -23,6 +23,7 @@ from graphopt.model.io_layout import set_io_layout
 from graphopt.model.load import ModelSource, load
 from graphopt.model.samples import read_samples
 from graphopt.model.save import check_destination, data_path_of, runnable_path, save, to_proto
+from graphopt.model.scratch import Scratch
 from graphopt.options import Options, Samples, StrPath, layout_named, require_budget
 from graphopt.pipeline import Pipeline
 from graphopt.plugins.registry import load_registry
@@ -51,8 +52,7 @@ class Result:
             save(load(self._path), target)
             return
         with atomic.explaining_failure(target), atomic.draft_for(target) as draft:
-            with self._path.open("rb") as staged, atomic.open_draft(draft) as file:
-                shutil.copyfileobj(staged, file, 1 << 20)
+            atomic.copy_to_draft(self._path, draft)
             with atomic.writing_alone(target):
                 atomic.publish(draft, target)
 
@@ -120,7 +120,7 @@ def verify(
         if min_sqnr is not None:
             comparison = compare_within_budget(reference, other, runnable_path(other), min_sqnr)
         else:
-            comparison = reference.compare(other, runnable_path(other), optimized=True)
+            comparison = compare(reference, other, runnable_path(other))
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
     finally:
         lab.scratch.close()

@@ -26,7 +26,7 @@ from graphopt.model.save import save
 from graphopt.options import Options
 from graphopt.rewrite.driver import Driver, Unsettled
 from graphopt.rewrite.rule import Pass, Phase
-from graphopt.runtime.model_job import Feeds
+from graphopt.runtime.arrays import Feeds
 
 _CHECKED_SAMPLES = 2
 

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphopt.checking.lab import Lab, Scratch
+from graphopt.checking.evaluation import Evaluator
+from graphopt.checking.lab import Lab
 from graphopt.checking.outcome import Comparison, Outcome, Verdict
 from graphopt.checking.providers import require_opset
 from graphopt.checking.reference import Reference
 from graphopt.checking.reproducer import Reproducers
 from graphopt.checking.rewrites import RewriteChecker
 from graphopt.checking.structure import structural_fault
+from graphopt.checking.whole_model import compare
 from graphopt.errors import CheckError, InputError
 from graphopt.lossy_stage import LossyStage
 from graphopt.model.interface import fix_sizes, keep_outputs
@@ -22,6 +24,7 @@ from graphopt.model.load import ModelSource, copy_of, load
 from graphopt.model.opset import upgrade_opset
 from graphopt.model.samples import read_samples
 from graphopt.model.save import data_path_of, runnable_path, save, size_on_disk
+from graphopt.model.scratch import Scratch
 from graphopt.options import Options
 from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import load_registry
@@ -79,7 +82,7 @@ class Pipeline:
             self._start = self._at_requested_opset()
             log.info("running the original")
             path = None if self._narrowed else runnable_path(self.original)
-            self.reference = Reference(self.original, path, given, self.lab)
+            self.reference = Reference(self.original, path, given, self.lab, survey=True)
             self._start = self._at_targets_opset()
             attempt, comparison = self._first_right_attempt()
             if lossy is None:
@@ -172,12 +175,8 @@ class Pipeline:
 
     def _attempt(self, limit: int | None) -> Attempt:
         editor = Editor(copy_of(self._start), self.options.keep)
-        reference = self.reference
-        valued_runs = len(reference.samples) if reference.light else 1
-        checker = RewriteChecker(
-            editor, self.lab, reference.ordinary_feeds(), valued_runs, self._reproducers
-        )
-        rewriter = Rewriter(editor, self.plan.target, self.options, checker.evaluate)
+        checker = RewriteChecker(editor, self.reference, self._reproducers)
+        rewriter = Rewriter(editor, self.plan.target, self.options, Evaluator(editor, self.lab))
         driver = Driver(editor, rewriter, checker.check, Restrictions(self._banned, limit))
         waiting = Phase.QUANTIZE if self.options.is_lossy else None
         driver.run([found for found in self._passes() if found.phase is not waiting])
@@ -189,7 +188,7 @@ class Pipeline:
     def _compare(self, attempt: Attempt) -> Comparison:
         if fault := structural_fault(self.original, attempt.model, attempt.path):
             return Comparison(Verdict.REJECTED, self.lab.provider, fault)
-        return self.reference.compare(attempt.model, attempt.path, optimized=True)
+        return compare(self.reference, attempt.model, attempt.path)
 
     def _ban_culprit(self, attempt: Attempt, comparison: Comparison) -> None:
         """Find the first commit after which the whole model differs."""

@@ -10,11 +10,12 @@ from graphopt.accuracy import Accuracy, AccuracyMeter
 from graphopt.checking.calibration import Split
 from graphopt.checking.fragment import Unwritable
 from graphopt.checking.outcome import Comparison, Verdict
-from graphopt.checking.reference import Reference, Runnable
+from graphopt.checking.reference import Reference
+from graphopt.checking.runnable import Runnable
 from graphopt.checking.traits import paired_seeds
 from graphopt.checking.trial import SampleError, Trial
 from graphopt.errors import CheckError, UncheckedError
-from graphopt.runtime.model_job import Feeds
+from graphopt.runtime.arrays import Feeds
 from graphopt.runtime.probes import WELL_CONDITIONED
 
 CAVEATS = {
@@ -45,15 +46,14 @@ def measure_accuracy(
     candidate = Runnable(model, path, lab)
     seeds = paired_seeds(original.random, candidate.random)
     try:
-        exact, exact_names = original.program(seeds, original.stand_ins)
-        lossy, lossy_names = candidate.program(seeds, candidate.stand_ins)
+        exact, lossy = reference.program, candidate.program(seeds)
     except Unwritable as error:
         raise UncheckedError(f"accuracy cannot be measured: {error}") from None
     names = [value.name or "" for value in reference.model.graph.outputs]
     meter = AccuracyMeter(names)
     with (
-        Trial(lab, exact, split.samples, exact_names, deployed=False) as before,
-        Trial(lab, lossy, split.samples, lossy_names) as after,
+        Trial(lab, exact, split.samples, deployed=False) as before,
+        Trial(lab, lossy, split.samples) as after,
     ):
         for sample in split.held_out:
             actual = dict(

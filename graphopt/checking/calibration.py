@@ -10,7 +10,7 @@ from graphopt.accuracy import LayerChoice
 from graphopt.checking.fragment import Fragments
 from graphopt.checking.trial import Trial, open_trial
 from graphopt.errors import InputError
-from graphopt.runtime.model_job import Feeds
+from graphopt.runtime.arrays import Feeds
 
 _HOLD_OUT_EVERY = 4
 _MOST_HELD_OUT = 16

@@ -1,10 +1,10 @@
 """Shapes and values from real runs of the model, for any value in it.
 
-Shapes come from one run of the whole graph. Values are computed when they are first asked for,
+Shapes come from runs of the whole graph. Values are computed when they are first asked for,
 from the nearest ones that are already on disk, so memory never holds all of a model's values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -26,27 +26,43 @@ from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import upstream
 from graphopt.rewrite.order import Order
-from graphopt.runtime.arrays import Shape, Stored, fetch, split_shapes
-from graphopt.runtime.model_job import Feeds, renamed, run_each
+from graphopt.runtime.arrays import Feeds, Shape, Stored, fetch, split_shapes
+from graphopt.runtime.model_job import run_each
 from graphopt.runtime.session import Program, RunError
+from graphopt.runtime.threads import CORES
 from graphopt.runtime.worker import WorkerError
 
 
 class Captures:
-    """Runs are numbered as `feeds` are."""
+    """Runs are numbered as `feeds` are. `surveys` has their shapes by name, if those are known."""
 
-    def __init__(self, fragments: Fragments, order: Order, feeds: Sequence[Feeds]) -> None:
+    def __init__(
+        self,
+        fragments: Fragments,
+        order: Order,
+        feeds: Sequence[Feeds],
+        surveys: Sequence[Mapping[str, Shape]] = (),
+    ) -> None:
         self.runs = range(len(feeds))
         self._fragments, self._order, self._feeds = fragments, order, feeds
         self._model, self._lab = fragments.model, fragments.lab
         self._seeds = paired_seeds(random_nodes(self._model.graph), [])
         self._failed: set[tuple[ir.Value, int]] = set()
         self._values: list[dict[ir.Value, Stored]] = [self._inputs(given) for given in feeds]
+        if surveys:
+            values = {value.name: value for value in walk.values(self._model.graph)}
+            self._shapes = [
+                {values[name]: shape for name, shape in survey.items() if name in values}
+                for survey in surveys
+            ]
 
     def shapes(self, values: Sequence[ir.Value], run: int) -> tuple[Shape, ...] | None:
         """The shapes of `values`, if they are known without computing anything more."""
         known = self._shapes[run]
         return tuple(known[v] for v in values) if all(v in known for v in values) else None
+
+    def has_shapes(self, value: ir.Value) -> bool:
+        return all(value in known for known in self._shapes)
 
     def learn_shapes(self, values: Sequence[ir.Value], run: int, shapes: Sequence[Shape]) -> None:
         self._shapes[run].update(zip(values, shapes, strict=True))
@@ -92,17 +108,17 @@ class Captures:
         graph, dtype = self._model.graph, self._fragments.shapes.dtype
         values = [*graph.inputs, *(value for node in graph for value in node.outputs if value.name)]
         tensors = [value for value in values if has_basic_kernels(dtype(value))]
-        feeds = [renamed(given, self._fragments.input_names()) for given in self._feeds]
         try:
             stand_ins = self._lab.definitions.stand_ins(graph)
             program = self._fragments.whole(stand_ins, self._seeds, tensors)
-            results = self._run(program, feeds) if feeds and tensors else [None] * len(feeds)
+            results = self._run(program, self._feeds) if self._feeds and tensors else []
         except (RunError, WorkerError, Unwritable):
-            results = [None] * len(feeds)
-        return [
-            dict(zip(tensors, split_shapes(fetch(*found)), strict=True)) if found else {}
-            for found in results
-        ]
+            results = []
+        shapes: list[dict[ir.Value, Shape]] = [{} for _ in self.runs]
+        for known, found in zip(shapes, results, strict=False):
+            if not isinstance(found, str):
+                known.update(zip(tensors, split_shapes(fetch(*found)), strict=True))
+        return shapes
 
     def _compute(self, wanted: Sequence[ir.Value], run: int) -> None:
         known = self._values[run]
@@ -128,8 +144,8 @@ class Captures:
         spelled = self._lab.definitions.stand_ins(nodes)
         program = self._fragments.program(Fragment(inputs, nodes, outputs, (), spelled, seeds))
         [results] = self._run(program, [{input_name(at): known[v] for at, v in enumerate(inputs)}])
-        if results is None:
-            raise RunError("the model fails before it")
+        if isinstance(results, str):
+            raise RunError(results)
         known.update(zip(outputs, results, strict=True))
 
     def _leaves_region(self, value: ir.Value, members: set[ir.Node]) -> bool:
@@ -137,8 +153,8 @@ class Captures:
         outside = any(use.node not in members for use in value.uses())
         return outside and is_plain(self._fragments.shapes.dtype(value))
 
-    def _run(self, program: Program, feeds: Sequence[Feeds]) -> list[list[Stored] | None]:
-        backend = self._lab.backend(large=program.is_large)
+    def _run(self, program: Program, feeds: Sequence[Feeds]) -> list[list[Stored] | str]:
+        backend = self._lab.backend(threads=CORES if program.is_large else 1)
         return self._lab.call(run_each, program, backend, feeds, self._lab.arrays)
 
     def _argument(self, value: ir.Value, run: int) -> Stored:

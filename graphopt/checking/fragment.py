@@ -6,23 +6,22 @@ Values are numbered as they are met, so equal fragments give equal bytes.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from graphopt.checking.definitions import Definition
 from graphopt.checking.lab import Lab
+from graphopt.checking.survey import add_shapes_output
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import upstream
 from graphopt.model.standins import restore_map
 from graphopt.rewrite.builder import Builder, detach
 from graphopt.rewrite.proposal import Decline
-from graphopt.runtime.arrays import END_OF_SHAPE, INLINE_BYTES, Stored, is_narrow
+from graphopt.runtime.arrays import INLINE_BYTES, Stored, is_narrow
 from graphopt.runtime.session import Program
 from graphopt.shapes import Shapes
 
 _NEWEST_IR_VERSION = 13
-_JOINED = 256
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
 # Their constant operands are weights. Those of other operators are settings, and stay exact.
 _ARITHMETIC = frozenset(
@@ -98,7 +97,8 @@ class Fragments:
         writer = _Writer(self, fragment, feed_weights=True)
         serialized = writer.write().SerializeToString()
         jitterable, random = tuple(writer.jitterable), bool(fragment.seeds)
-        return Program(serialized, writer.weights, jitterable, random, writer.prepacked)
+        program = Program(serialized, writer.weights, jitterable, random, writer.prepacked)
+        return replace(program, notes_shapes=bool(fragment.measured))
 
     def standalone(self, fragment: Fragment, feeds: Mapping[str, Stored]) -> onnx.ModelProto:
         """The fragment with its weights inside, for inputs of the shapes of `feeds`."""
@@ -136,8 +136,12 @@ class Fragments:
             for at, value in enumerate(graph.inputs)
             if value.const_value is not None
         }
-        jitterable = (*program.jitterable, *defaults)
-        return replace(program, weights={**program.weights, **defaults}, jitterable=jitterable)
+        return replace(
+            program,
+            weights={**program.weights, **defaults},
+            jitterable=(*program.jitterable, *defaults),
+            input_names=self.input_names(),
+        )
 
     def input_names(self) -> dict[str, str]:
         """What `whole` calls each input of the model."""
@@ -167,20 +171,9 @@ class _Writer:
         self._nodes(graph, fragment.nodes)
         self._outputs(graph, fragment.outputs, fragment.nodes)
         if fragment.measured:
-            graph.output.add(name=self._measure(graph, fragment.measured))
+            add_shapes_output(graph, list(map(self._read, fragment.measured)), "shapes")
         self._header()
         return self._proto
-
-    def _measure(self, graph: onnx.GraphProto, values: Sequence[ir.Value]) -> str:
-        """All shapes in one output, since ONNX Runtime takes quadratic time over many."""
-        end, joined = self._fresh(), self._fresh()
-        self._embed(end, ir.Tensor(np.array([END_OF_SHAPE], np.int64)))
-        parts = [name for v in values for name in (self._emit(graph, "Shape", self._read(v)), end)]
-        groups = [parts[at : at + _JOINED] for at in range(0, len(parts), _JOINED)]
-        names = [self._fresh() for _ in groups]
-        for name, group in (*zip(names, groups, strict=True), (joined, names)):
-            graph.node.append(onnx.helper.make_node("Concat", group, [name], axis=0))
-        return joined
 
     def _header(self) -> None:
         model = self._source.model

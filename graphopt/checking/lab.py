@@ -1,13 +1,8 @@
 """Where checks run: a provider, the worker, and a scratch folder."""
 
-import itertools
 import os
 import re
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import onnx_ir as ir
@@ -17,6 +12,7 @@ from graphopt.checking.libraries import usable_libraries
 from graphopt.checking.providers import choose_provider, device_of
 from graphopt.errors import InputError
 from graphopt.model import atomic
+from graphopt.model.scratch import Scratch
 from graphopt.model.tensors import FileTensor
 from graphopt.options import StrPath
 from graphopt.runtime.arrays import INLINE_BYTES, Mapped, Stored, store
@@ -28,25 +24,6 @@ R = TypeVar("R")
 
 _BASE_SECONDS, _LEAST_SECONDS = 40.0, 4.0
 _SECONDS_PER_MEGABYTE = 2.0
-_MAX_THREADS = 8
-
-
-class Scratch:
-    """A temporary folder that goes when it is closed, or when nothing refers to it."""
-
-    def __init__(self) -> None:
-        with atomic.explaining_failure(Path(tempfile.gettempdir())):
-            self.folder = Path(tempfile.mkdtemp(prefix="graphopt-"))
-        self.close = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        self._serial = itertools.count()
-
-    def file(self, suffix: str) -> Path:
-        return self.folder / f"{next(self._serial)}{suffix}"
-
-    def discard(self, file: Path) -> None:
-        """Remove `file`, and its external data."""
-        for path in self.folder.glob(f"{file.name}*"):
-            path.unlink()
 
 
 class Lab:
@@ -69,9 +46,10 @@ class Lab:
     def allow_time_for(self, weight_bytes: int) -> None:
         self._weight_seconds = _SECONDS_PER_MEGABYTE * weight_bytes / 1e6
 
-    def backend(self, *, large: bool = False, optimized: bool = False) -> Backend:
-        threads = min(os.cpu_count() or 1, _MAX_THREADS) if large else 1
-        return Backend(self.provider, optimized, threads, libraries=self.libraries)
+    def backend(self, *, threads: int = 1, lanes: int = 1) -> Backend:
+        """A device takes one run at a time."""
+        lanes = lanes if self.provider == "cpu" else 1
+        return Backend(self.provider, threads=threads, lanes=lanes, libraries=self.libraries)
 
     def call(self, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:

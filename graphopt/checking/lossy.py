@@ -9,8 +9,7 @@ from graphopt.checking.region import Regions
 from graphopt.checking.reproducer import Reproducers
 from graphopt.rewrite.change import Change
 from graphopt.rewrite.editor import Editor
-from graphopt.runtime.arrays import Stored, fetch
-from graphopt.runtime.model_job import Feeds
+from graphopt.runtime.arrays import Feeds, Stored, fetch
 from graphopt.runtime.session import RunError
 from graphopt.runtime.trial_job import largest_error
 from graphopt.runtime.worker import WorkerError

@@ -10,8 +10,7 @@ import onnx_ir as ir
 
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import (
-    has_references,
-    is_deterministic,
+    Structure,
     nested,
     reads,
     reads_shape_only,
@@ -37,7 +36,7 @@ class Region:
 
 class Regions:
     def __init__(self) -> None:
-        self._structural: dict[ir.Value, bool] = {}
+        self._structure = Structure()
 
     def of(self, change: Change) -> Region:
         bypassed = [node for value in change.replace if (node := value.producer()) is not None]
@@ -55,7 +54,7 @@ class Regions:
         def enter(value: ir.Value) -> bool:
             if constant_tensor(value) is not None:
                 return False
-            return value.producer() in inside or self._is_structural(value)
+            return value.producer() in inside or value in self._structure
 
         old_outputs, new_outputs = list(change.replace), list(change.replace.values())
         witnesses = [node.outputs[0] for node in change.rewrite.downstream]
@@ -68,30 +67,6 @@ class Regions:
         return Region(
             inputs, set(inputs) - data, old_nodes, old_outputs, new_nodes, new_outputs, witnesses
         )
-
-    def _is_structural(self, value: ir.Value) -> bool:
-        known = self._structural
-        stack = [value]
-        while stack:
-            top = stack[-1]
-            node = top.producer()
-            if top in known:
-                stack.pop()
-            elif node is None or node.op_type == "Constant":
-                known[top] = constant_tensor(top) is not None
-            elif reads_shape_only(node):
-                known[top] = True
-            elif (
-                not is_deterministic(node)
-                or has_references(node)
-                or any(known.get(source) is False for source in reads(node))
-            ):
-                known[top] = False
-            elif (source := next((v for v in reads(node) if v not in known), None)) is not None:
-                stack.append(source)
-            else:
-                known[top] = True
-        return known[value]
 
 
 def _read_as_data(nodes: list[ir.Node], outputs: list[ir.Value]) -> set[ir.Value | None]:

@@ -1,17 +1,15 @@
 """Checking one rewrite."""
 
-import hashlib
-import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from graphopt.checking.captures import Captures, type_of
 from graphopt.checking.cases import symbolic_layouts
 from graphopt.checking.definitions import names_of
+from graphopt.checking.digest import digest
 from graphopt.checking.domains import domain_of
 from graphopt.checking.fragment import (
     Fragment,
@@ -22,21 +20,18 @@ from graphopt.checking.fragment import (
     is_plain,
     tensor_type,
 )
-from graphopt.checking.lab import Lab
 from graphopt.checking.outcome import Outcome, Verdict
+from graphopt.checking.reference import Reference
 from graphopt.checking.region import Region, Regions
 from graphopt.checking.reproducer import Reproducers
-from graphopt.checking.traits import longest_sum, paired_seeds, random_nodes, rounding_of
-from graphopt.model.constants import constant_tensor
-from graphopt.model.dataflow import nested, upstream
+from graphopt.checking.traits import is_local, longest_sum, paired_seeds, random_nodes, rounding_of
+from graphopt.model.dataflow import nested
 from graphopt.rewrite.change import Change
 from graphopt.rewrite.editor import Editor
-from graphopt.rewrite.proposal import Array, Decline
-from graphopt.runtime.arrays import fetch
 from graphopt.runtime.judging import Failure
-from graphopt.runtime.model_job import Feeds, run_each
-from graphopt.runtime.region_job import Case, RegionJob, RegionResult, Slot, check_region
-from graphopt.runtime.session import Backend, RunError
+from graphopt.runtime.region_job import RegionJob, RegionResult, Slot, check_region
+from graphopt.runtime.region_sizes import Case
+from graphopt.runtime.threads import CORES
 from graphopt.runtime.worker import WorkerError
 
 _INACCURATE = "on extreme inputs, {} is less accurate than its definition"
@@ -44,26 +39,18 @@ _SHAPED_BY_DATA = frozenset({"Compress", "Loop", "If", "NonMaxSuppression", "Non
 
 
 class RewriteChecker:
-    """Checks changes to one editor's model. `feeds` are inputs on which that model runs.
+    """Checks changes to one editor's model, which starts out as a copy of the `reference`."""
 
-    All runs give shapes, and the first `valued_runs` of them give values too.
-    """
-
-    def __init__(
-        self,
-        editor: Editor,
-        lab: Lab,
-        feeds: Sequence[Feeds],
-        valued_runs: int,
-        reproducers: Reproducers,
-    ) -> None:
-        self._shapes, self._lab = editor.shapes, lab
-        self._fragments = Fragments(editor.model, editor.shapes, lab)
-        self._captures = Captures(self._fragments, editor.order, feeds)
+    def __init__(self, editor: Editor, reference: Reference, reproducers: Reproducers) -> None:
+        self._shapes, self._lab = editor.shapes, reference.lab
+        self._fragments = Fragments(editor.model, editor.shapes, reference.lab)
+        feeds = [sample.feeds for sample in reference.ordinary_samples]
+        self._captures = Captures(self._fragments, editor.order, feeds, reference.surveys)
         self._regions = Regions()
-        self._valued_runs, self._reproducers = valued_runs, reproducers
+        # All runs give shapes. Values take a run of their own, so a heavy model gives them once.
+        self._valued_runs = len(feeds) if reference.light else 1
+        self._reproducers = reproducers
         self._results: dict[bytes, RegionResult] = {}
-        self._constants: dict[bytes, list[Array] | None] = {}
         editor.on_replace.append(self._captures.replaced)
 
     def check(self, change: Change, title: str) -> Outcome:
@@ -73,23 +60,6 @@ class RewriteChecker:
             return self._check(change, self._regions.of(change), title)
         except (Unwritable, WorkerError) as error:
             return Outcome(Verdict.UNCHECKED, str(error))
-
-    def evaluate(self, values: Sequence[ir.Value]) -> list[Array]:
-        """Compute values from constants. Always on the CPU, so that the bytes are repeatable."""
-        nodes, _ = upstream(values, lambda value: constant_tensor(value) is None)
-        try:
-            program = self._fragments.program(Fragment({}, nodes, values))
-            if (key := _digest(program)) not in self._constants:
-                self._constants[key] = None
-                [self._constants[key]] = self._lab.call(
-                    run_each, program, Backend(), [{}], self._lab.arrays
-                )
-        except (RunError, Unwritable, WorkerError) as error:
-            raise Decline(f"ONNX Runtime cannot compute it: {error}") from None
-        results = [fetch(stored) for stored in self._constants[key] or ()]
-        if not results or not all(isinstance(result, np.ndarray) for result in results):
-            raise Decline("ONNX Runtime does not give a tensor for it")
-        return [np.array(result) for result in results]
 
     def _check(self, change: Change, region: Region, title: str) -> Outcome:
         runs = [run for run in self._captures.runs if self._captures.reaches(change.graph, run)]
@@ -110,10 +80,12 @@ class RewriteChecker:
             [*real.values(), *map(Case, layouts)],
             rounding_of(region.old_nodes),
             longest_sum(region.old_nodes),
-            self._lab.backend(),
+            self._lab.backend(lanes=CORES),
             self._lab.seed,
+            wants_shapes=bool(inner),
+            is_local=is_local([*region.old_nodes, *region.new_nodes]),
         )
-        if (key := _digest(job)) not in self._results:
+        if (key := digest(job)) not in self._results:
             self._results[key] = self._run(job, region, (old, new), list(real))
         result = self._results[key]
         for at, run in enumerate(real):
@@ -210,7 +182,8 @@ class RewriteChecker:
         if any(node.op_type in _SHAPED_BY_DATA for node in change.added):
             return []
         values = (value for node in change.added for value in node.outputs if value.name != "")
-        return [value for value in values if has_basic_kernels(self._shapes.dtype(value))]
+        heirs = {new for old, new in change.replace.items() if self._captures.has_shapes(old)}
+        return [v for v in values if v not in heirs and has_basic_kernels(self._shapes.dtype(v))]
 
     def _sides(
         self,
@@ -250,18 +223,3 @@ class RewriteChecker:
         after = self._fragments.standalone(replace(new, measured=()), failure.feeds)
         folder = self._reproducers.write(title, reason, (before, after), failure.feeds)
         return Outcome(Verdict.REJECTED, reason, reproducer=folder)
-
-
-def _digest(content: object) -> bytes:
-    pickler = pickle.Pickler(sink := _Hasher(), pickle.HIGHEST_PROTOCOL)
-    pickler.fast = True  # Equal objects then give equal bytes, whichever parts they share.
-    pickler.dump(content)
-    return sink.hash.digest()
-
-
-class _Hasher:
-    def __init__(self) -> None:
-        self.hash = hashlib.blake2b()
-
-    def write(self, data: bytes) -> None:
-        self.hash.update(data)

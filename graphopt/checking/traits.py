@@ -19,6 +19,10 @@ _WITHOUT_ROUNDING = _COMPARING | frozenset(
     "NonZero Not Or Pad ReduceMax ReduceMin Relu Reshape Round Shape Sign Size Slice "
     "SpaceToDepth Split Squeeze ThresholdedRelu Tile Transpose Trilu Unsqueeze Where Xor".split()
 )
+_LOCAL = frozenset(
+    "Add BatchNormalization Clip Conv Div Gemm HardSigmoid HardSwish LeakyRelu MatMul Mul Neg Relu "
+    "Sigmoid Sub Tanh".split()
+)
 _LABELS: tuple[Callable[[ir.Node], str | None], ...] = (
     lambda node: node.outputs[0].name,
     lambda node: node.name,
@@ -43,6 +47,22 @@ def longest_sum(nodes: Iterable[ir.Node]) -> int:
             outputs_first = node.op_type == "Conv" or node.attributes.get_int("transB")
             lengths.append(math.prod(shape[1:]) if outputs_first else shape[-2])
     return max(lengths)
+
+
+def is_local(nodes: Iterable[ir.Node]) -> bool:
+    """Whether `nodes` do the same at every place of a tensor, so that a part of it tells all."""
+    return all(not node.domain and node.op_type in _LOCAL and _is_narrow(node) for node in nodes)
+
+
+def _is_narrow(node: ir.Node) -> bool:
+    """Whether `node` reads only a few places side by side, and all of their channels."""
+    if node.op_type not in ("MatMul", "Gemm", "Conv"):
+        return True
+    weight = None if node.inputs[1] is None else constant_tensor(node.inputs[1])
+    if weight is None or node.op_type != "Conv":
+        return weight is not None
+    steps = [*node.attributes.get_ints("strides", ()), *node.attributes.get_ints("dilations", ())]
+    return max(steps, default=1) <= 2 and max(weight.shape.numpy()[2:], default=1) <= 7
 
 
 def random_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:

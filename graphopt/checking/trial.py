@@ -17,9 +17,9 @@ from graphopt.model.dataflow import reads, upstream
 from graphopt.rewrite.change import is_draft
 from graphopt.rewrite.proposal import Array
 from graphopt.runtime import trial_job
-from graphopt.runtime.arrays import Mapped
-from graphopt.runtime.model_job import Feeds, renamed
+from graphopt.runtime.arrays import Feeds, Mapped
 from graphopt.runtime.session import LoadError, Program, RunError
+from graphopt.runtime.threads import CORES
 from graphopt.runtime.worker import WorkerError
 
 _keys = itertools.count()
@@ -39,19 +39,18 @@ class Trial:
         lab: Lab,
         program: Program,
         samples: Sequence[Feeds],
-        names: Mapping[str, str] | None,
         *,
         free: Mapping[ir.Value, str] | None = None,
         deployed: bool = True,
     ) -> None:
-        self._lab, self._program, self._samples, self._names = lab, program, samples, names
+        self._lab, self._program, self._samples = lab, program, samples
         self._free = free or {}
-        self._backend = changed(lab.backend(large=True), deployed=deployed, spinning=False)
+        self._backend = changed(lab.backend(threads=CORES), deployed=deployed, spinning=False)
         self._key = next(_keys)
 
     def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
         """The values on one sample, with other data for any of the free constants."""
-        feeds = dict(renamed(self._samples[sample], self._names))
+        feeds = dict(self._program.named(self._samples[sample]))
         feeds |= {self._free[value]: array for value, array in (free or {}).items()}
         try:
             return self._lab.call(
@@ -93,8 +92,9 @@ def open_trial(
         for value, name in names.items()
         if value.const_value is not None
     }
-    program = changed(_with_constant_weights(program), weights=defaults)
-    return Trial(lab, program, samples, fragments.input_names(), free=names)
+    program = _with_constant_weights(program)
+    program = changed(program, weights=defaults, input_names=fragments.input_names())
+    return Trial(lab, program, samples, free=names)
 
 
 def _running_order(

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphopt.checking.evaluation import Evaluator
 from graphopt.checking.lab import Lab
 from graphopt.checking.outcome import Outcome, Verdict
-from graphopt.checking.reproducer import Reproducers
-from graphopt.checking.rewrites import RewriteChecker
 from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
 from graphopt.model.interface import is_fixed, required_inputs
@@ -48,8 +47,7 @@ def _rehearsal(model: ir.Model) -> Iterator[Advice]:
     plan = make_plan(load_registry(), options)
     editor, lab = Editor(load(model)), Lab("cpu", options.seed)
     try:
-        evaluate = RewriteChecker(editor, lab, [], 0, Reproducers(None)).evaluate
-        rewriter = Rewriter(editor, plan.target, options, evaluate)
+        rewriter = Rewriter(editor, plan.target, options, Evaluator(editor, lab))
         driver = Driver(editor, rewriter, lambda *_: Outcome(Verdict.VERIFIED), Restrictions())
         driver.run(plan.passes)
     finally:

@@ -15,8 +15,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from graphopt.errors import InputError
+from graphopt.model.copying import copy_bytes
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+FLEETING_FOLDERS: set[Path] = set()
+"""Folders that go when the run ends, so that nothing in them has to survive a power cut."""
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
@@ -90,12 +94,18 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def open_draft(draft: Path) -> Iterator[BinaryIO]:
-    """Create a draft, and its folder, and see its content onto the disk."""
+    """Create a draft, and its folder, and see its content onto the disk if it is to last."""
     draft.parent.mkdir(parents=True, exist_ok=True)
     with draft.open("xb") as file:
         yield file
         file.flush()
-        os.fsync(file.fileno())
+        if draft.parent not in FLEETING_FOLDERS:
+            os.fsync(file.fileno())
+
+
+def copy_to_draft(source: Path, draft: Path) -> None:
+    with source.open("rb") as original, open_draft(draft) as copy:
+        copy_bytes(original, copy, source.stat().st_size)
 
 
 def publish(draft: Path, path: Path) -> None:

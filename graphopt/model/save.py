@@ -1,7 +1,6 @@
 """Writes a model: atomically, to the same bytes each time, and one weight at a time."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -125,8 +124,7 @@ def _bridged(
     """
     bridge = atomic.unique_name(target, ".data")
     with atomic.draft_for(target) as model_draft, atomic.draft_for(target) as copy_draft:
-        with data_draft.open("rb") as source, atomic.open_draft(copy_draft) as copy:
-            shutil.copyfileobj(source, copy, _LARGE_BYTES)
+        atomic.copy_to_draft(data_draft, copy_draft)
         write_model(model_draft, bridge)
         with atomic.uninterrupted():
             atomic.publish(copy_draft, bridge)

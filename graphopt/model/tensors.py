@@ -14,11 +14,12 @@ import onnx_ir as ir
 from onnx_ir._core import TensorBase
 
 from graphopt.errors import InputError
+from graphopt.model.copying import copy_bytes
 
 SMALL_TENSOR_BYTES = 1024
 """Tensors up to this size are held in memory, and are written inside the model file."""
 
-_CHUNK_BYTES = 8 << 20
+_KEPT_BYTES = 16 << 10  # biases and scales, which rules read again and again
 
 Stamp = tuple[int, int, int]
 
@@ -37,7 +38,7 @@ def tensor_of(array: npt.NDArray[Any]) -> ir.TensorProtocol:
 
 
 class _OnDemandTensor(TensorBase):
-    """A tensor whose `numpy()` builds a new array at each call."""
+    """A tensor that holds no array until `numpy()` is called."""
 
     def __init__(self, dtype: ir.DataType, shape: ir.Shape | Sequence[int], name: str | None):
         super().__init__(name=name)
@@ -86,6 +87,7 @@ class FileTensor(_OnDemandTensor):
         self.path = Path(path)
         self.offset = offset
         self.stamp = stamp
+        self._kept: npt.NDArray[Any] | None = None
 
     def numpy(self) -> npt.NDArray[Any]:
         if self.dtype.bitwidth < 8:
@@ -93,9 +95,14 @@ class FileTensor(_OnDemandTensor):
                 data_type=self.dtype, dims=self.shape.numpy(), raw_data=self.tobytes()
             )
             return ir.serde.TensorProtoTensor(packed).numpy()
+        if self._kept is not None:
+            return self._kept
         with self._open() as file:
-            array = np.fromfile(file, self.dtype.numpy(), self.size)
-        return array.reshape(self.shape.numpy())
+            array = np.fromfile(file, self.dtype.numpy(), self.size).reshape(self.shape.numpy())
+        if array.nbytes <= _KEPT_BYTES:
+            array.flags.writeable = False
+            self._kept = array
+        return array
 
     def tobytes(self) -> bytes:
         with self._open() as file:
@@ -103,8 +110,7 @@ class FileTensor(_OnDemandTensor):
 
     def tofile(self, file: BinaryIO) -> None:
         with self._open() as source:
-            for start in range(0, self.nbytes, _CHUNK_BYTES):
-                file.write(source.read(min(_CHUNK_BYTES, self.nbytes - start)))
+            copy_bytes(source, file, self.nbytes)
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Stored: TypeAlias = Any
 """An array, a `Mapped`, or what else ONNX Runtime takes and gives: a list, a dict or None."""
+Feeds: TypeAlias = Mapping[str, Stored]
 
 INLINE_BYTES = 16 << 10
 END_OF_SHAPE = -1
@@ -54,8 +56,7 @@ def size_of(stored: Stored) -> int:
 
 def split_shapes(joined: Array) -> list[Shape]:
     """The shapes in a list of sizes in which `END_OF_SHAPE` follows each."""
-    sizes = joined.tolist()
-    ends = [at for at, size in enumerate(sizes) if size == END_OF_SHAPE]
+    sizes, ends = joined.tolist(), np.flatnonzero(joined == END_OF_SHAPE).tolist()
     return [tuple(sizes[before + 1 : end]) for before, end in itertools.pairwise([-1, *ends])]
 
 

@@ -24,6 +24,7 @@ SPREAD_TRIALS = 4
 SPREAD_ULPS = 32
 
 _SHORT_SUM = 256
+_GLANCED_ELEMENTS = 1 << 13
 _JITTER_PERIOD = 4093
 _PATTERNED_ELEMENTS = 1 << 16
 _HASH_FACTOR = 0x9E3779B97F4A7C15
@@ -56,7 +57,15 @@ class Judge:
         ulps = ULPS * math.sqrt(max(terms / _SHORT_SUM, 1))
         self._expected, self._actual = expected, actual
         self._gaps = [_Gap(*pair, ulps) for pair in zip(expected, actual, strict=True)]
-        self._noise = [_Distance()] * len(expected)
+        self._noise = [_NO_DISTANCE] * len(expected)
+
+    @property
+    def allowance(self) -> "Allowance":
+        """What jitter has shown so far. It holds for any comparison with the same `expected`."""
+        return self._noise
+
+    def allow(self, allowance: "Allowance") -> None:
+        self._noise = list(map(_Distance.join, self._noise, allowance))
 
     def widen(self, jittered: Sequence[Any]) -> None:
         for at, (expected, moved) in enumerate(zip(self._expected, jittered, strict=True)):
@@ -116,24 +125,30 @@ class _Distance:
         )
 
 
+Allowance = Sequence[_Distance]
+_NO_DISTANCE = _Distance()
+
+
 class _Gap:
     """The difference between one output of each side."""
 
     def __init__(self, expected: Any, actual: Any, ulps: float = ULPS) -> None:
         self._ulps = ulps
-        self._forms = _form(expected), _form(actual)
+        self._sides = expected, actual
         self._pairs: list[tuple[Array, Array]] = []
-        self.distance = _Distance(reshaped=self._forms[0] != self._forms[1])
+        self.distance = _NO_DISTANCE
         self._scale = self._allowed = 0.0
         self._kernel_factor = 1
-        if not self.distance.reshaped:
+        if _are_identical(expected, actual):
+            return
+        if _form(expected) != _form(actual):
+            self.distance = _Distance(reshaped=True)
+        else:
             self._pairs = list(zip(_arrays(expected), _arrays(actual), strict=True))
             for pair in self._pairs:
                 self._measure(*pair)
 
     def _measure(self, expected: Array, actual: Array) -> None:
-        if np.array_equal(expected, actual):
-            return
         if not is_float(expected):
             self.distance = self.distance.join(_Distance(unequal=int((expected != actual).sum())))
             return
@@ -173,7 +188,7 @@ class _Gap:
 
     def describe(self, output: int, noise: _Distance) -> Mismatch:
         if self.distance.reshaped:
-            return Mismatch(output, *self._forms)
+            return Mismatch(output, _form(self._sides[0]), _form(self._sides[1]))
         exactly = self.distance.amount <= self._tolerance(noise)
         worst = []
         for expected, actual in self._pairs:
@@ -186,6 +201,18 @@ class _Gap:
 
     def _tolerance(self, noise: _Distance) -> float:
         return self._allowed + NOISE_FACTOR * noise.amount
+
+
+def _are_identical(a: Any, b: Any) -> bool:
+    """Most rewrites change no bit, and this is the quick way to see it."""
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        return False
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.dtype == object or a.size > _GLANCED_ELEMENTS:
+        glance = slice(_GLANCED_ELEMENTS)
+        return np.array_equal(a.ravel()[glance], b.ravel()[glance]) and np.array_equal(a, b)
+    return a.tobytes() == b.tobytes()
 
 
 def _differences(expected: Array, actual: Array) -> tuple[Array, Array]:

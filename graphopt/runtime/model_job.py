@@ -1,16 +1,17 @@
 """The jobs that run whole models, and large parts of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphopt.runtime.arrays import Stored, fetch, size_of, store
-from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Judge, overflows
+from graphopt.runtime.arrays import Feeds, Stored, fetch, size_of, store
+from graphopt.runtime.compare import JITTER_TRIALS, SPREAD_TRIALS, Allowance, Judge, overflows
 from graphopt.runtime.judging import Failure, Jitter, Rounding
+from graphopt.runtime.probes import WELL_CONDITIONED
 from graphopt.runtime.session import Backend, Program, RunError, Session, rule_out_device
-
-Feeds = Mapping[str, Stored]
+from graphopt.runtime.threads import side_by_side
 
 _MAX_OUTPUT_BYTES = 2 << 30
 
@@ -19,29 +20,39 @@ _held: list[Session] = []
 
 @dataclass(frozen=True)
 class Sample:
-    """Inputs on which the reference runs, and what it gave."""
+    """Inputs on which the reference runs, and what it gave.
+
+    `shapes` are those of its inner values, if they were surveyed. `allowance` is how far its
+    outputs moved under jitter, if an earlier comparison had to find out.
+    """
 
     kind: str
     feeds: Feeds
     outputs: Sequence[Stored]
+    shapes: Stored = None
+    allowance: Allowance | None = None
 
 
 @dataclass(frozen=True)
 class ModelJob:
     """`shaken` is the reference with its weights as inputs, so that they can be jittered.
 
-    `outputs` are the candidate's, in the reference's order. The names are those of the inputs.
+    `outputs` are the positions of the candidate's, in the reference's order.
     """
 
     candidate: Program
-    candidate_names: Mapping[str, str] | None
     backend: Backend
     samples: Sequence[Sample]
     outputs: Sequence[int]
     shaken: Program
-    shaken_names: Mapping[str, str]
     rounding: Rounding
     terms: int
+
+    def needs_more_room(self, sample: Sample, judge: Judge) -> bool:
+        """An optimized run picks other kernels, so only a gross difference matters there."""
+        if self.backend.optimized:
+            return sample.kind in WELL_CONDITIONED and not judge.is_near
+        return not judge.agrees
 
 
 @dataclass(frozen=True)
@@ -49,37 +60,42 @@ class ModelResult:
     error: float = 0.0
     noise: float = 0.0
     failures: Sequence[Failure] = ()
-
-
-def renamed(feeds: Feeds, names: Mapping[str, str] | None) -> Feeds:
-    return feeds if names is None else {names[name]: item for name, item in feeds.items()}
+    allowances: Sequence[Allowance] = ()
 
 
 def run_each(
     program: Program, backend: Backend, feeds: Sequence[Feeds], scratch: Path
-) -> list[list[Stored] | None]:
-    """The outputs for each of `feeds`, or None where the program fails."""
-    session = Session(program, backend)
-    results: list[list[Stored] | None] = []
-    for given in feeds:
-        try:
-            results.append(_stored(session.run(given), scratch))
-        except RunError:
-            results.append(None)
-    return results
+) -> list[list[Stored] | str]:
+    """The outputs for each of `feeds`, or why the program fails on them."""
+    return _run_all(Session(program, backend), [("", given) for given in feeds], scratch)
 
 
 def try_inputs(
-    program: Program, backend: Backend, kind: str, feeds: Feeds, scratch: Path
-) -> list[Stored]:
-    """Run `program` in a session that is held for the next try, until `release`."""
+    program: Program, backend: Backend, tries: Sequence[tuple[str, Feeds]], scratch: Path
+) -> list[list[Stored] | str]:
+    """Like `run_each`, for probes of some kinds, in a session that is held until `release`."""
     if not _held or (_held[0].program.model, _held[0].backend) != (program.model, backend):
         release()
         _held.append(Session(program, backend))
-    outputs = _held[0].run(feeds)
-    if overflows(outputs, kind):
-        raise RunError("the inputs overflow")
-    return _stored(outputs, scratch)
+    return _run_all(_held[0], tries, scratch)
+
+
+def release() -> None:
+    _held.clear()
+
+
+def _run_all(
+    session: Session, tries: Sequence[tuple[str, Feeds]], scratch: Path
+) -> list[list[Stored] | str]:
+    def run(probe: tuple[str, Feeds]) -> list[Any] | str:
+        try:
+            outputs = session.run(session.program.named(probe[1]))
+        except RunError as error:
+            return str(error)
+        return "the inputs overflow" if overflows(outputs, probe[0]) else outputs
+
+    results = side_by_side(run, tries, session.lanes)
+    return [found if isinstance(found, str) else _stored(found, scratch) for found in results]
 
 
 def _stored(outputs: Sequence[Any], scratch: Path) -> list[Stored]:
@@ -88,54 +104,51 @@ def _stored(outputs: Sequence[Any], scratch: Path) -> list[Stored]:
     return [store(output, scratch) for output in outputs]
 
 
-def release() -> None:
-    _held.clear()
-
-
 def compare_models(job: ModelJob, scratch: Path) -> ModelResult:
     outputs = _candidate_outputs(job, scratch)
     if isinstance(outputs, Failure):
         return ModelResult(failures=[outputs])
-    judges = [
-        Judge(list(map(fetch, sample.outputs)), list(map(fetch, actual)), job.terms)
-        for sample, actual in zip(job.samples, outputs, strict=True)
-    ]
-    if job.rounding is not Rounding.NONE and not all(judge.agrees for judge in judges):
+    judges = []
+    for sample, actual in zip(job.samples, outputs, strict=True):
+        judges.append(Judge(list(map(fetch, sample.outputs)), list(map(fetch, actual)), job.terms))
+        if sample.allowance is not None:
+            judges[-1].allow(sample.allowance)
+    if job.rounding is not Rounding.NONE and any(map(job.needs_more_room, job.samples, judges)):
         _widen(job, judges)
         if not job.backend.is_repeatable:
             _allow_spread(job, judges, scratch)
-    natural = [j for s, j in zip(job.samples, judges, strict=True) if s.kind == "given"] or judges[
-        :1
-    ]
+    pairs = list(zip(job.samples, judges, strict=True))
+    natural = [judge for sample, judge in pairs if sample.kind == "given"] or judges[:1]
     return ModelResult(
         error=max(judge.error for judge in natural),
         noise=max(judge.noise for judge in natural),
         failures=[
             Failure(sample.kind, sample.feeds, mismatch, judge.is_near)
-            for sample, judge in zip(job.samples, judges, strict=True)
+            for sample, judge in pairs
             if (mismatch := judge.mismatch)
         ],
+        allowances=[judge.allowance for judge in judges],
     )
 
 
 def _candidate_outputs(job: ModelJob, scratch: Path) -> list[list[Stored]] | Failure:
-    session = None
-    results = []
-    for sample in job.samples:
-        feeds = renamed(sample.feeds, job.candidate_names)
-        try:
-            session = session or Session(job.candidate, job.backend)
-            outputs = session.run(feeds)
-        except RunError as error:
-            rule_out_device(error, job.candidate, job.backend, feeds)
-            return Failure(sample.kind, sample.feeds, str(error))
-        results.append([store(outputs[at], scratch) for at in job.outputs])
-    return results
+    program, feeds = job.candidate, [sample.feeds for sample in job.samples]
+    try:
+        results = run_each(program, job.backend, feeds, scratch)
+    except RunError as error:
+        results = [str(error)] * len(feeds)
+    outputs = []
+    for sample, found in zip(job.samples, results, strict=True):
+        if isinstance(found, str):
+            rule_out_device(found, program, job.backend, program.named(sample.feeds))
+            return Failure(sample.kind, sample.feeds, found)
+        outputs.append([found[at] for at in job.outputs])
+    return outputs
 
 
 def _allow_spread(job: ModelJob, judges: Sequence[Judge], scratch: Path) -> None:
     for _ in range(SPREAD_TRIALS):
-        if all(judge.agrees for judge in judges):
+        if not any(map(job.needs_more_room, job.samples, judges)):
             return
         if not isinstance(outputs := _candidate_outputs(job, scratch), Failure):
             for judge, again in zip(judges, outputs, strict=True):
@@ -147,18 +160,22 @@ def _widen(job: ModelJob, judges: Sequence[Judge]) -> None:
         session = Session(job.shaken, replace(job.backend, optimized=False))
     except RunError:
         return
+    pairs = list(zip(job.samples, judges, strict=True))
     for trial in range(JITTER_TRIALS):
-        jitter = Jitter(job.rounding, trial)
-        weights = jitter.weights(job.shaken)
-        for sample, judge in zip(job.samples, judges, strict=True):
-            # Random operators must draw for every sample, to stay in step with the reference.
-            if not judge.agrees or job.shaken.random:
-                feeds = renamed(jitter.of(sample.feeds), job.shaken_names)
-                try:
-                    judge.widen(session.run({**weights, **feeds}))
-                except RunError:
-                    continue
-        del weights
-        if all(judge.agrees for judge in judges):
+        if not (open_pairs := [pair for pair in pairs if job.needs_more_room(*pair)]):
             return
-        session.rewind()
+        if trial:
+            session.rewind()
+        # Random operators must draw for every sample, to stay in step with the reference.
+        _shake(session, pairs if job.shaken.random else open_pairs, Jitter(job.rounding, trial))
+
+
+def _shake(session: Session, pairs: Sequence[tuple[Sample, Judge]], jitter: Jitter) -> None:
+    weights = jitter.weights(session.program)
+    jittered = [(session.program.named(jitter.of(sample.feeds)), judge) for sample, judge in pairs]
+
+    def widen(pair: tuple[Feeds, Judge]) -> None:
+        with suppress(RunError):
+            pair[1].widen(session.run({**weights, **pair[0]}))
+
+    list(side_by_side(widen, jittered, session.lanes))

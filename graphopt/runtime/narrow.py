@@ -14,6 +14,11 @@ from graphopt.runtime.arrays import Array, is_narrow
 _NARROW_TYPE = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 
 
+def is_needed(session: Any) -> bool:
+    ports = (*session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs())
+    return any(_NARROW_TYPE.fullmatch(port.type) for port in ports)
+
+
 def run(ort: Any, session: Any, feeds: dict[str, Any]) -> list[Any]:
     """Like `session.run`, for values of any type."""
     given = {name: _fed(ort, item) if is_narrow(item) else item for name, item in feeds.items()}

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -56,7 +57,8 @@ def draw(domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
         return np.where(_mask(shape, kind, rng), *domain.mask_values).astype(domain.dtype)
     count = min(math.prod(shape), _DISTINCT)
     sampler = _SAMPLERS.get(domain.dtype.kind, _words)
-    values = np.resize(sampler(domain, count, kind, rng).astype(domain.dtype), shape)
+    values = sampler(domain, count, kind, rng).astype(domain.dtype)
+    values = values.reshape(shape) if count < _DISTINCT else np.resize(values, shape)
     if kind == "holes" and domain.dtype.kind in "fiu" and not domain.is_size:
         values = np.asarray(values * _mask(shape, kind, rng))
     return values
@@ -82,10 +84,28 @@ def _mask(shape: Shape, kind: str, rng: Generator) -> Array:
     return mask
 
 
+class _Stock(NamedTuple):
+    """Probes take their floats from a random place in these, which is quicker than drawing them."""
+
+    normal: Array
+    magnitudes: Array
+
+
+@cache
+def _stock() -> _Stock:
+    rng, count = np.random.default_rng(0), 8 * _DISTINCT
+    return _Stock(rng.standard_normal(count), 10 ** rng.uniform(-3, 1.3, count))
+
+
+def _stretch(values: Array, count: int, rng: Generator) -> Array:
+    start = rng.integers(len(values) - count)
+    return values[start : start + count]
+
+
 def _floats(domain: Domain, count: int, kind: str, rng: Generator) -> Array:
     # In float16, squares and sums of larger or smaller values than these leave its range.
     tiny, large, offset = (1e-2, 16, 8) if domain.dtype.itemsize == 2 else (1e-7, 1e6, 1e3)
-    normal = rng.standard_normal(count)
+    normal = _stretch(_stock().normal, count, rng)
     match kind:
         case "positive":
             return np.abs(normal) + 0.05
@@ -96,7 +116,7 @@ def _floats(domain: Domain, count: int, kind: str, rng: Generator) -> Array:
         case "large":
             return normal * large
         case "wide":
-            return normal * 10 ** rng.uniform(-3, min(1.3, math.log10(large)), count)
+            return normal * np.minimum(_stretch(_stock().magnitudes, count, rng), large)
         case "offset":
             return normal + offset
         case "ties":

@@ -23,6 +23,8 @@ def serve() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     np.seterr(all="ignore")
+    # A thread that comes back from ONNX Runtime should not wait long for the interpreter.
+    sys.setswitchinterval(2e-4)
     onnxruntime()
     while True:
         try:

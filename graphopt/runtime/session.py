@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.runtime import narrow
-from graphopt.runtime.arrays import Mapped, Stored, fetch
+from graphopt.runtime.arrays import Feeds, Mapped, Stored, fetch
 from graphopt.runtime.devices import is_device_fault, onnxruntime, select_provider
 from graphopt.runtime.memory import limit_memory
 from graphopt.runtime.worker import WorkerError
@@ -32,6 +32,7 @@ class Backend:
     """Where and how models run. To be timed, they run `deployed`: with ORT's own settings.
 
     `profile` is the start of the path of a file in which to note each kernel that runs.
+    `lanes` is how many runs may go on at once, each with up to `threads` threads.
     """
 
     provider: str = "cpu"
@@ -40,24 +41,37 @@ class Backend:
     deployed: bool = False
     profile: str = ""
     spinning: bool = True
+    libraries: tuple[str, ...] = ()
+    lanes: int = 1
 
     @property
     def is_repeatable(self) -> bool:
         """Whether the same inputs are sure to give the same bits."""
         return self.provider == "cpu"
 
-    libraries: tuple[str, ...] = ()
-
 
 @dataclass(frozen=True)
 class Program:
-    """A model, as bytes or a path, the weights that it takes as inputs, and its external ones."""
+    """A model, as bytes or a path.
+
+    weights: those that it takes as inputs. constants: its external ones that are in no file.
+    folder: where its external data is, if it comes as bytes.
+    input_names: what it calls the inputs of the model that it was made from, if not the same.
+    notes_shapes: whether its last output holds the shapes of inner values.
+    """
 
     model: bytes | str
     weights: Mapping[str, Stored] = field(default_factory=dict)
     jitterable: tuple[str, ...] = ()
     random: bool = False
     constants: Mapping[str, Stored] = field(default_factory=dict)
+    folder: str = ""
+    input_names: Mapping[str, str] | None = None
+    notes_shapes: bool = False
+
+    def named(self, feeds: Feeds) -> Feeds:
+        names = self.input_names
+        return feeds if names is None else {names[name]: item for name, item in feeds.items()}
 
     @property
     def is_large(self) -> bool:
@@ -69,15 +83,23 @@ class Session:
     def __init__(self, program: Program, backend: Backend) -> None:
         self.program, self.backend = program, backend
         self._session = _open(program, backend)
+        self._is_narrow = narrow.is_needed(self._session)
         self._weights: dict[str, Any] = {}
 
-    def run(self, feeds: Mapping[str, Stored]) -> list[Any]:
+    @property
+    def lanes(self) -> int:
+        """Random operators draw in turn, so their runs cannot overlap."""
+        return 1 if self.program.random else self.backend.lanes
+
+    def run(self, feeds: Feeds) -> list[Any]:
         """Run on `feeds`, which may stand in for weights too."""
         for name in self.program.weights.keys() - self._weights.keys() - feeds.keys():
             self._weights[name] = fetch(self.program.weights[name])
-        given = {name: fetch(stored) for name, stored in feeds.items()}
+        given = self._weights | {name: fetch(stored) for name, stored in feeds.items()}
         try:
-            return narrow.run(onnxruntime(), self._session, self._weights | given)
+            if self._is_narrow:
+                return narrow.run(onnxruntime(), self._session, given)
+            return list(self._session.run(None, given))
         except Exception as error:
             raise _explained(error, RunError) from None
 
@@ -91,7 +113,7 @@ class Session:
 
 
 def rule_out_device(
-    error: RunError, program: Program, backend: Backend, feeds: Mapping[str, Stored]
+    error: RunError | str, program: Program, backend: Backend, feeds: Feeds
 ) -> None:
     """Raise if `program` failed only for a limit of the device, since the CPU runs it."""
     if backend.provider != "cpu":
@@ -133,6 +155,12 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
         options.add_session_config_entry("session.intra_op.allow_spinning", f"{backend.spinning:d}")
     else:
         _set_up_for_checks(options, backend)
+    if program.notes_shapes:
+        # Shape nodes then run as soon as they can, and do not keep their operands in memory.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    if program.folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, program.folder)
     if backend.profile:
         options.enable_profiling, options.profile_file_prefix = True, backend.profile
     if alone and backend.provider != "cpu":
@@ -148,8 +176,6 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
 
 
 def _set_up_for_checks(options: Any, backend: Backend) -> None:
-    # Shape nodes then run as soon as they can, and do not keep their operands in memory.
-    options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.runtime.arrays import Array
-from graphopt.runtime.model_job import Feeds
+from graphopt.runtime.arrays import Array, Feeds
 from graphopt.runtime.session import Backend, Program, RunError, Session
 
 _open: dict[int, Session] = {}

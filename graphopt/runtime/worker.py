@@ -1,11 +1,13 @@
 """A process that runs functions for this one, so that a crash or a hang in them is survived."""
 
 import atexit
+import math
 import os
 import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
@@ -18,10 +20,12 @@ _BOOTSTRAP = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "from graphopt.runtime.server import serve; serve()"
 )
+_WATCH_SECONDS = 0.25
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",
     # glibc then reuses freed tensors, where it would have the kernel clear new pages for each.
+    "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
@@ -29,6 +33,10 @@ _ENVIRONMENT = {
 
 class WorkerError(Exception):
     """The job crashed, ran out of time or of memory, or met a fault of the device."""
+
+
+class WorkerCrash(WorkerError):
+    """The process died."""
 
 
 class WorkerTimeout(WorkerError):
@@ -42,6 +50,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._parent = os.getpid()
         self._lock = threading.RLock()
+        self._deadline = math.inf
 
     def start(self) -> subprocess.Popen[bytes]:
         with self._lock:
@@ -57,32 +66,29 @@ class Worker:
                     env=os.environ | _ENVIRONMENT,
                 )
                 _send(self._process, [os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+                threading.Thread(target=self._watch, args=[self._process], daemon=True).start()
             return self._process
 
     def call(self, seconds: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run `job` in the worker. Exceptions that it raises are raised here."""
         with self._lock:
             process = self.start()
-            watchdog = threading.Timer(seconds, process.kill)
-            watchdog.daemon = True
-            watchdog.start()
+            self._deadline = deadline = time.monotonic() + seconds
             try:
                 _send(process, (job, args, kwargs))
                 assert process.stdout is not None
                 error, result = pickle.load(process.stdout)
             except (EOFError, OSError, pickle.UnpicklingError):
-                watchdog.join(0.1)
-                late = not watchdog.is_alive()
                 self.stop()
-                if late:
+                if time.monotonic() >= deadline:
                     limit = f"{seconds:.0f} s, a limit that GRAPHOPT_TIME_LIMIT raises"
                     raise WorkerTimeout(f"ONNX Runtime took more than {limit}") from None
-                raise WorkerError(f"ONNX Runtime crashed (status {process.returncode})") from None
+                raise WorkerCrash(f"ONNX Runtime crashed (status {process.returncode})") from None
             except BaseException:
                 self.stop()
                 raise
             finally:
-                watchdog.cancel()
+                self._deadline = math.inf
             if isinstance(error, MemoryError | WorkerError):
                 self.stop()  # A device that has failed once stays unusable in that process.
         if isinstance(error, MemoryError):
@@ -97,6 +103,12 @@ class Worker:
             process.kill()
             with suppress(OSError), process:
                 pass
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        while self._process is process:
+            if time.monotonic() >= self._deadline:
+                process.kill()
+            time.sleep(_WATCH_SECONDS)
 
 
 def _send(process: subprocess.Popen[bytes], message: Any) -> None:

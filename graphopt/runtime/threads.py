@@ -1,0 +1,36 @@
+"""Several runs of one session at a time.
+
+That uses the cores better than threads within a run do, since many kernels have none.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_CORES = 8
+_AVAILABLE = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+CORES = min(_AVAILABLE or 1, _MOST_CORES)
+
+
+def side_by_side(function: Callable[[T], R], items: Iterable[T], lanes: int) -> Iterator[R]:
+    """Like `map`, on up to `lanes` threads. What runs out of memory there is done again alone."""
+    waiting = list(items)
+    done = 0
+    if min(lanes, len(waiting)) > 1:
+        pool = ThreadPoolExecutor(lanes, initializer=partial(np.seterr, all="ignore"))
+        try:
+            for result in pool.map(function, waiting):
+                yield result
+                done += 1
+        except MemoryError:
+            pass
+        finally:
+            pool.shutdown(cancel_futures=True)
+    yield from map(function, waiting[done:])
