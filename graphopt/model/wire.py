@@ -42,6 +42,7 @@ _TENSOR_HOLDERS = (
     onnx.AttributeProto.GRAPHS,
 )
 _CHEAP_TO_PARSE = 1 << 16
+_LEAST_ENTRY_BYTES = 2
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 # Packed floats are laid out exactly as raw data is.
 _PACKED_FLOATS: dict[int, int] = {
@@ -67,6 +68,8 @@ def strip_weights(data: _Buffer) -> bytes:
             return any(attribute.type in _TENSOR_HOLDERS for attribute in node.attribute)
         return size > SMALL_TENSOR_BYTES
 
+    if len(data) > _LEAST_ENTRY_BYTES * limits.MAX_ENTRIES:
+        _count_parts(data)
     editor = _Editor(data, may_hold_weight, lambda field: [_strip_tensor(data, field)])
     return b"".join(piece for piece in editor.edit() if isinstance(piece, bytes))
 
@@ -137,6 +140,22 @@ class _Editor(NamedTuple):
                 pieces += inner
                 copied = field.end
         return [*pieces, self.data[copied : message.end]]
+
+
+def _count_parts(data: _Buffer) -> None:
+    """Refuse a flood of tiny messages, each of which would take a hundred times its size parsed."""
+    waiting, count = [("model", _Field(0, 0, 0, len(data)))], 0
+    while waiting:
+        kind, message = waiting.pop()
+        children = _CHILDREN[kind]
+        for field in _sized_fields(data, message, kind):
+            if child := children.get(field.number):
+                count += 1
+                if count > limits.MAX_ENTRIES:
+                    what = "nodes, attributes and weights"
+                    limits.enforce(what, count, limits.MAX_ENTRIES, "split the model")
+                if child in _CHILDREN and field.end - field.payload > _LEAST_ENTRY_BYTES:
+                    waiting.append((child, field))
 
 
 def _strip_tensor(data: _Buffer, message: _Field) -> bytes:

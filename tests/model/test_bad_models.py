@@ -174,3 +174,15 @@ def test_external_data_outside_the_folder(location, external, tmp_path):
     model.graph.initializer[0].external_data[0].value = location.format(tmp_path)
     external.write_bytes(model.SerializeToString())
     assert "outside the model's folder" in refusal(external)
+
+
+@pytest.mark.parametrize(("nodes", "attributes"), [(40, 40), (2, 700)])
+def test_a_flood_of_attributes_is_refused_before_it_is_parsed(
+    nodes, attributes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 1000)
+    model = onnx.parser.parse_model(HEADER + "{ y = Relu(x) }")
+    for _ in range(nodes):
+        model.graph.node.add().attribute.extend([onnx.AttributeProto()] * attributes)
+    onnx.save(model, tmp_path / "m.onnx")
+    assert "too many nodes, attributes and weights" in refusal(tmp_path / "m.onnx")
