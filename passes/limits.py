@@ -18,6 +18,9 @@ def element_types(*dtypes: DataType) -> Limit:
     return limit
 
 
+SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)
+
+
 def input_rank(rank: int) -> Limit:
     """The first input has this many axes."""
 

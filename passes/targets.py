@@ -1,9 +1,9 @@
 """The built-in targets."""
 
-from graphopt import DataType, Target
+from graphopt import Target
 
 from .cuda.limits import CUDA_OPERATORS
-from .limits import at_most_inputs, element_types, input_rank, opset_up_to
+from .limits import SINGLE_OR_HALF, at_most_inputs, input_rank, opset_up_to
 
 _EVERYWHERE = (
     "inline-branches",
@@ -40,7 +40,6 @@ _FASTER_ON_CPUS = (
     "linear-as-conv",
 )
 
-_SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)
 _SLOW_GROUP_NORM = (
     "ONNX Runtime's CPU provider runs GroupNormalization at half the speed of the "
     "InstanceNormalization pattern, and less accurately where the mean is large"
@@ -85,8 +84,8 @@ TENSORRT = Target(
     _EVERYWHERE,
     operators={
         "Attention": [input_rank(4), at_most_inputs(4, "Attention takes no key-value cache")],
-        "Mish": [_SINGLE_OR_HALF],
-        "RotaryEmbedding": [_SINGLE_OR_HALF],
+        "Mish": [SINGLE_OR_HALF],
+        "RotaryEmbedding": [SINGLE_OR_HALF],
     },
     avoids={"DynamicQuantizeLinear": "TensorRT needs the range of each activation in advance"},
 )

@@ -7,10 +7,10 @@ import numpy as np
 
 from graphopt import DataType, Decline, Node, Replacement, Rewriter, Value, op, rule
 
+from ..common.axes import operand
+from ..common.uses import require_unshared
 from .affine import affine_of
-from .axes import operand
 from .casts import FLOATS
-from .uses import require_unshared
 
 _CLAMPS = ("Clip", "Relu", "Max", "Min")
 _SCALED = op("Mul", "Div")

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
 
-from .axes import operand
+from ..common.axes import operand
 from .casts import FLOATS
 
 AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphopt import DataType, Decline, Node, Replacement, Rewriter, Value, op, rule
 
-from .uses import require_data
+from ..common.uses import require_data
 
 FLOATS = (DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE)
 _INTEGERS = (

@@ -4,10 +4,10 @@ import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Replacement, Rewriter, Value, const, op, rule
 
+from ..common.axes import operand
+from ..common.uses import is_free_to_change, require_data, require_unshared
 from .affine import AFFINE, Affine, stored
-from .axes import operand
 from .fused import movable_affine
-from .uses import is_free_to_change, require_data, require_unshared
 
 # Shifts that cancel by more than this round `x`, which may be their purpose: (x + 2**23) - 2**23.
 _MAX_CANCELLATION = 2

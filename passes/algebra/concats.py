@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
 
-from .axes import axis_of, operand
+from ..common.axes import axis_of, operand
+from ..common.uses import require_data
 from .slices import single_window, sliced
-from .uses import require_data
 
 
 @rule(op.Concat(name="concat"))

@@ -19,12 +19,12 @@ from graphopt import (
     rule,
 )
 
+from ..common.axes import operand
+from ..common.operators import VIEWS
+from ..common.uses import is_free_to_change
 from .affine import Affine, stored
-from .axes import operand
 from .fused import movable_affine
 from .linear import PRODUCTS, WEIGHTED, linear_of
-from .operators import VIEWS
-from .uses import is_free_to_change
 
 # f(k x) = k f(x), for every number k or for positive ones.
 _ANY_FACTOR = (*VIEWS, "Transpose", "Slice", "Gather", "AveragePool", "GlobalAveragePool")

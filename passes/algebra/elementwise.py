@@ -6,11 +6,11 @@ import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, const, op, rule
 
+from ..common.axes import operand, reduced_axes
+from ..common.operators import BROADCASTING
+from ..common.uses import require_data, require_unshared
 from .affine import affine_of
-from .axes import operand, reduced_axes
 from .casts import FLOATS
-from .operators import BROADCASTING
-from .uses import require_data, require_unshared
 
 
 @rule(op.Where(op.Not("condition"), "a", "b"))

@@ -6,8 +6,8 @@ import numpy as np
 
 from graphopt import Array, Decline, Node, Rewriter, Value
 
+from ..common.axes import operand
 from .affine import Affine, stored
-from .axes import operand
 
 
 class Linear(ABC):

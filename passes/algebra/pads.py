@@ -4,8 +4,8 @@ import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
 
-from .axes import operand, padding
-from .uses import readers, require_unshared
+from ..common.axes import operand, padding
+from ..common.uses import readers, require_unshared
 
 _PAD = op.Pad("x", ..., name="pad")
 _WINDOWED = ("Conv", "AveragePool", "MaxPool")

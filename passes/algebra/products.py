@@ -16,12 +16,12 @@ from graphopt import (
     rule,
 )
 
+from ..common.axes import operand
+from ..common.operators import VIEWS
+from ..common.permutation import perm_of
+from ..common.uses import is_free_to_change, require_unshared
 from .affine import stored
-from .axes import operand
 from .casts import FLOATS
-from .operators import VIEWS
-from .permutation import perm_of
-from .uses import is_free_to_change, require_unshared
 
 
 @rule(op.Add(op("MatMul", "Gemm")("a", "b", name="product"), "bias"))

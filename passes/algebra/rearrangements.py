@@ -12,11 +12,10 @@ from typing import TypeAlias
 
 from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
 
-from .axes import operand
-from .operators import VIEWS
-from .permutation import inverse, is_quick, perm_of, permute
-from .transposes import transposed
-from .uses import require_data
+from ..common.axes import operand
+from ..common.operators import VIEWS
+from ..common.permutation import inverse, is_quick, perm_of, permute, transposed
+from ..common.uses import require_data
 from .views import viewed_as
 
 _REARRANGING = (*VIEWS, "Transpose")

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, graph_rule
 
-from .axes import operand
-from .permutation import (
+from ..common.axes import operand
+from ..common.permutation import (
     Passage,
     Perm,
     inverse,
@@ -23,9 +23,9 @@ from .permutation import (
     perm_of,
     permute,
     permuted_constant,
+    transposed,
 )
-from .transposes import transposed
-from .uses import is_free_to_change, readers
+from ..common.uses import is_free_to_change, readers
 
 # Stands for every run-time size when amounts of data are compared.
 _TYPICAL_SIZE = 64

@@ -6,13 +6,13 @@ import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
 
+from ..common.axes import operand
+from ..common.operators import VIEWS
+from ..common.permutation import perm_of
+from ..common.uses import is_free_to_change, readers, require_unshared
 from .affine import AFFINE, Affine, affine_of
-from .axes import operand
 from .fused import movable_affine
 from .linear import PRODUCTS, WEIGHTED, Linear, linear_of
-from .operators import VIEWS
-from .permutation import perm_of
-from .uses import is_free_to_change, readers, require_unshared
 
 _LONGEST_CHAIN = 3
 _WEIGHTED = op(*WEIGHTED)(name="before")

@@ -8,9 +8,9 @@ import numpy as np
 
 from graphopt import Array, Decline, Node, Replacement, Rewriter, Value, const, op, rule
 
-from .axes import axis_of, operand, sliced_axes
-from .operators import VIEWS
-from .uses import is_free_to_change, require_data, require_unshared
+from ..common.axes import axis_of, operand, sliced_axes
+from ..common.operators import VIEWS
+from ..common.uses import is_free_to_change, require_data, require_unshared
 
 _END = 2**63 - 1
 # Exporters write the largest int32 for "to the end", and ONNX Runtime reads it so.

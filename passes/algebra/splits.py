@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, graph_rule
 
-from .axes import axis_of, operand
-from .operators import VIEWS
+from ..common.axes import axis_of, operand
+from ..common.operators import VIEWS
+from ..common.uses import require_data
 from .slices import single_window
-from .uses import require_data
 
 
 class _Piece(NamedTuple):

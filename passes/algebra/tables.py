@@ -4,9 +4,9 @@ import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Replacement, Rewriter, Value, const, op, rule
 
-from .axes import operand
-from .operators import BROADCASTING, UNARY
-from .uses import is_free_to_change, readers, require_unshared
+from ..common.axes import operand
+from ..common.operators import BROADCASTING, UNARY
+from ..common.uses import is_free_to_change, readers, require_unshared
 
 _ELEMENTWISE = tuple(name for name in (*UNARY, *BROADCASTING) if name != "Cast")
 _MAX_TABLE_BYTES = 1 << 20

@@ -2,11 +2,7 @@
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
 
-from .permutation import Perm, is_identity, perm_of, permute
-
-
-def transposed(rw: Rewriter, x: Value, perm: Perm) -> Value:
-    return x if is_identity(perm) else rw.op.Transpose(x, perm=perm)
+from ..common.permutation import perm_of, permute, transposed
 
 
 @rule(op.Transpose("x", name="transpose"))

@@ -7,11 +7,10 @@ import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
 
-from .axes import axis_of, operand
-from .operators import BROADCASTING, UNARY, VIEWS
-from .permutation import perm_of
-from .transposes import transposed
-from .uses import is_free_to_change, require_data, require_unshared
+from ..common.axes import axis_of, operand
+from ..common.operators import BROADCASTING, UNARY, VIEWS
+from ..common.permutation import perm_of, transposed
+from ..common.uses import is_free_to_change, require_data, require_unshared
 from .views import viewed_as
 
 _INDIFFERENT = (*UNARY, *BROADCASTING, "MatMul", "Softmax", "Transpose")

@@ -1,14 +1,13 @@
 """Chains of Reshape, Flatten, Squeeze and Unsqueeze, which only give data another shape."""
 
-from collections.abc import Sequence
-
 from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
 
+from ..common.axes import operand, padding, reduced_axes
+from ..common.dims import without_ones
+from ..common.operators import BROADCASTING, REDUCTIONS, UNARY, VIEWS
+from ..common.permutation import perm_of
+from ..common.uses import require_data, require_unshared
 from ..shapes.bounds import reshaped, with_unit_axes
-from .axes import operand, padding, reduced_axes
-from .operators import BROADCASTING, REDUCTIONS, UNARY, VIEWS
-from .permutation import perm_of
-from .uses import require_data, require_unshared
 
 _VIEW_OR_TRANSPOSE = op(*VIEWS, "Transpose")
 
@@ -27,10 +26,6 @@ def _is_view(rw: Rewriter, node: Node) -> bool:
     shape = rw.shape(operand(node))
     long_axes = [axis for axis in perm_of(rw, node) if shape[axis] != 1]
     return long_axes == sorted(long_axes)
-
-
-def without_units(shape: Sequence[Dim]) -> list[Dim]:
-    return [size for size in shape if size != 1]
 
 
 @rule(_VIEW_OR_TRANSPOSE(_VIEW_OR_TRANSPOSE("x", ..., name="inner"), ..., name="outer"))
@@ -86,7 +81,7 @@ def _only_tensor_operand(rw: Rewriter, node: Node) -> int:
     if node.op_type in UNARY:
         return 0
     shapes = [rw.shape(operand(node, position)) for position in range(len(node.inputs))]
-    positions = [position for position, shape in enumerate(shapes) if without_units(shape)]
+    positions = [position for position, shape in enumerate(shapes) if without_ones(shape)]
     if len(positions) != 1:
         raise Decline("it combines tensors")
     return positions[0]
@@ -102,7 +97,7 @@ def merge_views_across_pad(
     pads_a_unit_axis = any(
         n == 1 and (a or b) for n, a, b in zip(viewed, before, after, strict=True)
     )
-    if without_units(source) != without_units(viewed) or pads_a_unit_axis or not source:
+    if without_ones(source) != without_ones(viewed) or pads_a_unit_axis or not source:
         return Decline("the padded axes are not axes of the source")
     if rw.attribute(pad, "axes") is not None:
         return Decline("the Pad lists its axes")

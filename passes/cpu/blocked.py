@@ -5,7 +5,7 @@ They are its fastest CPU kernels, and it uses them for 2-D float32 Convs with co
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
 
-from ..algebra.axes import operand
+from ..common.axes import operand
 
 # The block is 16 channels with AVX-512 and on Arm, and 8 with AVX2.
 BLOCK = 16

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule
 
-from ..algebra.axes import operand
+from ..common.axes import operand
 from .blocked import (
     BLOCK,
     CHANNEL_ALIGNMENT,

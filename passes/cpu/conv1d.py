@@ -6,7 +6,7 @@ import numpy as np
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, graph_rule, op, rule
 
-from ..algebra.axes import operand
+from ..common.axes import operand
 from .blocked import (
     BLOCK,
     TO_CHANNELS_FIRST,

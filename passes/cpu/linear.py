@@ -20,7 +20,7 @@ from graphopt import (
     graph_rule,
 )
 
-from ..algebra.axes import operand
+from ..common.axes import operand
 from .blocked import (
     BLOCK,
     TO_CHANNELS_FIRST,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from graphopt import Decline, Node, Replacement, Rewrite, Rewriter, Value
 
-from ..algebra.axes import operand
-from ..algebra.operators import UNARY
+from ..common.axes import operand
+from ..common.operators import UNARY
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _LONGEST_ACTIVATION = 6

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, at_least, op, rule
 
-from ..algebra.axes import axis_of, operand, sliced_axes
-from ..algebra.operators import BROADCASTING, UNARY
+from ..common.axes import axis_of, operand, sliced_axes
+from ..common.operators import BROADCASTING, UNARY
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _COSTLY = ("MatMul", "Attention")

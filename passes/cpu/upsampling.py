@@ -8,7 +8,7 @@ import numpy as np
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule
 
-from ..algebra.axes import operand
+from ..common.axes import operand
 from .blocked import bias_of, constant, explicit_pads, is_dense, weight_shape
 
 # Below this, interleaving the phases costs what the smaller kernels save.

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 from graphopt import Builder, DataType, Node, Rewriter
 
-from ..algebra.axes import operand
-from ..limits import Limit, element_types, input_rank, opset_up_to
+from ..common.axes import operand
+from ..limits import SINGLE_OR_HALF, Limit, element_types, input_rank, opset_up_to
 
-_SINGLE_OR_HALF = element_types(DataType.FLOAT, DataType.FLOAT16)
 _MOST_CHANNELS_IN_A_GROUP = 512
 _SPLIT_GELU_WIDTHS = (2560, 5120, 10240)
 
@@ -74,7 +73,7 @@ def _positive_scale(rw: Builder, attention: Node) -> str | None:
 
 
 # contrib_ops/cuda/diffusion/group_norm.cc registers the types and requires four axes.
-_GROUP_NORM = [_outside_functions, _SINGLE_OR_HALF, input_rank(4), _group_width]
+_GROUP_NORM = [_outside_functions, SINGLE_OR_HALF, input_rank(4), _group_width]
 _SKIP_NORM = [_summed_in_float32, _rows]
 
 CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
@@ -85,11 +84,11 @@ CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
         _positive_scale,
     ],
     # CUDA has no kernel for it, so it is written only where it can go on to become a GroupNorm.
-    "GroupNormalization": [_outside_functions, _channels_last, _SINGLE_OR_HALF, _group_width],
+    "GroupNormalization": [_outside_functions, _channels_last, SINGLE_OR_HALF, _group_width],
     # contrib_ops/cuda/diffusion/bias_split_gelu.cc registers the types and requires three axes.
     "com.microsoft::BiasSplitGelu": [
         _outside_functions,
-        _SINGLE_OR_HALF,
+        SINGLE_OR_HALF,
         input_rank(3),
         _split_gelu_width,
     ],
@@ -97,7 +96,7 @@ CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
     # contrib_ops/cuda/diffusion/nhwc_conv.cc registers the types; the schema is that of images.
     "com.microsoft::NhwcConv": [
         _outside_functions,
-        _SINGLE_OR_HALF,
+        SINGLE_OR_HALF,
         input_rank(4),
         _constant_weight,
     ],

@@ -14,11 +14,12 @@ from graphopt import (
     rule,
 )
 
-_ORT = "com.microsoft"
+from ..common.operators import ORT_DOMAIN
+
 _SUM = op.Add("x", "skip", name="add")
 
 
-@rule(op("GroupNorm", domain=_ORT)(op.Reshape("x", ..., name="view"), ..., name="norm"))
+@rule(op("GroupNorm", domain=ORT_DOMAIN)(op.Reshape("x", ..., name="view"), ..., name="norm"))
 def group_norm_before_reshape(rw: Rewriter, x: Value, view: Node, norm: Node) -> Replacement:
     """GroupNorm treats all positions alike, so it can go before their regrouping, next to a sum."""
     before, after = rw.shape(x), rw.shape(norm.outputs[0])
@@ -27,7 +28,7 @@ def group_norm_before_reshape(rw: Rewriter, x: Value, view: Node, norm: Node) ->
     return rw.copy(view, rw.copy(norm, x).outputs[0]).outputs
 
 
-@rule(op("GroupNorm", domain=_ORT)(_SUM, const(), const(), name="norm"))
+@rule(op("GroupNorm", domain=ORT_DOMAIN)(_SUM, const(), const(), name="norm"))
 def skip_group_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) -> Replacement:
     """contrib_ops/cuda/diffusion/group_norm.cc broadcasts over positions, never over the batch."""
     total = add.outputs[0]
@@ -37,7 +38,7 @@ def skip_group_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) 
     is_shared = rw.sole_consumer(total) is not norm
     inputs = [x, *norm.inputs[1:], _without_positions(rw, skip)]
     outputs = 2 if is_shared else 1
-    fused = rw.node("SkipGroupNorm", *inputs, domain=_ORT, outputs=outputs, **norm.attributes)
+    fused = rw.node("SkipGroupNorm", *inputs, domain=ORT_DOMAIN, outputs=outputs, **norm.attributes)
     return _proposal(rw, fused, norm, total)
 
 
@@ -62,7 +63,7 @@ def skip_layer_norm(rw: Rewriter, x: Value, skip: Value, add: Node, norm: Node) 
         x,
         skip,
         *affine,
-        domain=_ORT,
+        domain=ORT_DOMAIN,
         outputs=4 if is_shared else 1,
         epsilon=float(rw.attribute(norm, "epsilon")),
     )

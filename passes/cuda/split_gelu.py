@@ -2,7 +2,8 @@
 
 from graphopt import Decline, Pass, Phase, Replacement, Rewriter, Value, const, op, rule
 
-from ..algebra.axes import axis_of, operand
+from ..common.axes import axis_of, operand
+from ..common.operators import ORT_DOMAIN
 
 
 @rule(op.Mul("left", op.Gelu("right", approximate="none")))
@@ -18,7 +19,7 @@ def bias_split_gelu(rw: Rewriter, left: Value, right: Value) -> Replacement:
     found = rw.match(op.Add("x", const("bias")), whole)
     if found is None or found["bias"].shape != rw.shape(found["x"])[-1:]:
         return Decline("no bias vector is added before the split")
-    fused = rw.node("BiasSplitGelu", found["x"], found["bias"], domain="com.microsoft")
+    fused = rw.node("BiasSplitGelu", found["x"], found["bias"], domain=ORT_DOMAIN)
     if reason := rw.target.objection(rw, fused):
         return Decline(f"Gelu gates stay unfused: {reason}", hint=True)
     return fused.outputs

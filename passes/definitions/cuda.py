@@ -11,8 +11,10 @@ import numpy as np
 
 from graphopt import Builder, DataType, Decline, Node, Value, definition
 
+from ..common.operators import ORT_DOMAIN
 
-@definition("NhwcConv", domain="com.microsoft", providers=("cuda",))
+
+@definition("NhwcConv", domain=ORT_DOMAIN, providers=("cuda",))
 def nhwc_conv(rw: Builder, node: Node) -> Sequence[Value]:
     """nhwc_conv.cc: Conv with the channels last in the input, the weight and the output."""
     x, weight, *bias = node.inputs
@@ -24,13 +26,13 @@ def nhwc_conv(rw: Builder, node: Node) -> Sequence[Value]:
     return [rw.op.Transpose(y, perm=[0, *range(2, rank), 1])]
 
 
-@definition("GroupNorm", domain="com.microsoft", providers=("cuda",))
+@definition("GroupNorm", domain=ORT_DOMAIN, providers=("cuda",))
 def group_norm(rw: Builder, node: Node) -> Sequence[Value]:
     assert node.inputs[0] is not None
     return [_normalized(rw, node, node.inputs[0])]
 
 
-@definition("SkipGroupNorm", domain="com.microsoft", providers=("cuda",))
+@definition("SkipGroupNorm", domain=ORT_DOMAIN, providers=("cuda",))
 def skip_group_norm(rw: Builder, node: Node) -> Sequence[Value]:
     """group_norm_impl_kernel.cuh: the second output is the sum, which is what is normalized."""
     x, _, _, skip, bias = [*node.inputs, None][:5]
@@ -41,7 +43,7 @@ def skip_group_norm(rw: Builder, node: Node) -> Sequence[Value]:
     return [_normalized(rw, node, total), total][: len(node.outputs)]
 
 
-@definition("BiasSplitGelu", domain="com.microsoft", providers=("cuda",))
+@definition("BiasSplitGelu", domain=ORT_DOMAIN, providers=("cuda",))
 def bias_split_gelu(rw: Builder, node: Node) -> Sequence[Value]:
     """bias_split_gelu_impl.cu: the left half times the Gelu of the right half, in float32."""
     x, bias = node.inputs

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphopt import Builder, DataType, Decline, Node, Value, definition
 
-from ..algebra.axes import operand
+from ..common.axes import operand
 
 _SWAP_HEADS_AND_LENGTH = [0, 2, 1, 3]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, const, op, rule
 
-from ..algebra.axes import axis_of, operand, reduced_axes
-from .common import FLOATS, as_type, before_widening, obstacle
+from ..common.axes import axis_of, operand, reduced_axes
+from .cores import FLOATS, as_type, before_widening, obstacle
 from .permission import propose, require_operator
 from .polynomial import Formulas, Polynomial
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from graphopt import Decline, Node, Rewriter, Value
 
-from ..algebra.axes import axis_of, operand, sliced_axes
-from ..algebra.operators import BROADCASTING, UNARY, VIEWS
-from ..algebra.permutation import perm_of
+from ..common.axes import axis_of, operand, sliced_axes
+from ..common.operators import BROADCASTING, UNARY, VIEWS
+from ..common.permutation import perm_of
 from .sizes import Shape, expanded, reshaped
 
 _MAX_DEPTH = 12

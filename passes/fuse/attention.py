@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from graphopt import DataType, Decline, Node, Pass, Replacement, Rewriter, Value, op, rule
 
-from ..algebra.axes import axis_of, operand
+from ..common.axes import axis_of, operand
+from ..common.dims import quotient
+from ..common.uses import readers
 from .causal import is_causal
-from .common import FLOATS, data_readers, is_measurement, next_node, readers
+from .cores import FLOATS, data_readers, is_measurement, next_node
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
 from .masks import draft_mask, require_expressible
-from .order import REARRANGEMENTS, after, contiguous, quotient, transposed
+from .order import REARRANGEMENTS, after, contiguous, transposed
 from .permission import propose, require_operator
 from .scores import Core, find_core
 from .sizes import Shape, reshaped, vector

@@ -7,12 +7,13 @@ import numpy as np
 
 from graphopt import Array, Dim, Node, Rewriter, Value
 
-from ..algebra.axes import operand
-from ..algebra.operators import VIEWS
-from .common import filling_of
+from ..common.axes import operand
+from ..common.dims import without_ones
+from ..common.operators import VIEWS
+from .cores import filling_of
 from .masks import MASKED
 from .scores import Bias, Fill
-from .sizes import Shape, padded, without_ones
+from .sizes import Shape, padded
 
 _MAX_DEPTH = 10
 _COMPARISONS: dict[str, Callable[..., Any]] = {

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 from graphopt import Decline, Rewriter, Value
 
-from ..algebra.axes import axis_of, operand, sliced_axes
-from ..algebra.operators import VIEWS
-from .common import scalar, source_node
+from ..common.axes import axis_of, operand, sliced_axes
+from ..common.operators import VIEWS
+from .cores import scalar, source_node
 from .sizes import Shape, reshaped
 
 

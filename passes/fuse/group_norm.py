@@ -7,8 +7,8 @@ import numpy as np
 
 from graphopt import Array, Decline, Dim, Node, Pass, Replacement, Rewriter, Value, op, rule
 
-from ..algebra.axes import axis_of, operand
-from .common import as_type, before_widening, next_node, obstacle, stored
+from ..common.axes import axis_of, operand
+from .cores import as_type, before_widening, next_node, obstacle, stored
 from .normalization import ROOT, Normalization, candidates, find_normalizations
 from .permission import propose, require_operator
 from .polynomial import Formulas, Polynomial

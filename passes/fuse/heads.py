@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from graphopt import Dim, Node, Rewriter, Value
 
-from ..algebra.axes import operand
-from .common import has_one_data_reader, is_widening, scaling, source_node
+from ..common.axes import operand
+from .cores import has_one_data_reader, is_widening, scaling, source_node
 from .features import cut_of
 from .order import (
     REARRANGEMENTS,

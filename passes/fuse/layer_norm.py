@@ -7,7 +7,7 @@ import numpy as np
 
 from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, rule
 
-from .common import as_type, next_node, other_operand, stored
+from .cores import as_type, next_node, other_operand, stored
 from .normalization import ROOT, Normalization, find_normalizations
 from .permission import propose, require_operator
 from .sizes import padded

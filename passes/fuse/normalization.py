@@ -13,8 +13,8 @@ import numpy as np
 
 from graphopt import Array, Decline, Node, Rewriter, Value, op
 
-from ..algebra.axes import operand, reduced_axes
-from .common import before_widening, inner_values, obstacle, scalar
+from ..common.axes import operand, reduced_axes
+from .cores import before_widening, inner_values, obstacle, scalar
 from .polynomial import Formulas, Polynomial
 
 ROOT = op.Sqrt("_", name="root") | op.Pow("_", 0.5, name="root") | op.Pow("_", -0.5, name="root")

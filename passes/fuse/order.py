@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from graphopt import Dim, Node, Rewriter
 
-from ..algebra.axes import operand
-from ..algebra.operators import VIEWS
-from ..algebra.permutation import perm_of
+from ..common.axes import operand
+from ..common.dims import quotient
+from ..common.operators import VIEWS
+from ..common.permutation import perm_of
 from .sizes import Shape, padded
 
 REARRANGEMENTS = (*VIEWS, "Identity", "Transpose", "Expand", "Tile")
@@ -101,13 +102,3 @@ def after(rw: Rewriter, node: Node, order: Order | None) -> Order | None:
     if node.op_type in ("Expand", "Tile"):
         return repeated(order, rw.shape(operand(node)), rw.shape(node.outputs[0]))
     return order
-
-
-def quotient(size: Dim, divisor: Dim) -> Dim | None:
-    """`size / divisor` if that is whole in every run."""
-    if size == divisor:
-        return 1
-    if divisor == 0 or size == 0:
-        return None
-    result = size // divisor
-    return result if result * divisor == size else None

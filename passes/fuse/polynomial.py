@@ -15,8 +15,8 @@ import numpy as np
 
 from graphopt import Array, DataType, Node, Rewriter, Value
 
-from ..algebra.axes import operand
-from .common import scalar
+from ..common.axes import operand
+from .cores import scalar
 
 # Symbols with their powers, in alphabetical order.
 Monomial = tuple[tuple[str, int], ...]

@@ -4,7 +4,7 @@ import string
 
 from graphopt import Decline, Node, Rewriter, Value
 
-from ..algebra.axes import operand
+from ..common.axes import operand
 from .heads import Operand
 
 PRODUCTS = ("MatMul", "Einsum")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from graphopt import Decline, Node, Pass, Pattern, Replacement, Rewriter, Value, op, rule
 
-from ..algebra.axes import axis_of, operand
-from ..algebra.operators import VIEWS
+from ..common.axes import axis_of, operand
+from ..common.operators import VIEWS
 from .angles import halved
-from .common import next_node, obstacle
+from .cores import next_node, obstacle
 from .features import Features, before_views, features_of, half_of
 from .heads import PACKED, SPLIT, Form, Operand, find_heads, shape_in
 from .permission import propose, require_operator

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from graphopt import Decline, Node, Rewriter, Value, op
 
-from ..algebra.axes import axis_of, operand
-from ..algebra.operators import VIEWS
-from .common import data_readers, has_one_data_reader, scalar, scaling
+from ..common.axes import axis_of, operand
+from ..common.operators import VIEWS
+from .cores import data_readers, has_one_data_reader, scalar, scaling
 from .heads import Operand
 from .products import PRODUCTS, query_and_key, value_and_output
 from .sizes import Shape

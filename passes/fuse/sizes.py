@@ -4,16 +4,14 @@ from collections.abc import Sequence
 
 from graphopt import Decline, Dim, Rewriter, Size, Value
 
+from ..common.dims import without_ones
+
 Shape = tuple[Dim, ...]
 
 
 def padded(shape: Shape, rank: int) -> Shape:
     """`shape` as broadcasting sees it at `rank`."""
     return (1,) * (rank - len(shape)) + shape
-
-
-def without_ones(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 def reshaped(rw: Rewriter, value: Value, shape: Shape, sized: Sequence[Value] = ()) -> Value:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from graphopt import Decline, Node, Rewriter, Value
 
+from ..common.uses import readers
 from .layers import Layer, follower
 
 _UINT8_MAX_POOL_OPSET = 12
@@ -67,8 +68,8 @@ class Chains:
 
     def leaves(self, value: Value) -> bool:
         """Whether a stage writes `value`, and something other than a stage reads it."""
-        readers = [node for node in value.consumers() if node.graph is not None]
-        escapes = value.is_graph_output() or any(node not in self.by_node for node in readers)
+        nodes = readers(value)
+        escapes = value.is_graph_output() or any(node not in self.by_node for node in nodes)
         return value in self.by_output and escapes
 
     def _add(self, stage: Stage) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from graphopt import Rewriter, Value
 
+from ..common.uses import readers
 from .chains import Chains
 from .dialect import Dialect
 from .layers import Layer
@@ -131,7 +132,7 @@ class CostModel:
     ) -> float:
         """The time for an element of `value` to reach all readers. Links count as integer."""
         writer = self._chains.by_output.get(value)
-        nodes = [node for node in value.consumers() if node.graph is not None]
+        nodes = readers(value)
         written, *read = [
             stage is not None
             and (is_integer if stage.layer is layer else not stage.layer or stage.layer in integers)

@@ -6,13 +6,12 @@ import numpy as np
 
 from graphopt import Array, DataType, Rewriter, Value
 
+from ..common.operators import ORT_DOMAIN
 from .chains import Stage
 from .dialect import Dialect, Form
 from .grids import Grid
 from .layers import Layer, Site
 from .recipes import Recipe
-
-_ORT = "com.microsoft"
 
 
 class Drafter:
@@ -61,7 +60,7 @@ class Drafter:
             y = rw.copy(link.node, self._integers(sites[0], rank)).outputs[0]
         else:
             left, right = (self._operands(site, rank) for site in sites)
-            y = rw.domain(_ORT).QLinearAdd(*left, *right, *_parameters(result))
+            y = rw.domain(ORT_DOMAIN).QLinearAdd(*left, *right, *_parameters(result))
         return self._as_float(link.output, y, rank)
 
     def _integer_conv(self, recipe: Recipe) -> Value:
@@ -87,7 +86,9 @@ class Drafter:
         x = self._rescaled(layer.site, len(layer.shape))
         levels = rw.value(recipe.levels)
         if self._dialect.kernels:
-            y = rw.domain(_ORT).DynamicQuantizeMatMul(x, levels, recipe.steps, None, recipe.bias)
+            y = rw.domain(ORT_DOMAIN).DynamicQuantizeMatMul(
+                x, levels, recipe.steps, None, recipe.bias
+            )
             return self._plus(y, layer.addend)
         integers, scale, zero = rw.node("DynamicQuantizeLinear", x, outputs=3).outputs
         sums = rw.op.Cast(rw.op.MatMulInteger(integers, levels, zero), to=DataType.FLOAT)
@@ -97,7 +98,7 @@ class Drafter:
     def _static_product(self, recipe: Recipe) -> Value:
         rw, layer = self._rw, recipe.layer
         x, scale, zero = self._operands(layer.site, len(layer.shape))
-        y = rw.domain(_ORT).MatMulIntegerToFloat(
+        y = rw.domain(ORT_DOMAIN).MatMulIntegerToFloat(
             x, rw.value(recipe.levels), scale, recipe.steps, zero, None, recipe.bias
         )
         return self._plus(y, layer.addend)

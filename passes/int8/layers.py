@@ -9,6 +9,8 @@ import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
 
+from ..common.uses import readers
+
 # A value, and the axis of its channels.
 Site: TypeAlias = tuple[Value, int]
 
@@ -86,8 +88,7 @@ class Layer:
     @property
     def shares_weight(self) -> bool:
         """Whether another layer stores the same levels, if neither is fitted to its input."""
-        readers = (node for node in self.weight.consumers() if node.graph is not None)
-        return sum(node.op_type == self.node.op_type for node in readers) > 1
+        return sum(node.op_type == self.node.op_type for node in readers(self.weight)) > 1
 
     def filters(self, rw: Rewriter) -> Array:
         """The weight as [group, filter in the group, channel in the group, tap]."""
@@ -117,9 +118,10 @@ def frees_weight(layer: Layer, nodes: Collection[Node]) -> bool:
     """Whether quantizing the layers at `nodes` leaves the float weight of `layer` unused."""
     values = [layer.weight]
     for value in values:
-        readers = [node for node in value.consumers() if node.graph is not None]
-        values += [node.outputs[0] for node in readers if node.op_type == "Transpose"]
-        others = [node for node in readers if node not in nodes and node.op_type != "Transpose"]
+        values += [node.outputs[0] for node in readers(value) if node.op_type == "Transpose"]
+        others = [
+            node for node in readers(value) if node not in nodes and node.op_type != "Transpose"
+        ]
         if others or value.is_graph_output():
             return False
     return True

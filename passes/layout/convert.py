@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from graphopt import Decline, Replacement, Rewrite, Rewriter, Value, graph_rule
 
-from ..algebra.axes import operand
-from ..algebra.permutation import perm_of, permute, permuted_constant
+from ..common.axes import operand
+from ..common.permutation import perm_of, permute, permuted_constant, transposed
 from .kernels import Kernels
 from .regions import choose_steps
-from .steps import Step, to_first, to_last, transposed
+from .steps import Step, to_first, to_last
 
 _STEPS_IN_A_PROPOSAL = 8
 

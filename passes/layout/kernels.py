@@ -2,15 +2,15 @@
 
 from graphopt import DataType, Decline, Node, Rewriter, Value, op
 
-from ..algebra.axes import operand
+from ..common.axes import operand
+from ..common.operators import ORT_DOMAIN
 from .steps import Step, to_last
 
-_ORT = "com.microsoft"
 _WITHOUT_KERNEL = ("AveragePool", "ConvTranspose", "InstanceNormalization", "LpPool", "MaxPool")
 _SILU = (
     op.Mul("y", op.Sigmoid("y", name="gate"))
     | op.Swish("y", alpha=1.0)
-    | op("QuickGelu", domain=_ORT)("y", alpha=1.0)
+    | op("QuickGelu", domain=ORT_DOMAIN)("y", alpha=1.0)
 )
 
 
@@ -35,14 +35,14 @@ class Kernels:
         rw = self._rw
         if rw.options.int8:
             raise Decline("`--int8` cannot quantize NhwcConv")
-        _require_allowed(rw, rw.node("NhwcConv", *conv.inputs, domain=_ORT))
+        _require_allowed(rw, rw.node("NhwcConv", *conv.inputs, domain=ORT_DOMAIN))
         names = ("auto_pad", "dilations", "group", "pads", "strides")
         attributes = {name: rw.attribute(conv, name) for name in names if name in conv.attributes}
         attributes["kernel_shape"] = rw.shape(operand(conv, 1))[2:]
 
         def draft(x: Value) -> list[Value]:
             weight = self._permuted_weight(operand(conv, 1))
-            return [rw.domain(_ORT).NhwcConv(x, weight, *conv.inputs[2:], **attributes)]
+            return [rw.domain(ORT_DOMAIN).NhwcConv(x, weight, *conv.inputs[2:], **attributes)]
 
         return Step([conv], draft)
 
@@ -71,7 +71,7 @@ def _group_norm(rw: Rewriter, norm: Node) -> Step:
 
     def normalize(x: Value) -> Value:
         gamma, beta = (_as_float32(rw, operand(norm, position)) for position in (1, 2))
-        return rw.domain(_ORT).GroupNorm(x, gamma, beta, **attributes)
+        return rw.domain(ORT_DOMAIN).GroupNorm(x, gamma, beta, **attributes)
 
     def draft(x: Value) -> list[Value]:
         """The kernel takes four axes, but treats all positions alike."""

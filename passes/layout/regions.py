@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from graphopt import Dim, Node, Rewriter, Value
 
-from ..algebra.permutation import perm_of
+from ..common.permutation import perm_of
 from .cut import Link, Side, cheapest_inside
 from .steps import Step, step_for, to_first, to_last
 

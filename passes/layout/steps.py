@@ -9,8 +9,8 @@ import numpy as np
 
 from graphopt import Decline, Node, Rewriter, Value
 
-from ..algebra.axes import from_front, operand, reduced_axes
-from ..algebra.permutation import Perm, inverse, is_identity, passage, perm_of, permute
+from ..common.axes import from_front, operand, reduced_axes
+from ..common.permutation import Perm, inverse, is_identity, passage, perm_of, permute, transposed
 
 _TERMS_IN_A_SHORT_SUM = 256
 
@@ -45,10 +45,6 @@ def to_last(rank: int) -> Perm:
 
 def to_first(rank: int) -> Perm:
     return inverse(to_last(rank))
-
-
-def transposed(rw: Rewriter, value: Value, perm: Perm) -> Value:
-    return value if is_identity(perm) else rw.op.Transpose(value, perm=perm)
 
 
 def step_for(rw: Rewriter, node: Node) -> Step | None:

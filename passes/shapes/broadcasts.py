@@ -4,10 +4,7 @@ import numpy as np
 
 from graphopt import Node, Replacement, Rewriter, Value, op, rule
 
-_BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Where"),
-    *("And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-)
+from ..common.operators import BROADCASTING
 
 
 @rule(op.Expand(op.Expand("x", "_"), "target", name="node"))
@@ -15,7 +12,7 @@ def expand_once(rw: Rewriter, node: Node, x: Value, target: Value) -> Replacemen
     return _if_same_shape(rw, node, rw.op.Expand(x, target))
 
 
-@rule(op(*_BROADCASTING, "Expand")(name="node"))
+@rule(op(*BROADCASTING, "Expand")(name="node"))
 def broadcast_the_fill_value(rw: Rewriter, node: Node) -> Replacement:
     """A scalar does for a ConstantOfShape where the other operands give the shape."""
     for position, value in enumerate(node.inputs[: 1 if node.op_type == "Expand" else None]):

@@ -6,7 +6,8 @@ import numpy as np
 
 from graphopt import DataType, Decline, Dim, Node, Rewriter, Value
 
-VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+from ..common.operators import VIEWS
+
 _MAX_DEPTH = 10
 _MAX_CONSTANT_SIZE = 1 << 16
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
 
+from ..common.operators import VIEWS
 from .bounds import reshaped, with_unit_axes
-from .grids import VIEWS, counting, grid_of
+from .grids import counting, grid_of
 
 # The first index and the number of indices along one axis.
 Span = tuple[Dim, Dim]

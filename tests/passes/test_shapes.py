@@ -172,3 +172,14 @@ def test_a_kept_node_stays():
     before.graph.node[1].name = "batch"
     after = graphopt.optimize(before, keep=["batch"]).model
     assert "batch" in [node.name for node in after.graph.node]
+
+
+@pytest.mark.parametrize("operator", ["Max", "Min", "Sum", "Mean"])
+def test_operators_with_many_operands_broadcast_a_fill_value(operator):
+    model = parse(
+        f"""g (float[N,4] x) => (float[N,4] y) {{
+            shape = Shape(x)  fill = ConstantOfShape<value = float[1] {{2}}>(shape)
+            y = {operator}(x, fill) }}"""
+    )
+    result = graphopt.optimize(model, passes="fold-shapes,clean-up", strict=True)
+    assert operators(result.model)["ConstantOfShape"] == 0

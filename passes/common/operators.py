@@ -1,4 +1,6 @@
-"""Families of standard operators that the same identities hold for."""
+"""Families of operators that the same identities hold for."""
+
+ORT_DOMAIN = "com.microsoft"
 
 # Elementwise in the first input. Any others are scalars.
 UNARY = (

@@ -217,3 +217,7 @@ _TABLE: Mapping[str, Callable[[Rewriter, Node, Perm], Passage]] = {
     "Tile": _tile,
     "Unsqueeze": _unsqueeze,
 }
+
+
+def transposed(rw: Rewriter, value: Value, perm: Perm) -> Value:
+    return value if is_identity(perm) else rw.op.Transpose(value, perm=perm)

@@ -7,7 +7,8 @@ import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
 
-from ..algebra.axes import operand
+from ..common.axes import operand
+from ..common.uses import readers
 
 # Not float64: the fused operators take float32 attributes, and compute at that precision.
 FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
@@ -69,11 +70,6 @@ def obstacle(rw: Rewriter, result: Value, x: Value, *others: Value) -> str | Non
     if any(value.is_graph_output() or not nodes.issuperset(readers(value)) for value in inner):
         return "an inner value is used elsewhere"
     return None
-
-
-def readers(value: Value) -> list[Node]:
-    """The nodes of the model that read `value`; drafts do not count."""
-    return [node for node in value.consumers() if node.graph is not None]
 
 
 def data_readers(value: Value) -> list[Node]:
