@@ -17,7 +17,7 @@ from graphopt.timing.spread import Speedup
 log = logging.getLogger("graphopt")
 
 
-class Trial:
+class _Run:
     """A complete, checked run. Its file lasts as long as its pipeline."""
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -37,13 +37,13 @@ def tune(source: ModelSource, options: Options) -> tuple[Pipeline, Path, Report]
         options = replace(options, inputs=list(options.inputs))
     pipeline = Pipeline(source, options)
     names = _open_choices(pipeline)
-    best, notes = Trial(pipeline), []
+    best, notes = _Run(pipeline), []
     for name in names:
         is_on = name in best.report.passes
         if is_on and not best.used(name):
             continue
         log.info("tuning: trying %s %s", "without" if is_on else "with", name)
-        trial = Trial(Pipeline(source, _toggled(best.pipeline.options, name, is_on)))
+        trial = _Run(Pipeline(source, _toggled(best.pipeline.options, name, is_on)))
         if is_on or trial.used(name):
             speedup = _speedup(best, trial, options)
             notes.append(_decision(name, is_on, speedup))
@@ -71,11 +71,16 @@ def _toggled(options: Options, name: str, is_on: bool) -> Options:
     return replace(options, enable=[*options.enable, name])
 
 
-def _speedup(best: Trial, trial: Trial, options: Options) -> Speedup:
+def _speedup(best: _Run, trial: _Run, options: Options) -> Speedup:
     # A GPU that happens to be there for checking says nothing of where the model is deployed.
     provider = "cpu" if options.provider == "auto" else options.provider
     timed = bench(
-        best.path, trial.path, inputs=options.inputs, provider=provider, threads=options.threads
+        best.path,
+        trial.path,
+        inputs=options.inputs,
+        provider=provider,
+        threads=options.threads,
+        custom_ops=options.custom_ops,
     )
     speedup = timed.models[1].speedup
     assert speedup is not None

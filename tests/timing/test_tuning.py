@@ -63,3 +63,14 @@ def test_a_pass_that_the_user_named_is_not_tuned():
 def test_bad_usage(options, message):
     with pytest.raises(graphopt.InputError, match=message):
         graphopt.optimize(parse(NEGATE), tune=True, **options)
+
+
+def test_a_model_with_custom_operators_is_timed_with_their_library():
+    extensions = pytest.importorskip("onnxruntime_extensions")
+    model = parse(
+        """<ir_version: 8, opset_import: ["" : 17, "ai.onnx.contrib" : 1]>
+        g (float[S,4] x) => (float[S,4] y, float[S,4] low, float[S,4] high) {
+            y = Neg(x)  low, high = ai.onnx.contrib.NegPos(x) }"""
+    )
+    result = tuned(model, custom_ops=[extensions.get_library_path()])
+    assert result.report.notes[-1].startswith("tuning turned waste off")
