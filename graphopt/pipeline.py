@@ -10,21 +10,20 @@ import onnx_ir as ir
 from graphopt.checking.evaluation import Evaluator
 from graphopt.checking.lab import Lab
 from graphopt.checking.outcome import Comparison, Outcome, Verdict
-from graphopt.checking.providers import require_opset
 from graphopt.checking.reference import Reference
 from graphopt.checking.reproducer import Reproducers
 from graphopt.checking.rewrites import RewriteChecker
 from graphopt.checking.structure import structural_fault
 from graphopt.checking.whole_model import compare
-from graphopt.errors import CheckError, InputError
+from graphopt.errors import CheckError
 from graphopt.lossy_stage import LossyStage
 from graphopt.model.interface import fix_sizes, keep_outputs
 from graphopt.model.io_layout import set_io_layout
 from graphopt.model.load import ModelSource, copy_of, load
-from graphopt.model.opset import upgrade_opset
 from graphopt.model.samples import read_samples
 from graphopt.model.save import data_path_of, runnable_path, save, size_on_disk
 from graphopt.model.scratch import Scratch
+from graphopt.opset_choice import at_requested_opset, at_targets_opset
 from graphopt.options import Options
 from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import load_registry
@@ -79,11 +78,13 @@ class Pipeline:
             lossy = LossyStage(self.options, self.original) if self.options.is_lossy else None
             if lossy and lossy.samples and not given:
                 given = [dict(lossy.samples[0])]
-            self._start = self._at_requested_opset()
+            self._start = at_requested_opset(self.original, self.options.opset)
             log.info("running the original")
             path = None if self._narrowed else runnable_path(self.original)
             self.reference = Reference(self.original, path, given, self.lab, survey=True)
-            self._start = self._at_targets_opset()
+            if self.options.opset is None:
+                self._start, note = at_targets_opset(self.reference, self.plan.opset)
+                self._notes += filter(None, [note])
             attempt, comparison = self._first_right_attempt()
             if lossy is None:
                 return attempt.path, self._report(attempt, comparison)
@@ -120,35 +121,6 @@ class Pipeline:
                 else f"the images were {layout} already"
             )
         return bool(options.dim or options.shape or options.outputs or options.io_layout)
-
-    def _at_requested_opset(self) -> ir.Model:
-        if (version := self.options.opset) in (None, self.before.opset):
-            return self.original
-        assert version is not None
-        upgraded = upgrade_opset(self.original, version)
-        require_opset(version)
-        return upgraded
-
-    def _at_targets_opset(self) -> ir.Model:
-        """Raise the opset unasked only where the result can be checked, and as far as it loads."""
-        wanted, current = self.plan.opset, self.before.opset
-        if not (wanted and current and self.reference.samples) or self.options.opset is not None:
-            return self._start
-        obstacle = None
-        for version in range(wanted, current, -1):
-            try:
-                upgraded = upgrade_opset(self.original, version)
-                failure = self.reference.load_failure(upgraded)
-            except InputError as error:
-                failure = str(error)
-            if failure is None:
-                if obstacle:
-                    self._notes.append(f"the opset goes no higher than {version}: {obstacle}")
-                return upgraded
-            obstacle = failure
-        if obstacle:
-            self._notes.append(f"the opset stays {current}: {obstacle}")
-        return self.original
 
     def _first_right_attempt(self) -> tuple[Attempt, Comparison]:
         for _ in range(_MAX_CULPRITS):

@@ -1,7 +1,11 @@
-"""Messages about names that are not known."""
+"""How names are written in messages, and what is said of one that is not known."""
 
 import difflib
 from collections.abc import Iterable
+
+
+def operator_name(domain: str, op_type: str) -> str:
+    return f"{domain}::{op_type}" if domain else op_type
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
+from graphopt.spelling import operator_name
+
 if TYPE_CHECKING:
     import onnx_ir as ir
 
@@ -52,7 +54,7 @@ class Target:
 
     def objection(self, rw: Builder, node: ir.Node) -> str | None:
         """Why `node` should not be written for this target, or None if it may be."""
-        operator = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+        operator = operator_name(node.domain, node.op_type)
         if not self.writes(operator):
             return self.avoids.get(operator, f"it has no {operator}")
         reasons = (limit(rw, node) for limit in self.operators.get(operator, ()))

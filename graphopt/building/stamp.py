@@ -13,6 +13,7 @@ from graphopt.building.config import Job
 from graphopt.model.atomic import write_atomically
 from graphopt.model.external import Origin
 from graphopt.model.load import load
+from graphopt.model.save import data_path_of
 from graphopt.plugins.registry import Registry
 
 Ingredients = dict[str, str]
@@ -61,8 +62,7 @@ def _stamp_path(job: Job) -> Path:
 
 
 def _product(job: Job) -> Ingredients:
-    data = job.output.with_name(f"{job.output.name}.data")
-    return {"the output": _digest([job.output, data])}
+    return {"the output": _digest([job.output, data_path_of(job.output)])}
 
 
 def _inputs(option: str, setting: object) -> Iterator[Path]:

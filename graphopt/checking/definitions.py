@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from graphopt.model.dataflow import nested
 from graphopt.rewrite.builder import Builder
+from graphopt.spelling import operator_name
 
 Spelling = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
 
@@ -20,7 +21,7 @@ class Definition:
 
     @property
     def name(self) -> str:
-        return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
+        return operator_name(self.domain, self.op_type)
 
 
 def definition(

@@ -1,6 +1,5 @@
 """`graphopt bench`."""
 
-import json as json_format
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from graphopt.cli import flags
-from graphopt.cli.output import console
+from graphopt.cli.output import console, print_json
 from graphopt.report.text import printable
 from graphopt.units import format_size
 
@@ -32,7 +31,6 @@ def bench(
 ) -> None:
     """Compare the latency, load time and size of models."""
     from graphopt.model.interface import parse_dims, parse_shapes
-    from graphopt.report.data import SCHEMA_VERSION
     from graphopt.timing import latency
 
     result = latency.bench(
@@ -45,7 +43,7 @@ def bench(
         seconds=seconds,
     )
     if json:
-        print(json_format.dumps({"schema_version": SCHEMA_VERSION} | asdict(result), indent=1))
+        print_json(asdict(result))
     else:
         _show(result, made_up=inputs is None)
 

@@ -1,6 +1,5 @@
 """`graphopt build`."""
 
-import json as json_format
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +7,7 @@ import typer
 
 from graphopt.cli import flags
 from graphopt.cli.flags import flag, switch
-from graphopt.cli.output import complain, log, progress
+from graphopt.cli.output import complain, log, print_json, progress
 from graphopt.errors import InputError
 from graphopt.report.text import printable
 from graphopt.units import format_size
@@ -35,7 +34,6 @@ def build(
     """Optimize and gate the models in graphopt.toml or [tool.graphopt]."""
     from graphopt.building.config import find_config, read_config
     from graphopt.building.runner import Build
-    from graphopt.report.data import SCHEMA_VERSION
 
     path = config or find_config(Path())
     jobs = read_config(path)
@@ -51,8 +49,7 @@ def build(
             results.append(each.run(check=check, force=force))
         _announce(each.job, results[-1], quiet=quiet or json)
     if json:
-        models = list(map(_as_json, jobs, results))
-        print(json_format.dumps({"schema_version": SCHEMA_VERSION, "models": models}, indent=1))
+        print_json({"models": list(map(_as_json, jobs, results))})
     codes = {built.exit_code for built in results}
     raise typer.Exit(next((code for code in _EXIT_CODES if code in codes), 0))
 

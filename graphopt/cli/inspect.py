@@ -1,11 +1,10 @@
 """`graphopt inspect`."""
 
-import json as json_format
 from dataclasses import asdict
 from typing import Annotated
 
 from graphopt.cli import flags
-from graphopt.cli.output import console, progress
+from graphopt.cli.output import console, print_json, progress
 
 
 def inspect(
@@ -22,13 +21,12 @@ def inspect(
     from graphopt.inspection.facts import inspect_model
     from graphopt.model.interface import fix_sizes, parse_dims, parse_shapes
     from graphopt.model.load import load
-    from graphopt.report.data import SCHEMA_VERSION
 
     loaded = load(model)
     fix_sizes(loaded, parse_dims(dim or ()), parse_shapes(shape or ()))
     with progress(quiet=True):
         found = inspect_model(loaded, with_advice=not brief)
     if json:
-        print(json_format.dumps({"schema_version": SCHEMA_VERSION} | asdict(found), indent=1))
+        print_json(asdict(found))
     else:
         show_inspection(console(), found, model.name)

@@ -1,9 +1,10 @@
 """Where the command line prints: results on standard output, and all else on standard error."""
 
+import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,12 @@ def console(*, stderr: bool = False) -> "Console":
         emoji=False,
         highlight=False,
     )
+
+
+def print_json(content: Mapping[str, object]) -> None:
+    from graphopt.report.data import SCHEMA_VERSION
+
+    print(json.dumps({"schema_version": SCHEMA_VERSION, **content}, indent=1))
 
 
 def complain(message: str) -> None:

@@ -1,6 +1,5 @@
 """`graphopt verify`."""
 
-import json as json_format
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from graphopt.cli import flags
-from graphopt.cli.output import console, progress
+from graphopt.cli.output import console, print_json, progress
 from graphopt.cli.startup import start_early
 from graphopt.errors import CheckError, UncheckedError
 
@@ -39,7 +38,7 @@ def verify(
     from graphopt.checking.outcome import Verdict
     from graphopt.checking.reproducer import archive
     from graphopt.model.atomic import write_atomically
-    from graphopt.report.data import SCHEMA_VERSION, plain
+    from graphopt.report.data import plain
     from graphopt.report.terminal import show_comparison
 
     with progress(quiet=quiet):
@@ -57,8 +56,7 @@ def verify(
     if save_inputs and comparison.difference:
         write_atomically(save_inputs, archive(comparison.difference.inputs))
     if json:
-        content = {"schema_version": SCHEMA_VERSION} | plain(asdict(comparison))
-        print(json_format.dumps(content, indent=1))
+        print_json(plain(asdict(comparison)))
     elif not quiet:
         show_comparison(console(), comparison)
     if comparison.verdict is Verdict.REJECTED:

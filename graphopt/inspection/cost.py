@@ -11,6 +11,7 @@ from graphopt.model import walk
 from graphopt.rewrite.proposal import Decline
 from graphopt.rewrite.reader import Reader
 from graphopt.shapes import Dim, Shapes
+from graphopt.spelling import operator_name
 
 Shape = tuple[Dim, ...]
 
@@ -31,7 +32,7 @@ def arithmetic_cost(model: ir.Model) -> Cost:
     formulas = []
     uncounted = 0
     for node in (node for graph in walk.graphs(model) for node in graph):
-        operator = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+        operator = operator_name(node.domain, node.op_type)
         if operator in _FORMULAS:
             try:
                 formulas.append((operator, _FORMULAS[operator](reader, node)))

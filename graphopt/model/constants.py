@@ -9,7 +9,7 @@ from graphopt.model.tensors import FileTensor
 
 _FINGERPRINT_BYTES = 512
 _FINGERPRINT_KEY = "graphopt.fingerprint"
-_LITERAL_TYPES = {
+LITERAL_TYPES = {
     "value_int": np.int64,
     "value_ints": np.int64,
     "value_float": np.float32,
@@ -29,8 +29,8 @@ def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
             return None
         if name == "value":
             return attribute.as_tensor()
-        if name in _LITERAL_TYPES:
-            return ir.Tensor(np.array(attribute.value, _LITERAL_TYPES[name]))
+        if name in LITERAL_TYPES:
+            return ir.Tensor(np.array(attribute.value, LITERAL_TYPES[name]))
     return None
 
 

@@ -68,7 +68,7 @@ def from_skeleton(skeleton: Skeleton, origin: Origin) -> ir.Model:
 def _prepare(proto: onnx.ModelProto, weights: list[ir.TensorProtocol]) -> bool:
     """Check and normalize the message. Returns whether its nodes are in order."""
     validate.check_size(proto)
-    bodies = walk.bodies(proto)
+    bodies = walk.body_protos(proto)
     normalize.shorten_default_domain(proto, bodies)
     validate.check_versions(proto)
     signatures.check_nodes(proto)

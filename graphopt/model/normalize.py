@@ -3,19 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
 from graphopt.model import walk
+from graphopt.model.constants import LITERAL_TYPES
 
 _FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
-_CONSTANT_FORMS = {
-    "value_float": TensorProto.FLOAT,
-    "value_floats": TensorProto.FLOAT,
-    "value_int": TensorProto.INT64,
-    "value_ints": TensorProto.INT64,
-}
 
 
 def shorten_default_domain(model: onnx.ModelProto, bodies: list[walk.Body]) -> None:
@@ -66,11 +62,12 @@ def _constant_value(node: onnx.NodeProto) -> TensorProto | None:
     if attribute.name == "value":
         tensor: TensorProto = attribute.t
         return tensor
-    if attribute.name not in _CONSTANT_FORMS:
+    if attribute.name not in LITERAL_TYPES:
         return None
     value = onnx.helper.get_attribute_value(attribute)
     dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
-    return onnx.helper.make_tensor("", _CONSTANT_FORMS[attribute.name], dims, values)
+    dtype = ir.DataType.from_numpy(np.dtype(LITERAL_TYPES[attribute.name]))
+    return onnx.helper.make_tensor("", dtype, dims, values)
 
 
 def _remove_if(repeated: Any, unwanted: Callable[[Any], bool]) -> None:

@@ -18,10 +18,7 @@ from graphopt.errors import InputError
 from graphopt.model import limits
 from graphopt.model.feeds import Feeds, fit_feeds
 from graphopt.model.interface import required_inputs
-
-__all__ = ["Feeds", "SampleSource", "read_samples"]
-
-SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+from graphopt.options import Samples
 
 _FORMS = "give an .npz keyed by input name, a folder of them, or test_data_set_N folders"
 _UNREADABLE = (
@@ -40,7 +37,7 @@ _UNREADABLE = (
 )
 
 
-def read_samples(source: SampleSource, model: ir.Model) -> Sequence[Feeds]:
+def read_samples(source: Samples, model: ir.Model) -> Sequence[Feeds]:
     """The samples in `source`, each read and fitted to the inputs of `model` when it is indexed.
 
     The first is tried at once, so that the usual mistakes show before any work is done.

@@ -50,7 +50,7 @@ def to_skeleton(model: ir.Model) -> Skeleton:
 
     onnx.helper.set_model_props(proto, model.metadata_props)  # onnx-ir sorts them
     has_sparse = any(isinstance(weight, SparseTensor) for weight in weights)
-    for body in walk.bodies(proto):
+    for body in walk.body_protos(proto):
         standins.restore_maps(body)
         if isinstance(body, onnx.GraphProto):
             if model.opset_imports.get("", 0) < _FIRST_WITH_INTEGER_CONSTANTS:

@@ -18,7 +18,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
             yield from attribute.graphs
 
 
-def bodies(model: onnx.ModelProto) -> list[Body]:
+def body_protos(model: onnx.ModelProto) -> list[Body]:
     """The main graph, the functions and all their subgraphs, each after the one that holds it."""
     found: list[Body] = [model.graph, *model.functions]
     for body in found:  # grows as it is read
@@ -29,7 +29,7 @@ def bodies(model: onnx.ModelProto) -> list[Body]:
 
 def tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Initializers and the tensors in attributes."""
-    for body in bodies(model):
+    for body in body_protos(model):
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
         for node in body.node:

@@ -56,7 +56,7 @@ def _scratch_copy(rw: Rewriter) -> onnx.ModelProto:
     proto = to_proto(rw.model)
     computed = (v for graph in walk.graphs(rw.model) for node in graph for v in node.outputs)
     values = {value.name: value for value in computed if not value.is_graph_output()}
-    for body in walk.bodies(proto):
+    for body in walk.body_protos(proto):
         body.ClearField("value_info")
         for name in (name for node in body.node for name in node.output if name):
             if name in values and (dtype := rw.shapes.dtype(values[name])):

@@ -38,7 +38,7 @@ def surgeon_pass(
         if not isinstance(answer, gs.Graph | None):
             raise TypeError(f"it returned {type(answer).__name__}, not a Graph or None")
         result: onnx.ModelProto = gs.export_onnx(answer or graph, do_type_check=False)
-        for body in walk.bodies(result):
+        for body in walk.body_protos(result):
             # GraphSurgeon's way to delete a node is to disconnect it, and `cleanup` is optional.
             _take(body.node, lambda node: not node.output)
         aside.put_back(result)
@@ -82,11 +82,11 @@ class _SetAside:
 
 
 def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for body in walk.bodies(model) for node in body.node]
+    return [node for body in walk.body_protos(model) for node in body.node]
 
 
 def _declarations(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
-    for body in walk.bodies(model):
+    for body in walk.body_protos(model):
         if isinstance(body, onnx.GraphProto):
             yield from (*body.input, *body.output)
 

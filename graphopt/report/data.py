@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphopt.accuracy import Accuracy
 from graphopt.checking.outcome import Comparison, Verdict
 from graphopt.model import walk
+from graphopt.spelling import operator_name
 
 SCHEMA_VERSION = 1
 
@@ -81,7 +82,7 @@ class Summary:
     @staticmethod
     def of(model: ir.Model, size: int) -> "Summary":
         nodes = (node for graph in walk.graphs(model) for node in graph)
-        counts = Counter(f"{n.domain}::{n.op_type}" if n.domain else n.op_type for n in nodes)
+        counts = Counter(operator_name(n.domain, n.op_type) for n in nodes)
         del counts["Constant"]
         return Summary(
             counts.total(), size, model.opset_imports.get(""), dict(counts.most_common())

@@ -28,6 +28,6 @@ def normal(*shape: int, seed: int = 0, dtype: DTypeLike = np.float32) -> Array:
 
 def operators(model: onnx.ModelProto) -> Counter[str]:
     """How often each operator occurs, in bodies and functions too. Constants are left out."""
-    counts = Counter(node.op_type for body in walk.bodies(model) for node in body.node)
+    counts = Counter(node.op_type for body in walk.body_protos(model) for node in body.node)
     del counts["Constant"]
     return counts

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphopt.model import walk
 from graphopt.model.dataflow import upstream
 from graphopt.plugins.diff.likeness import Likeness, bodies_by_name, operands
-from graphopt.plugins.diff.numbering import Numbering, values_of
+from graphopt.plugins.diff.numbering import Numbering
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,7 @@ class Matching:
 
     def _pair_graphs(self, old: ir.Graph, new: ir.Graph, outputs: list[ir.Value | None]) -> None:
         self.graphs[new] = old
-        for value in values_of(old):
+        for value in walk.values(old):
             if value.name:
                 self._twins.setdefault((old, self.numbering.number[value]), value)
         for before, after in zip(old.outputs, outputs, strict=True):

@@ -88,11 +88,6 @@ class Numbering:
         self.number[value] = self._interned.setdefault(key, len(self._interned))
 
 
-def values_of(graph: ir.Graph) -> list[ir.Value]:
-    outputs = (value for node in graph for value in node.outputs)
-    return [*graph.inputs, *graph.initializers.values(), *outputs]
-
-
 def _by_name(model: ir.Model) -> dict[str, ir.Value]:
-    values = (value for graph in walk.graphs(model) for value in values_of(graph))
+    values = (value for graph in walk.graphs(model) for value in walk.values(graph))
     return {value.name: value for value in values if value.name}

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from graphopt.model import walk
 from graphopt.model.dataflow import reads, upstream
 from graphopt.plugins.diff.matching import Edit, Matching
-from graphopt.plugins.diff.numbering import values_of
 
 
 class Regions:
@@ -83,11 +83,11 @@ def swept(matching: Matching) -> dict[ir.Graph, list[ir.Node | ir.Value]]:
     found: dict[ir.Graph, list[ir.Node | ir.Value]] = {}
     for new, old in matching.graphs.items():
         assert new is not None
-        kept = {number[value] for value in values_of(new)}
+        kept = {number[value] for value in walk.values(new)}
         kept.update(number[value] for value in matching.numbering.namesakes.values())
         lost = {
             value
-            for value in values_of(old)
+            for value in walk.values(old)
             if not (value.uses() or value.is_graph_output() or value.is_graph_input())
             and number[value] not in kept
         }

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.model.constants import LITERAL_TYPES
 from graphopt.shapes.arithmetic import at_least, maximum
 from graphopt.shapes.facts import (
     MAX_ELEMENTS,
@@ -16,19 +17,12 @@ from graphopt.shapes.facts import (
 from graphopt.shapes.operators.call import Call, Underivable, known, rule
 from graphopt.shapes.size import product
 
-_CONSTANT_TYPES = {
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-}
-
 
 @rule("Constant")
 def constant(call: Call) -> Facts:
     if "value" in call.attributes:
         return of_constant(call.attribute("value"))
-    for name, dtype in _CONSTANT_TYPES.items():
+    for name, dtype in LITERAL_TYPES.items():
         if name in call.attributes:
             return of_constant(ir.Tensor(np.array(call.attribute(name), dtype)))
     raise Underivable
