@@ -131,3 +131,14 @@ def test_a_kernels_order_of_summing_is_told_from_a_wrong_rewrite(alpha, verdict,
     report = graphopt.optimize(model, **options).report
     assert [record.verdict for record in report.rewrites] == [verdict]
     assert report.model_check
+
+
+def test_a_model_with_a_value_that_has_no_shape_is_still_checked():
+    model = parse(
+        """g (float[N,4] x) => (y) <int64 first = {0}> {
+            rows = SplitToSequence(x) same = Identity(rows) row = SequenceAt(same, first)
+            copy = Identity(row) y = Relu(copy) }"""
+    )
+    result = graphopt.optimize(model, passes="clean-up", strict=True)
+    assert "Identity" not in operators(result.model)
+    assert result.report.model_check.verdict == "verified"
