@@ -68,8 +68,7 @@ def strip_weights(data: _Buffer) -> bytes:
             return any(attribute.type in _TENSOR_HOLDERS for attribute in node.attribute)
         return size > SMALL_TENSOR_BYTES
 
-    if len(data) > _LEAST_ENTRY_BYTES * limits.MAX_ENTRIES:
-        _count_parts(data)
+    _count_parts(data)
     editor = _Editor(data, may_hold_weight, lambda field: [_strip_tensor(data, field)])
     return b"".join(piece for piece in editor.edit() if isinstance(piece, bytes))
 
@@ -144,9 +143,10 @@ class _Editor(NamedTuple):
 
 def _count_parts(data: _Buffer) -> None:
     """Refuse a flood of tiny messages, each of which would take a hundred times its size parsed."""
-    waiting, count = [("model", _Field(0, 0, 0, len(data)))], 0
-    while waiting:
+    waiting, count, unread = [("model", _Field(0, 0, 0, len(data)))], 0, len(data)
+    while count + unread // _LEAST_ENTRY_BYTES > limits.MAX_ENTRIES:
         kind, message = waiting.pop()
+        unread -= message.end - message.payload
         children = _CHILDREN[kind]
         for field in _sized_fields(data, message, kind):
             if child := children.get(field.number):
@@ -156,6 +156,7 @@ def _count_parts(data: _Buffer) -> None:
                     limits.enforce(what, count, limits.MAX_ENTRIES, "split the model")
                 if child in _CHILDREN and field.end - field.payload > _LEAST_ENTRY_BYTES:
                     waiting.append((child, field))
+                    unread += field.end - field.payload
 
 
 def _strip_tensor(data: _Buffer, message: _Field) -> bytes:
