@@ -67,7 +67,7 @@ class LossyStage:
             problem = driver.journal.problems.get(found.name)
             if problem and found.phase is Phase.QUANTIZE and not calibration.choices:
                 raise CheckError(f"nothing was quantized, because pass {found.name} {problem}")
-        editor.shapes.annotate()
+        editor.finish()
         save(editor.model, path)
         if fault := structural_fault(reference.model, editor.model, path):
             raise CheckError(f"the lossy passes broke the model: {fault}; skip them")

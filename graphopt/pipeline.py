@@ -152,7 +152,7 @@ class Pipeline:
         driver = Driver(editor, rewriter, checker.check, Restrictions(self._banned, limit))
         waiting = Phase.QUANTIZE if self.options.is_lossy else None
         driver.run([found for found in self._passes() if found.phase is not waiting])
-        editor.shapes.annotate()
+        editor.finish()
         path = self.staging.file(".onnx")
         save(editor.model, path)
         return Attempt(editor.model, path, driver)

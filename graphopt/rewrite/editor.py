@@ -10,6 +10,7 @@ import onnx_ir as ir
 from graphopt.model import walk
 from graphopt.model.constants import constant_tensor
 from graphopt.model.dataflow import bodies, nested, reads
+from graphopt.model.quantization_notes import QuantizationNotes, pass_on_note
 from graphopt.rewrite.builder import detach
 from graphopt.rewrite.calls import Calls
 from graphopt.rewrite.change import Change, can_become_output, is_draft, is_used
@@ -32,6 +33,7 @@ class Editor:
         self.on_replace: list[OnReplace] = []
         self._keep = keep
         self._calls = Calls(model)
+        self._quantization_notes = QuantizationNotes(model)
         self._serial = itertools.count()
         graphs = walk.graphs(model)
         values = [value for graph in graphs for value in walk.values(graph)]
@@ -79,6 +81,11 @@ class Editor:
         if not (in_order and all(map(self.order.precedes_consumers, replace.values()))):
             self.order.sort(graph)
         return [*added, *(use.node for use, _ in moves)]
+
+    def finish(self) -> None:
+        """Bring the model's annotations up to date, before it is saved."""
+        self._quantization_notes.restore_weights()
+        self.shapes.annotate()
 
     def _with_output_producers(
         self, change: Change, added: list[ir.Node]
@@ -155,6 +162,7 @@ class Editor:
             old.name, new.name = spare, wanted
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
             new.metadata_props.update(old.metadata_props)
+            pass_on_note(old, new)
         if old.is_graph_output() and old.graph is not None:
             outputs = old.graph.outputs
             for position in [at for at, output in enumerate(outputs) if output is old]:

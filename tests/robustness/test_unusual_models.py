@@ -173,6 +173,17 @@ def test_existing_quantization_stays():
     assert operators(assert_optimizes(model, {"x": X}))["DequantizeLinear"] == 2
 
 
+def test_a_quantization_annotation_keeps_its_weights():
+    text = "g (float[n,4] x) => (float[n,4] y) { a = Relu(x) b = Identity(a) y = Relu(b) }"
+    model = parse(text, scale=np.float32(0.1), spare=np.float32(0.2))
+    note = model.graph.quantization_annotation.add(tensor_name="y")
+    note.quant_parameter_tensor_names.add(key="SCALE_TENSOR", value="scale")
+    result = assert_optimizes(model, {"x": X})
+    assert list(result.graph.quantization_annotation) == [note]
+    assert [tensor.name for tensor in result.graph.initializer] == ["scale"]
+    assert graphopt.optimize(result).model == result
+
+
 def test_a_custom_operator_passes_through_and_the_report_says_unchecked():
     model = parse("""<ir_version: 8, opset_import: ["" : 17, "acme" : 3]>
         g (float[n,4] x) => (float[n,4] y) { i = Identity(x) y = acme.Warp<gain=1.5>(i) }""")
