@@ -1,6 +1,5 @@
 """`graphopt verify`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -56,7 +55,7 @@ def verify(
     if save_inputs and comparison.difference:
         write_atomically(save_inputs, archive(comparison.difference.inputs))
     if json:
-        print_json(plain(asdict(comparison)))
+        print_json(plain(comparison))
     elif not quiet:
         show_comparison(console(), comparison)
     if comparison.verdict is Verdict.REJECTED:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -111,7 +111,7 @@ class Report:
         return sum(record.verdict == verdict for record in self.rewrites)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"schema_version": self.schema_version, **plain(asdict(self))}
+        return {"schema_version": self.schema_version, **plain(self)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1) + "\n"
@@ -119,6 +119,10 @@ class Report:
 
 def plain(content: Any) -> Any:
     """`content` in the types that strict JSON has."""
+    if type(content) in (str, int, bool):
+        return content
+    if is_dataclass(content):
+        return plain({each.name: getattr(content, each.name) for each in fields(content)})
     if isinstance(content, dict):
         return {"pass" if k == "pass_name" else k: plain(v) for k, v in content.items()}
     if isinstance(content, list | tuple):

@@ -12,7 +12,7 @@ from graphopt.runtime.arrays import Shape, Stored, fetch
 _TINY_ELEMENTS, _SMALL_ELEMENTS = 1 << 10, 1 << 13
 # The least size that is cut down, and what such sizes become.
 _MINIATURE_SIZES = ((13, (9, 7, 11, 5)), (7, (4, 5, 3, 6)))
-_CROPPED_SIZE = 12
+_LEAST_CROPPED_SIZE, _STRIDE_PERIOD = 8, 4
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,13 @@ def lighter(case: Case, cases: Sequence[Case]) -> list[Case]:
 def cropped(case: Case, channels: Collection[int]) -> Case | None:
     """The middle of each long axis that is none of `channels`, if there is such an axis.
 
-    An axis keeps its length modulo `_CROPPED_SIZE`, and so its place between the usual strides.
+    An axis keeps its length modulo `_STRIDE_PERIOD`, and so its place between the usual strides.
     """
 
     def length(size: int) -> int:
-        return size if size in channels else min(size, _CROPPED_SIZE + size % _CROPPED_SIZE)
+        shorter = range(_LEAST_CROPPED_SIZE + size % _STRIDE_PERIOD, size, _STRIDE_PERIOD)
+        # At a length that a weight has, a wrong broadcast would go through.
+        return size if size in channels else next((n for n in shorter if n not in channels), size)
 
     def middle(stored: Stored) -> Stored:
         array = fetch(stored)

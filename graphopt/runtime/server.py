@@ -1,6 +1,7 @@
 """The worker's side of the pipe."""
 
 import ctypes
+import importlib
 import os
 import pickle
 import signal
@@ -25,7 +26,10 @@ def serve() -> None:
     np.seterr(all="ignore")
     # A thread that comes back from ONNX Runtime should not wait long for the interpreter.
     sys.setswitchinterval(2e-4)
+    # The parent is still loading onnx, so this time is free.
     onnxruntime()
+    for module in ("model_job", "region_job"):
+        importlib.import_module(f"graphopt.runtime.{module}")
     while True:
         try:
             job, args, kwargs = pickle.load(sys.stdin.buffer)

@@ -23,7 +23,10 @@ def verdict(model, pattern, replacement, **options):
     return report.rewrites[0].verdict
 
 
-@pytest.mark.parametrize(("size", "expected"), [(101, "verified"), (100, "rejected")])
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [(101, "verified"), (103, "verified"), (100, "rejected"), (102, "rejected")],
+)
 def test_padding_that_is_right_only_for_odd_sizes(size, expected):
     body = 'y = Conv<strides = [2, 2], auto_pad = "SAME_UPPER">(x, w)'
     model = parse(IMAGE.format(size, body), w=normal(4, 4, 3, 3))
@@ -42,6 +45,15 @@ def test_a_constant_that_is_wrong_in_one_corner():
     model = parse(IMAGE.format(100, "y = Mul(x, ones)"), ones=ones)
     pattern = op.Mul("x", "_", name="node")
     assert verdict(model, pattern, lambda rw, x, _: rw.op.Identity(x)) == "rejected"
+
+
+def test_a_broadcast_that_fits_only_a_short_axis():
+    model = parse("g (float[1,8,100,100] x) => (y) { y = Mul(x, k) }", k=np.full((8, 1, 1), 2, "f"))
+
+    def along_the_width(rw, x, node):
+        return rw.op.Mul(x, np.full(8, 2, "f")) if rw.rank(node.inputs[1]) > 1 else None
+
+    assert verdict(model, op.Mul("x", "_", name="node"), along_the_width) == "rejected"
 
 
 def test_a_slice_that_cuts_only_large_tensors():
