@@ -14,6 +14,7 @@ from graphopt.model.external import Origin
 from graphopt.model.formats import TEXT_SUFFIXES
 from graphopt.model.skeleton import Skeleton, to_skeleton
 from graphopt.model.tensors import FileTensor, stamp_of
+from graphopt.model.text import is_unicode
 
 # Large weights start on a boundary at which every system can map a file.
 _LARGE_BYTES, _LARGE_ALIGNMENT, _ALIGNMENT = 1 << 20, 1 << 16, 64
@@ -43,13 +44,23 @@ def check_destination(source: ir.Model | Origin, path: str | os.PathLike[str]) -
     origin = source if isinstance(source, Origin) else Origin.of(source)
     _protect_source(origin, target, target)
     if origin.data_files:
-        _protect_source(origin, target, data_path_of(target))
+        _check_data_destination(origin, target)
+
+
+def _check_data_destination(origin: Origin, target: Path) -> None:
+    if not is_unicode(target.name):
+        raise InputError(
+            f"cannot write {target}: a model names its data file in UTF-8, and this name is not; "
+            "choose another"
+        )
+    _protect_source(origin, target, data_path_of(target))
 
 
 def runnable_path(model: ir.Model) -> Path | None:
-    """The file that `model` came from, if that is binary ONNX."""
+    """The file that `model` came from, if that is binary ONNX and ONNX Runtime can name it."""
     path = Origin.of(model).path
-    return None if path is None or path.suffix.lower() in TEXT_SUFFIXES else path
+    is_binary = path is not None and path.suffix.lower() not in TEXT_SUFFIXES
+    return path if is_binary and is_unicode(str(path)) else None
 
 
 def size_on_disk(model: ir.Model) -> int:
@@ -93,7 +104,7 @@ def _save_single(pieces: Sequence[wire.Piece], target: Path) -> None:
 def _save_pair(skeleton: Skeleton, target: Path, origin: Origin) -> None:
     data_path = data_path_of(target)
     atomic.check_writable(data_path)
-    _protect_source(origin, target, data_path)
+    _check_data_destination(origin, target)
     pieces, places = _lay_out(skeleton)
 
     def write_model(draft: Path, data: Path) -> None:

@@ -6,14 +6,18 @@ import tempfile
 import weakref
 from pathlib import Path
 
+from graphopt.errors import InputError
 from graphopt.model import atomic
+from graphopt.model.text import is_unicode
 
 
 class Scratch:
     """A temporary folder that goes when it is closed, or when nothing refers to it."""
 
     def __init__(self) -> None:
-        with atomic.explaining_failure(Path(tempfile.gettempdir())):
+        if not is_unicode(parent := tempfile.gettempdir()):
+            raise InputError(f"ONNX Runtime needs UTF-8 paths, and {parent} is not; change TMPDIR")
+        with atomic.explaining_failure(Path(parent)):
             self.folder = Path(tempfile.mkdtemp(prefix="graphopt-"))
         atomic.FLEETING_FOLDERS.add(self.folder)
         self.close = weakref.finalize(self, _remove, self.folder)

@@ -60,3 +60,8 @@ def _mend(message: Any) -> None:
                         "download or export it again"
                     )
                 setattr(message, field.name, item.decode(errors="backslashreplace"))
+
+
+def is_unicode(name: str) -> bool:
+    """Python holds the bytes of a file name that is not UTF-8 as surrogates."""
+    return not any("\ud800" <= character <= "\udfff" for character in name)

@@ -1,5 +1,7 @@
 """Each model has a no-op to remove, so that its unusual part goes through every check."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -209,3 +211,27 @@ def test_an_opset_that_onnx_runtime_lacks_keeps_true_shapes(left, product):
     graph = f"g (float[{left}] x) => (float[{product}] y) {{ y = Gemm<transA=1>(x, w) }}"
     model = parse(graph, opset=29, w=normal(4, 3))
     assert graphopt.optimize(model).model.graph.output == model.graph.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize("external", [False, True])
+def test_file_names_that_are_not_utf_8(external, tmp_path):
+    text = "g (float[n,4] x) => (float[n,512] y) { a = Identity(x) y = MatMul(a, w) }"
+    (tmp_path / "plain").mkdir()
+    model = parse(text, w=normal(4, 512))
+    onnx.save(model, tmp_path / "plain/m.onnx", save_as_external_data=external, location="w")
+    folder = (tmp_path / "plain").rename(tmp_path / "caf\udce9")
+    source = (folder / "m.onnx").rename(folder / "caf\udce9.onnx")
+
+    result = graphopt.optimize(source, strict=True)
+    result.save(folder / "out.onnx")
+    assert graphopt.verify(source, folder / "out.onnx")
+    if external:
+        with pytest.raises(graphopt.InputError, match="UTF-8"):
+            result.save(source)
+
+
+def test_a_temporary_folder_that_is_not_utf_8_is_explained(monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "caf\udce9")
+    with pytest.raises(graphopt.InputError, match="change TMPDIR"):
+        graphopt.optimize(parse("g (float[4] x) => (float[4] y) { y = Neg(x) }"))
