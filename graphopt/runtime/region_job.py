@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -105,9 +105,9 @@ def check_region(job: RegionJob) -> RegionResult:
     result.inner_shapes = {
         at: working[case.shapes] for at, case in enumerate(job.cases) if case.shapes in working
     }
-    prober.working = [first_with[shapes] for shapes in working]
-    telling = most_telling(prober.working) if prober.has_data else []
-    for finding in prober.each(prober.try_values, list(itertools.product(telling, KINDS))):
+    usable = [first_with[shapes] for shapes in working]
+    probes = list(itertools.product(most_telling(usable) if prober.has_data else [], KINDS))
+    for finding in prober.each(partial(prober.try_values, usable), probes):
         if not _note(result, finding):
             break
     return result
@@ -133,7 +133,6 @@ class _Prober:
 
     def __init__(self, job: RegionJob) -> None:
         self.has_data = any(slot.domain and not slot.shape_only for slot in job.slots)
-        self.working: list[Case] = []
         self._job = job
         self._old = Session(job.old, job.backend)
         self._slots = _with_observed_masks(job.slots, job.cases)
@@ -162,11 +161,13 @@ class _Prober:
                 finding = self._attempt(case, kind, rng)
         return finding
 
-    def try_values(self, probe: tuple[Case, str], rng: Generator) -> _Finding:
+    def try_values(
+        self, usable: Sequence[Case], probe: tuple[Case, str], rng: Generator
+    ) -> _Finding:
         """One probe of a kind. Values matter here, and sizes do not."""
         case, kind = probe
         smaller = miniatures(case, self._weight_sizes) if self._is_drawable else []
-        return self._attempt_cheaply([*smaller, *lighter(case, self.working)], case, kind, rng)
+        return self._attempt_cheaply([*smaller, *lighter(case, usable)], case, kind, rng)
 
     def _stand_ins(self, case: Case) -> list[Case]:
         """Smaller cases that say as much about sizes as `case` does."""
