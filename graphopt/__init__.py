@@ -8,31 +8,34 @@ if TYPE_CHECKING:
     from onnx_ir import Node as Node
     from onnx_ir import Value as Value
 
-    from graphopt.accuracy import AccuracyMeter as AccuracyMeter
-    from graphopt.accuracy import LayerChoice as LayerChoice
-    from graphopt.accuracy import decibels as decibels
     from graphopt.api import Result as Result
     from graphopt.api import optimize as optimize
     from graphopt.api import verify as verify
-    from graphopt.checking.definitions import Definition as Definition
-    from graphopt.checking.definitions import definition as definition
-    from graphopt.errors import CheckError as CheckError
-    from graphopt.errors import GraphoptError as GraphoptError
-    from graphopt.errors import InputError as InputError
-    from graphopt.errors import UncheckedError as UncheckedError
-    from graphopt.gate import Candidate as Candidate
-    from graphopt.gate import Gate as Gate
-    from graphopt.options import Options as Options
+    from graphopt.base.errors import CheckError as CheckError
+    from graphopt.base.errors import GraphoptError as GraphoptError
+    from graphopt.base.errors import InputError as InputError
+    from graphopt.base.errors import UncheckedError as UncheckedError
+    from graphopt.base.options import Options as Options
+    from graphopt.base.types import Array as Array
+    from graphopt.check.accuracy import AccuracyMeter as AccuracyMeter
+    from graphopt.check.accuracy import LayerChoice as LayerChoice
+    from graphopt.check.accuracy import decibels as decibels
+    from graphopt.check.definitions import Definition as Definition
+    from graphopt.check.definitions import definition as definition
+    from graphopt.graph.builder import Builder as Builder
+    from graphopt.graph.decline import Decline as Decline
+    from graphopt.graph.shapes import Dim as Dim
+    from graphopt.graph.shapes import Size as Size
+    from graphopt.graph.shapes import at_least as at_least
+    from graphopt.plugins.gate import Candidate as Candidate
+    from graphopt.plugins.gate import Gate as Gate
     from graphopt.plugins.hooks import hookimpl as hookimpl
     from graphopt.plugins.model_pass import model_pass as model_pass
     from graphopt.plugins.surgeon_pass import surgeon_pass as surgeon_pass
-    from graphopt.rewrite.builder import Builder as Builder
     from graphopt.rewrite.pattern import Pattern as Pattern
     from graphopt.rewrite.pattern import const as const
     from graphopt.rewrite.pattern import op as op
     from graphopt.rewrite.pattern import optional as optional
-    from graphopt.rewrite.proposal import Array as Array
-    from graphopt.rewrite.proposal import Decline as Decline
     from graphopt.rewrite.proposal import Replacement as Replacement
     from graphopt.rewrite.proposal import Rewrite as Rewrite
     from graphopt.rewrite.rewriter import Rewriter as Rewriter
@@ -40,31 +43,30 @@ if TYPE_CHECKING:
     from graphopt.rewrite.rule import Phase as Phase
     from graphopt.rewrite.rule import graph_rule as graph_rule
     from graphopt.rewrite.rule import rule as rule
-    from graphopt.shapes import Dim as Dim
-    from graphopt.shapes import Size as Size
-    from graphopt.shapes import at_least as at_least
-    from graphopt.target import Target as Target
-    from graphopt.timing.latency import bench as bench
+    from graphopt.rewrite.target import Target as Target
+    from graphopt.run.latency import bench as bench
 
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
 _MODULES = {
-    "graphopt.accuracy": ["AccuracyMeter", "LayerChoice", "decibels"],
-    "graphopt.options": ["Options"],
+    "graphopt.check.accuracy": ["AccuracyMeter", "LayerChoice", "decibels"],
+    "graphopt.base.options": ["Options"],
     "graphopt.api": ["Result", "optimize", "verify"],
-    "graphopt.checking.definitions": ["Definition", "definition"],
-    "graphopt.errors": ["CheckError", "GraphoptError", "InputError", "UncheckedError"],
-    "graphopt.gate": ["Candidate", "Gate"],
+    "graphopt.check.definitions": ["Definition", "definition"],
+    "graphopt.base.errors": ["CheckError", "GraphoptError", "InputError", "UncheckedError"],
+    "graphopt.plugins.gate": ["Candidate", "Gate"],
     "graphopt.plugins.hooks": ["hookimpl"],
     "graphopt.plugins.model_pass": ["model_pass"],
     "graphopt.plugins.surgeon_pass": ["surgeon_pass"],
-    "graphopt.rewrite.builder": ["Builder"],
+    "graphopt.graph.builder": ["Builder"],
     "graphopt.rewrite.pattern": ["Pattern", "const", "op", "optional"],
-    "graphopt.rewrite.proposal": ["Array", "Decline", "Replacement", "Rewrite"],
+    "graphopt.base.types": ["Array"],
+    "graphopt.graph.decline": ["Decline"],
+    "graphopt.rewrite.proposal": ["Replacement", "Rewrite"],
     "graphopt.rewrite.rewriter": ["Rewriter"],
     "graphopt.rewrite.rule": ["Pass", "Phase", "graph_rule", "rule"],
-    "graphopt.shapes": ["Dim", "Size", "at_least"],
-    "graphopt.target": ["Target"],
-    "graphopt.timing.latency": ["bench"],
+    "graphopt.graph.shapes": ["Dim", "Size", "at_least"],
+    "graphopt.rewrite.target": ["Target"],
+    "graphopt.run.latency": ["bench"],
     "onnx_ir": ["DataType", "Node", "Value"],
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}

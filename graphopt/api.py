@@ -10,26 +10,26 @@ from typing import Any
 
 import onnx
 
-from graphopt.checking.budget import compare_within_budget
-from graphopt.checking.lab import Lab
-from graphopt.checking.outcome import Comparison, Verdict
-from graphopt.checking.reference import Reference
-from graphopt.checking.whole_model import compare
-from graphopt.errors import CheckError, GraphoptError, UncheckedError
-from graphopt.model import atomic
-from graphopt.model.external import Origin
-from graphopt.model.interface import calling_differences
-from graphopt.model.io_layout import set_io_layout
-from graphopt.model.load import ModelSource, load
-from graphopt.model.samples import read_samples
-from graphopt.model.save import check_destination, data_path_of, runnable_path, save, to_proto
-from graphopt.model.scratch import Scratch
-from graphopt.options import Options, Samples, StrPath, layout_named, require_budget
-from graphopt.pipeline import Pipeline
+from graphopt.base.errors import CheckError, GraphoptError, UncheckedError
+from graphopt.base.options import Options, Samples, StrPath, layout_named, require_budget
+from graphopt.check.budget import compare_within_budget
+from graphopt.check.lab import Lab
+from graphopt.check.outcome import Comparison, Verdict
+from graphopt.check.reference import Reference
+from graphopt.check.whole_model import compare
+from graphopt.files import atomic
+from graphopt.files.external import Origin
+from graphopt.files.load import ModelSource, load
+from graphopt.files.samples import read_samples
+from graphopt.files.save import check_destination, data_path_of, runnable_path, save, to_proto
+from graphopt.files.scratch import Scratch
+from graphopt.graph.interface import calling_differences
+from graphopt.graph.io_layout import set_io_layout
+from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
-from graphopt.runtime.worker import WORKER
-from graphopt.timing.tuning import tune
+from graphopt.run.pipeline import Pipeline
+from graphopt.run.tuning import tune
 
 
 class Result:

@@ -2,22 +2,22 @@
 
 from graphopt import Definition, Pass, Target, hookimpl
 
-from .algebra import ALGEBRA
-from .batch_norm import BATCH_NORM
-from .clean_up import CLEAN_UP
-from .control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
-from .cpu import CPU_PASSES
-from .cuda.skip_norm import SKIP_NORM
-from .cuda.split_gelu import SPLIT_GELU
-from .definitions.cuda import CUDA_DEFINITIONS
-from .definitions.standard import STANDARD_DEFINITIONS
-from .fold_constants import FOLD_CONSTANTS
+from .canonical.algebra import ALGEBRA
+from .canonical.batch_norm import BATCH_NORM
+from .canonical.clean_up import CLEAN_UP
+from .canonical.control_flow import INLINE_BRANCHES, INLINE_FUNCTIONS, UNPACK_SEQUENCES
+from .canonical.fold_constants import FOLD_CONSTANTS
+from .canonical.onnxsim import ONNXSIM
+from .canonical.shapes import DROP_INDEX_GRIDS, FOLD_SHAPES, SHARE_SIZES
 from .fuse import FUSIONS
-from .int8 import INT8
 from .layout import CHANNELS_LAST
-from .onnxsim import ONNXSIM
-from .shapes import DROP_INDEX_GRIDS, FOLD_SHAPES, SHARE_SIZES
+from .precision import INT8
 from .targets import TARGETS
+from .targets.cpu import CPU_PASSES
+from .targets.cuda.skip_norm import SKIP_NORM
+from .targets.cuda.split_gelu import SPLIT_GELU
+from .targets.definitions.cuda import CUDA_DEFINITIONS
+from .targets.definitions.standard import STANDARD_DEFINITIONS
 
 
 @hookimpl

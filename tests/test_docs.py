@@ -13,9 +13,10 @@ import pytest
 import typer
 
 from graphopt import cli
-from graphopt.checking.outcome import Comparison
+from graphopt.check.outcome import Comparison
 from graphopt.cli.app import app
-from graphopt.report.data import Report, RewriteRecord
+from graphopt.report.data import Report
+from graphopt.rewrite.records import RewriteRecord
 from graphopt.testing import normal, parse
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -1,34 +1,59 @@
-"""The engine knows no built-in pass, and the passes know only the public API."""
+"""Each folder imports only from those below it, and the passes know only the public API."""
 
 import ast
+import graphlib
+from collections import defaultdict
 from pathlib import Path
 
 import graphopt
 
 ROOT = Path(__file__).parent.parent
+FROM_THE_BOTTOM = (
+    "base files graph ort check rewrite report plugins run api commands testing demo cli __main__"
+).split()
 
 
 def imports(folder):
-    """Each absolute import in the folder, as (file, module, names)."""
+    """Each import in the folder, as (importing module, imported module, names)."""
     files = sorted((ROOT / folder).rglob("*.py"))
     assert files
     for path in files:
+        here = path.relative_to(ROOT).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name, []) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield path.name, node.module, [alias.name for alias in node.names]
+                yield from ((here, tuple(alias.name.split(".")), []) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                start = here[: -node.level] if node.level else ()
+                module = (*start, *(node.module.split(".") if node.module else ()))
+                yield here, module, [alias.name for alias in node.names]
 
 
-def test_the_engine_does_not_import_the_passes():
-    tops = {module.partition(".")[0] for _, module, _ in imports("graphopt")}
-    assert not tops & {"graphopt_passes", "passes"}
+def test_the_engine_imports_only_downwards():
+    for here, module, names in imports("graphopt"):
+        assert module[0] not in ("graphopt_passes", "passes"), here
+        if module[0] == "graphopt" and here[1] != "__init__":
+            # Public names come by way of `api`.
+            layers = module[1:2] or [name if name in FROM_THE_BOTTOM else "api" for name in names]
+            highest = max(map(FROM_THE_BOTTOM.index, layers))
+            assert highest <= FROM_THE_BOTTOM.index(here[1]), (here, module)
+
+
+def test_the_only_loose_module_is_the_api():
+    assert {path.stem for path in ROOT.glob("graphopt/*.py")} == {"__init__", "__main__", "api"}
+
+
+def test_the_folders_of_the_passes_form_no_cycle():
+    needs = defaultdict(set)
+    for here, module, _ in imports("passes"):
+        if module[0] == "passes" and module[1] != here[1]:
+            needs[here[1]].add(module[1])
+    assert list(graphlib.TopologicalSorter(needs).static_order())[-1] == "__init__"
 
 
 def test_the_passes_import_only_the_public_api():
-    for file, module, names in imports("passes"):
-        assert not module.startswith("graphopt."), file
-        assert module != "graphopt" or set(names) <= set(graphopt.__all__), file
+    for here, module, names in imports("passes"):
+        if module[0] == "graphopt":
+            assert module == ("graphopt",) and set(names) <= set(graphopt.__all__), here
 
 
 def test_every_public_name_exists():

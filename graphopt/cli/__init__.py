@@ -10,9 +10,9 @@ from typing import NoReturn
 
 import typer
 
+from graphopt.base.errors import GraphoptError, InputError
 from graphopt.cli.app import app
 from graphopt.cli.output import complain, show_debug_log
-from graphopt.errors import GraphoptError, InputError
 
 _INTERNAL_ERROR = 70
 _INTERRUPTED = 130

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from graphopt.base.units import format_size
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json
 from graphopt.report.text import printable
-from graphopt.units import format_size
 
 if TYPE_CHECKING:
-    from graphopt.timing.latency import Benchmark
+    from graphopt.run.latency import Benchmark
 
 
 def bench(
@@ -30,8 +30,8 @@ def bench(
     json: flags.Json = False,
 ) -> None:
     """Compare the latency, load time and size of models."""
-    from graphopt.model.interface import parse_dims, parse_shapes
-    from graphopt.timing import latency
+    from graphopt.graph.interface import parse_dims, parse_shapes
+    from graphopt.run import latency
 
     result = latency.bench(
         *models,

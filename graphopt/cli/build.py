@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from graphopt.base.errors import InputError
+from graphopt.base.units import format_size
 from graphopt.cli import flags
 from graphopt.cli.flags import flag, switch
 from graphopt.cli.output import complain, log, print_json, progress
-from graphopt.errors import InputError
 from graphopt.report.text import printable
-from graphopt.units import format_size
 
 if TYPE_CHECKING:
-    from graphopt.building.config import Job
-    from graphopt.building.runner import Built
+    from graphopt.commands.build.config import Job
+    from graphopt.commands.build.runner import Built
 
 # With several failures: bad input comes first, then a failed gate, then a check that did not run.
 _EXIT_CODES = (2, 1, 3)
@@ -32,8 +32,8 @@ def build(
     json: flags.Json = False,
 ) -> None:
     """Optimize and gate the models in graphopt.toml or [tool.graphopt]."""
-    from graphopt.building.config import find_config, read_config
-    from graphopt.building.runner import Build
+    from graphopt.commands.build.config import find_config, read_config
+    from graphopt.commands.build.runner import Build
 
     path = config or find_config(Path())
     jobs = read_config(path)
@@ -55,7 +55,7 @@ def build(
 
 
 def _announce(job: "Job", built: "Built", *, quiet: bool) -> None:
-    from graphopt.building.runner import Status
+    from graphopt.commands.build.runner import Status
     from graphopt.report.wording import warnings
 
     for line in warnings(built.report) if built.report else ():

@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from graphopt.base.units import format_size
 from graphopt.cli import flags
 from graphopt.cli.output import console, progress
-from graphopt.units import format_size
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphopt.errors import InputError
+from graphopt.base.errors import InputError
 
 
 def flag(help: str, metavar: str, *names: str) -> Any:

@@ -17,10 +17,10 @@ def inspect(
     json: flags.Json = False,
 ) -> None:
     """Show a model's interface, operators, weights and cost, and what could be improved."""
-    from graphopt.inspection.display import show_inspection
-    from graphopt.inspection.facts import inspect_model
-    from graphopt.model.interface import fix_sizes, parse_dims, parse_shapes
-    from graphopt.model.load import load
+    from graphopt.commands.inspect.display import show_inspection
+    from graphopt.commands.inspect.facts import inspect_model
+    from graphopt.files.load import load
+    from graphopt.graph.interface import fix_sizes, parse_dims, parse_shapes
 
     loaded = load(model)
     fix_sizes(loaded, parse_dims(dim or ()), parse_shapes(shape or ()))

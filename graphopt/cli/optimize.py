@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from graphopt.base.errors import GraphoptError
+from graphopt.base.units import parse_size
 from graphopt.cli import flags
 from graphopt.cli.flags import flag, switch
 from graphopt.cli.output import complain, console, progress
 from graphopt.cli.startup import start_early
-from graphopt.errors import GraphoptError
-from graphopt.units import parse_size
 
 if TYPE_CHECKING:
     from graphopt.report.data import Report
@@ -76,7 +76,7 @@ def optimize(
     """Optimize a model. Only rewrites that check out are kept."""
     start_early()
     from graphopt import api
-    from graphopt.model.interface import parse_dims, parse_shapes
+    from graphopt.graph.interface import parse_dims, parse_shapes
     from graphopt.report.files import check_destinations
 
     reports = reports or []

@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from graphopt.runtime.worker import WORKER
+from graphopt.ort.worker import WORKER
 
 # onnx-ir imports these for arithmetic on sizes, which graphopt does not ask of it.
 _SELDOM_USED = ("sympy", "onnx_ir._symbolic_shapes")

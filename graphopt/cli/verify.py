@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json, progress
 from graphopt.cli.startup import start_early
-from graphopt.errors import CheckError, UncheckedError
 
 
 def verify(
@@ -34,9 +34,9 @@ def verify(
     """Check that two models compute the same."""
     start_early()
     from graphopt import api
-    from graphopt.checking.outcome import Verdict
-    from graphopt.checking.reproducer import archive
-    from graphopt.model.atomic import write_atomically
+    from graphopt.check.outcome import Verdict
+    from graphopt.check.reproducer import archive
+    from graphopt.files.atomic import write_atomically
     from graphopt.report.data import plain
     from graphopt.report.terminal import show_comparison
 

@@ -8,7 +8,7 @@ from typing import Any
 from graphopt.api import optimize
 from graphopt.demo.network import build_network, sample_images
 from graphopt.demo.plugin import HALF_RIGHT
-from graphopt.model.atomic import write_atomically
+from graphopt.files.atomic import write_atomically
 from graphopt.report.data import Report
 from graphopt.report.files import write_reports
 

@@ -10,7 +10,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-from graphopt.errors import InputError
+from graphopt.base.errors import InputError
 from graphopt.plugins.hooks import PROJECT, hookimpl
 from graphopt.rewrite.rule import Pass
 

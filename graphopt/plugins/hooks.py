@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from graphopt.checking.definitions import Definition
-    from graphopt.gate import Gate
+    from graphopt.check.definitions import Definition
+    from graphopt.plugins.gate import Gate
     from graphopt.rewrite.rule import Pass
-    from graphopt.target import Target
+    from graphopt.rewrite.target import Target
 
 PROJECT = "graphopt"
 

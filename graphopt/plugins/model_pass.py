@@ -8,16 +8,17 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 
-from graphopt.errors import InputError
-from graphopt.model import walk
-from graphopt.model.interface import interface_differences
-from graphopt.model.load import load
-from graphopt.model.save import to_proto
+from graphopt.base.errors import InputError
+from graphopt.files import walk
+from graphopt.files.load import load
+from graphopt.files.save import to_proto
+from graphopt.graph.decline import InvalidRewrite
+from graphopt.graph.interface import interface_differences
+from graphopt.graph.shapes import Dim
 from graphopt.plugins.diff.proposals import Proposals
-from graphopt.rewrite.proposal import InvalidRewrite, Replacement
+from graphopt.rewrite.proposal import Replacement
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule, Pass, Phase
-from graphopt.shapes import Dim
 
 
 def model_pass(

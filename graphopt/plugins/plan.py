@@ -4,13 +4,13 @@ import graphlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from graphopt.errors import InputError
-from graphopt.options import Options
+from graphopt.base.errors import InputError
+from graphopt.base.options import Options
+from graphopt.base.spelling import unknown
 from graphopt.plugins.registry import Registry
 from graphopt.plugins.settings import configured, group_by_pass
 from graphopt.rewrite.rule import Pass, Phase
-from graphopt.spelling import unknown
-from graphopt.target import Target
+from graphopt.rewrite.target import Target
 
 
 @dataclass(frozen=True)

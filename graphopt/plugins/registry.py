@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from graphopt.checking.definitions import Definition
-from graphopt.errors import InputError
-from graphopt.faults import describe_fault
-from graphopt.gate import Gate
+from graphopt.base.errors import InputError
+from graphopt.base.faults import describe_fault
+from graphopt.check.definitions import Definition
 from graphopt.plugins import hooks
 from graphopt.plugins.discovery import Plugin, discover
+from graphopt.plugins.gate import Gate
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
-from graphopt.target import Target
+from graphopt.rewrite.target import Target
 
 log = logging.getLogger("graphopt")
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from graphopt.errors import InputError
+from graphopt.base.errors import InputError
+from graphopt.base.spelling import unknown
 from graphopt.rewrite.rule import GraphRule, Pass, Rule
-from graphopt.spelling import unknown
 
 _AnyRule = TypeVar("_AnyRule", bound=Rule | GraphRule)
 _TRUTH = {"true": True, "false": False}

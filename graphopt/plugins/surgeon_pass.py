@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from graphopt.model import walk
+from graphopt.files import walk
 from graphopt.plugins.model_pass import model_pass
 from graphopt.rewrite.rule import Pass, Phase
 

@@ -9,65 +9,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.accuracy import Accuracy
-from graphopt.checking.outcome import Comparison, Verdict
-from graphopt.model import walk
-from graphopt.spelling import operator_name
+from graphopt.base.spelling import operator_name
+from graphopt.check.accuracy import Accuracy
+from graphopt.check.outcome import Comparison, Verdict
+from graphopt.files import walk
+from graphopt.rewrite.records import Hint, RewriteRecord
 
 SCHEMA_VERSION = 1
 
 _SHOWN_ELEMENTS = 64
-
-
-@dataclass(frozen=True)
-class NodeSketch:
-    operator: str
-    inputs: list[str]
-    outputs: list[str]
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """The nodes that went and came. `outputs` maps each old value to what stands for it."""
-
-    before: list[NodeSketch]
-    after: list[NodeSketch]
-    outputs: dict[str, str]
-
-
-@dataclass(frozen=True)
-class RewriteRecord:
-    """One proposal. The first of each kind has a `drawing`, up to a few for each rule."""
-
-    id: int
-    pass_name: str
-    rule: str
-    verdict: Verdict
-    committed: bool
-    nodes: list[str] = field(default_factory=list)
-    removed: dict[str, int] = field(default_factory=dict)
-    added: dict[str, int] = field(default_factory=dict)
-    probes: int = 0
-    error: float = 0.0
-    reason: str = ""
-    definitions: list[str] = field(default_factory=list)
-    reproducer: str | None = None
-    drawing: Drawing | None = None
-
-    @property
-    def kind(self) -> tuple[object, ...]:
-        """What records have in common that one drawing stands for."""
-        return self.pass_name, self.rule, self.verdict, *map(frozenset, (self.removed, self.added))
-
-
-@dataclass(frozen=True)
-class Hint:
-    """Something that was found and left alone, at `count` places."""
-
-    pass_name: str
-    count: int
-    message: str
-    nodes: list[str]
 
 
 @dataclass(frozen=True)

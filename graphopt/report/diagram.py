@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from graphopt.report.data import NodeSketch
 from graphopt.report.text import printable
+from graphopt.rewrite.records import NodeSketch
 
 BOX_HEIGHT = 24
 _ROW_HEIGHT, _GAP, _MARGIN = 42, 14, 4

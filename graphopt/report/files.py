@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from graphopt.errors import InputError
-from graphopt.model.atomic import check_writable, write_atomically
-from graphopt.model.external import Origin
-from graphopt.model.save import check_destination
+from graphopt.base.errors import InputError
+from graphopt.files.atomic import check_writable, write_atomically
+from graphopt.files.external import Origin
+from graphopt.files.save import check_destination
 from graphopt.report.data import Report
 from graphopt.report.html import to_html
 from graphopt.report.markdown import to_markdown

@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from graphopt.checking.outcome import Verdict
+from graphopt.base.units import counted, format_size
+from graphopt.check.outcome import Verdict
 from graphopt.report import lossy, wording
-from graphopt.report.data import Report, RewriteRecord
+from graphopt.report.data import Report
 from graphopt.report.diagram import BOX_HEIGHT, Diagram, diagram
 from graphopt.report.text import printable
-from graphopt.units import counted, format_size
+from graphopt.rewrite.records import RewriteRecord
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from graphopt.accuracy import SQNR_LIMIT, Accuracy
+from graphopt.base.units import counted
+from graphopt.check.accuracy import SQNR_LIMIT, Accuracy
 from graphopt.report.wording import Table
-from graphopt.units import counted
 
 _SAMPLES = {
     "held-out": "held-out sample",

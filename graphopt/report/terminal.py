@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from graphopt.accuracy import Accuracy
-from graphopt.checking.outcome import Comparison, Difference, Verdict
+from graphopt.check.accuracy import Accuracy
+from graphopt.check.outcome import Comparison, Difference, Verdict
 from graphopt.report import lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.text import printable

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from graphopt.checking.outcome import Comparison, Verdict
-from graphopt.report.data import Report, RewriteRecord
-from graphopt.units import counted, format_size
+from graphopt.base.units import counted, format_size
+from graphopt.check.outcome import Comparison, Verdict
+from graphopt.report.data import Report
+from graphopt.rewrite.records import RewriteRecord
 
 _WARNED_REWRITES = 10
 _LISTED_SIZES = 4

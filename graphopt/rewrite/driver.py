@@ -9,18 +9,19 @@ from functools import cache
 
 import onnx_ir as ir
 
-from graphopt.checking.calibration import Calibration
-from graphopt.checking.outcome import Outcome, Verdict
-from graphopt.errors import GraphoptError
-from graphopt.faults import describe_fault
-from graphopt.model import walk
-from graphopt.report.data import Hint
-from graphopt.rewrite.builder import detach
-from graphopt.rewrite.change import Change, resolve
-from graphopt.rewrite.editor import Editor
+from graphopt.base.errors import GraphoptError
+from graphopt.base.faults import describe_fault
+from graphopt.check.calibration import Calibration
+from graphopt.check.outcome import Outcome, Verdict
+from graphopt.files import walk
+from graphopt.graph.builder import detach
+from graphopt.graph.change import Change
+from graphopt.graph.decline import Decline, InvalidRewrite
+from graphopt.graph.editor import Editor
 from graphopt.rewrite.journal import Identity, Journal, identity_of
 from graphopt.rewrite.pattern import roots
-from graphopt.rewrite.proposal import Decline, InvalidRewrite, Rewrite, as_rewrite
+from graphopt.rewrite.proposal import Rewrite, as_rewrite, resolve
+from graphopt.rewrite.records import Hint
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
 
@@ -83,7 +84,7 @@ class Driver:
         exact = self._check
 
         def check_either(change: Change, title: str) -> Outcome:
-            return (exact if change.rewrite.error is None else check)(change, title)
+            return (exact if change.error is None else check)(change, title)
 
         self._check, self._rw._calibration = check_either, calibration
         self._settle(passes)
@@ -194,9 +195,13 @@ class Driver:
             if isinstance(answer, Decline):
                 self._note_decline(found, rule_name, answer, answer.at or root)
             elif answer is not None:
-                change = resolve(as_rewrite(answer, root), self._rw.graph, self._rw, seen, drafts)
+                rewrite = as_rewrite(answer, root)
+                change = resolve(rewrite, self._rw.graph, self._rw, seen, drafts)
                 self.editor.order.validate(change)
                 touched = self._try(identity_of(found.name, rule_name, change), change)
+                if touched is not None:
+                    rewrite.committed = True
+                    self.journal.note(rewrite.note)
         except InvalidRewrite as error:
             identity = found.name, rule_name, (root.name or "" if root else "",), (str(error),)
             if not (isinstance(answer, Rewrite) and answer.tentative):
@@ -214,7 +219,7 @@ class Driver:
         outcome = self._restrictions.banned.get(identity) or self._check(
             change, "/".join(identity[:2])
         )
-        if outcome.verdict is not Verdict.VERIFIED and change.rewrite.tentative:
+        if outcome.verdict is not Verdict.VERIFIED and change.tentative:
             return None
         tolerated = outcome.verdict is Verdict.UNCHECKED and self._rw.options.allow_unchecked
         if outcome.verdict is not Verdict.VERIFIED and not tolerated:
@@ -222,7 +227,6 @@ class Driver:
             return None
         self.journal.record(identity, change, outcome, committed=True)
         touched = self.editor.commit(change)
-        change.rewrite.committed = True
         self._repeats[identity] += bool(change.replace)
         if self._repeats[identity] > _MAX_REPEATS or len(self.journal.commits) > self._max_commits:
             raise self._unsettled()

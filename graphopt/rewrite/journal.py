@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from graphopt.checking.outcome import Outcome
-from graphopt.model.constants import constant_tensor
-from graphopt.report.data import Drawing, Hint, NodeSketch, RewriteRecord
-from graphopt.rewrite.change import Change
+from graphopt.check.outcome import Outcome
+from graphopt.graph.change import Change
+from graphopt.graph.constants import constant_tensor
+from graphopt.rewrite.records import Drawing, Hint, NodeSketch, RewriteRecord
 
 Identity = tuple[str, str, tuple[str, ...], tuple[str, ...]]
 """What tells a proposal from all others, in this run and in a replay of it."""
@@ -61,7 +61,11 @@ class Journal:
         self.records.append(record)
         if committed and change is not None:
             self.commits.append(identity)
-            self.notes.update(dict.fromkeys(filter(None, [change.rewrite.note, outcome.warning])))
+            self.note(outcome.warning)
+
+    def note(self, text: str) -> None:
+        if text:
+            self.notes[text] = None
 
 
 def _drawing(change: Change) -> Drawing:

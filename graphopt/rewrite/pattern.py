@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.model.constants import constant_tensor
-from graphopt.model.dataflow import has_references
-from graphopt.rewrite.proposal import Decline
-from graphopt.rewrite.reader import Reader
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import has_references
+from graphopt.graph.decline import Decline
+from graphopt.graph.reader import Reader
 
 _COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Min", "Mul", "Or", "Sum", "Xor"})
 _IGNORED = "_"
@@ -51,6 +51,12 @@ class Pattern(ABC):
         self, reader: Reader, value: ir.Value | None, so_far: Match = _NOTHING_YET
     ) -> Iterator[Match]:
         """Every way to extend `so_far` so that this pattern fits `value`."""
+
+    def first_match(self, reader: Reader, value: ir.Value) -> dict[str, Any] | None:
+        for found in self.matches(reader, value) if self.may_match(value) else ():
+            reader._seen.update(dict.fromkeys(found.nodes))
+            return {name: found.argument(reader, name) for name in self.names}
+        return None
 
     def may_match(self, value: ir.Value | None) -> bool:
         """A quick look at operators and constants alone. False rules out every match."""

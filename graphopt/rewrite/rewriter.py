@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from graphopt.checking.calibration import Calibration
-from graphopt.options import Options
-from graphopt.rewrite.builder import Builder
-from graphopt.rewrite.editor import Editor
-from graphopt.rewrite.proposal import Array, Decline
-from graphopt.target import Target
+from graphopt.base.options import Options
+from graphopt.base.types import Array
+from graphopt.check.calibration import Calibration
+from graphopt.graph.builder import Builder
+from graphopt.graph.decline import Decline
+from graphopt.graph.editor import Editor
+from graphopt.rewrite.target import Target
 
 Evaluate = Callable[[Sequence[ir.Value]], list[Array]]
 

@@ -5,11 +5,11 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from graphopt.options import Options
+from graphopt.base.options import Options
 from graphopt.rewrite.pattern import Pattern, roots
 from graphopt.rewrite.proposal import Replacement
 from graphopt.rewrite.rewriter import Rewriter
-from graphopt.target import Target
+from graphopt.rewrite.target import Target
 
 
 class Phase(enum.IntEnum):

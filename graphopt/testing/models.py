@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
-from graphopt.model import walk
-from graphopt.rewrite.proposal import Array
+from graphopt.base.types import Array
+from graphopt.files import walk
 
 
 def parse(graph: str, /, opset: int = 17, **weights: ArrayLike) -> onnx.ModelProto:

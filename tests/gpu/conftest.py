@@ -5,7 +5,7 @@ import os
 import pytest
 
 import graphopt
-from graphopt.checking.providers import choose_provider
+from graphopt.ort.providers import choose_provider
 
 
 def _require(provider):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphopt_passes.definitions.cuda import CUDA_DEFINITIONS
+from graphopt_passes.targets.definitions.cuda import CUDA_DEFINITIONS
 
 import graphopt
 from tests.cuda_support import parse_cuda

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from graphopt_passes.definitions.cuda import CUDA_DEFINITIONS
+from graphopt_passes.targets.definitions.cuda import CUDA_DEFINITIONS
 
 import graphopt
-from graphopt.checking.fragment import Fragments
-from graphopt.checking.lab import Lab
-from graphopt.model.load import load
-from graphopt.runtime.compare import Judge
-from graphopt.runtime.devices import cuda_driver, is_device_fault
-from graphopt.runtime.model_job import run_each
-from graphopt.runtime.session import LoadError
-from graphopt.shapes import Shapes
+from graphopt.check.compare import Judge
+from graphopt.check.fragment import Fragments
+from graphopt.check.lab import Lab
+from graphopt.check.model_job import run_each
+from graphopt.files.load import load
+from graphopt.graph.shapes import Shapes
+from graphopt.ort.devices import cuda_driver, is_device_fault
+from graphopt.ort.session import LoadError
 from tests.cuda_support import lowered, parse_cuda
 from tests.gpu.kernel_cases import KERNEL_CASES, by_definition
 from tests.support import assert_same_outputs, normal, parse, random_feeds

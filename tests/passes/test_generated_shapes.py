@@ -3,8 +3,8 @@ import onnx
 from hypothesis import assume, given, settings
 
 import graphopt
-from tests.shapes.facts_in_runs import runs, session
-from tests.shapes.generated import SIZES, feeds_at, models
+from tests.graph.shapes.facts_in_runs import runs, session
+from tests.graph.shapes.generated import SIZES, feeds_at, models
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)

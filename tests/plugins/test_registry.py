@@ -6,7 +6,7 @@ import pytest
 
 import graphopt
 from graphopt import CheckError, InputError, Pass, Phase, op
-from graphopt.options import Options
+from graphopt.base.options import Options
 from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import load_registry
 from graphopt.testing import assert_fires, operators, parse

@@ -8,14 +8,14 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 import graphopt
-from graphopt.accuracy import Accuracy, LayerChoice, OutputAccuracy
-from graphopt.report.data import NodeSketch
+from graphopt.base.units import format_size, parse_size
+from graphopt.check.accuracy import Accuracy, LayerChoice, OutputAccuracy
 from graphopt.report.diagram import diagram
 from graphopt.report.html import to_html
 from graphopt.report.markdown import to_markdown
 from graphopt.report.terminal import show_report
+from graphopt.rewrite.records import NodeSketch
 from graphopt.testing import parse
-from graphopt.units import format_size, parse_size
 
 NAME = "<script>a</script> [red]b[/red] | *c* _d_ `e` [f](g) &amp; @h \x1b[31m\nz"
 SHOWN = "<script>a</script> [red]b[/red] | *c* _d_ `e` [f](g) &amp; @h \\x1b[31m z"

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.model.constants import constant_tensor
-from graphopt.model.dataflow import bodies
-from graphopt.rewrite.schemas import signature
+from graphopt.files.walk import bodies
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.schemas import signature
 
 _Kind = ir.AttributeType
 

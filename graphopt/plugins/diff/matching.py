@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphopt.model import walk
-from graphopt.model.dataflow import upstream
+from graphopt.files import walk
+from graphopt.graph.dataflow import upstream
 from graphopt.plugins.diff.likeness import Likeness, bodies_by_name, operands
 from graphopt.plugins.diff.numbering import Numbering
 

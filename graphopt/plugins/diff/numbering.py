@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from graphopt.model import walk
+from graphopt.files import walk
 from graphopt.plugins.diff.likeness import Likeness, bodies_by_name, operands, tensor_key
 
 

@@ -9,13 +9,15 @@ from typing import cast
 
 import onnx_ir as ir
 
-from graphopt.model.constants import constant_tensor
-from graphopt.model.dataflow import bodies, reads, upstream
+from graphopt.files.walk import bodies
+from graphopt.graph.change import is_draft
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import reads, upstream
+from graphopt.graph.decline import Decline
 from graphopt.plugins.diff.likeness import Likeness
 from graphopt.plugins.diff.matching import Edit, Matching
 from graphopt.plugins.diff.regions import Regions, graph_of, swept
-from graphopt.rewrite.change import is_draft
-from graphopt.rewrite.proposal import Decline, Rewrite
+from graphopt.rewrite.proposal import Rewrite
 from graphopt.rewrite.rewriter import Rewriter
 
 # How many nodes upstream of a region may be what makes it right, as a Relu does for a second one.

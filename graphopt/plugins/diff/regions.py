@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
-from graphopt.model import walk
-from graphopt.model.dataflow import reads, upstream
+from graphopt.files import walk
+from graphopt.graph.dataflow import reads, upstream
 from graphopt.plugins.diff.matching import Edit, Matching
 
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import graphopt
-from graphopt.runtime.session import onnxruntime
+from graphopt.ort.session import onnxruntime
 from tests.support import assert_same_outputs, normal, operators, optimized, parse
 
 SMALL_LAYERS = {"linear-as-conv.min_weights": 256}

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphopt_passes.definitions.standard import STANDARD_DEFINITIONS
+from graphopt_passes.targets.definitions.standard import STANDARD_DEFINITIONS
 
 import graphopt
 from tests.passes.fuse.formulas import BOOL, HALF, INT64, given, model, named, op

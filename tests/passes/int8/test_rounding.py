@@ -1,6 +1,6 @@
 import numpy as np
-from graphopt_passes.int8.rounding import round_for_inputs, round_to_nearest
-from graphopt_passes.int8.statistics import Moments, Parts
+from graphopt_passes.precision.rounding import round_for_inputs, round_to_nearest
+from graphopt_passes.precision.statistics import Moments, Parts
 
 from tests.support import normal
 

@@ -1,0 +1,196 @@
+"""Shapes and values from real runs of the model, for any value in it.
+
+Shapes come from runs of the whole graph. Values are computed when they are first asked for,
+from the nearest ones that are already on disk, so memory never holds all of a model's values.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphopt.check.fragment import (
+    Fragment,
+    Fragments,
+    Unwritable,
+    declared_type,
+    has_basic_kernels,
+    input_name,
+    is_plain,
+    tensor_type,
+)
+from graphopt.check.model_job import run_each
+from graphopt.check.traits import paired_seeds, random_nodes
+from graphopt.files import walk
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import upstream
+from graphopt.graph.order import Order
+from graphopt.ort.arrays import Feeds, Shape, Stored, fetch, split_shapes
+from graphopt.ort.session import Program, RunError
+from graphopt.ort.threads import CORES
+from graphopt.ort.worker import WorkerError
+
+
+class Captures:
+    """Runs are numbered as `feeds` are. `surveys` has their shapes by name, if those are known."""
+
+    def __init__(
+        self,
+        fragments: Fragments,
+        order: Order,
+        feeds: Sequence[Feeds],
+        surveys: Sequence[Mapping[str, Shape]] = (),
+    ) -> None:
+        self.runs = range(len(feeds))
+        self._fragments, self._order, self._feeds = fragments, order, feeds
+        self._model, self._lab = fragments.model, fragments.lab
+        self._seeds = paired_seeds(random_nodes(self._model.graph), [])
+        self._failed: set[tuple[ir.Value, int]] = set()
+        self._values: list[dict[ir.Value, Stored]] = [self._inputs(given) for given in feeds]
+        if surveys:
+            values = {value.name: value for value in walk.values(self._model.graph)}
+            self._shapes = [
+                {values[name]: shape for name, shape in survey.items() if name in values}
+                for survey in surveys
+            ]
+
+    def shapes(self, values: Sequence[ir.Value], run: int) -> tuple[Shape, ...] | None:
+        """The shapes of `values`, if they are known without computing anything more."""
+        known = self._shapes[run]
+        return tuple(known[v] for v in values) if all(v in known for v in values) else None
+
+    def has_shapes(self, value: ir.Value) -> bool:
+        return all(value in known for known in self._shapes)
+
+    def learn_shapes(self, values: Sequence[ir.Value], run: int, shapes: Sequence[Shape]) -> None:
+        self._shapes[run].update(zip(values, shapes, strict=True))
+
+    def values(self, values: Sequence[ir.Value], run: int) -> list[Stored] | None:
+        """The contents of `values`, or None if the run does not reach them."""
+        known = self._values[run]
+        missing = [value for value in values if value not in known]
+        if missing and not any((value, run) in self._failed for value in missing):
+            try:
+                self._compute(missing, run)
+            except (RunError, WorkerError, Unwritable):
+                self._failed.update((value, run) for value in missing)
+        return [known[v] for v in values] if all(v in known for v in values) else None
+
+    def reaches(self, graph: ir.Graph, run: int) -> bool:
+        """Whether the run takes every branch that leads into `graph`."""
+        for scope in self._order.scopes(graph):
+            owner = self._order.owner.get(scope)
+            if owner is not None and owner.op_type == "If" and owner.inputs[0] is not None:
+                condition = self.values([owner.inputs[0]], run)
+                is_then = owner.attributes["then_branch"].value is scope
+                if condition is None or bool(np.all(condition[0])) != is_then:
+                    return False
+        return True
+
+    def replaced(self, old: ir.Value, new: ir.Value) -> None:
+        for table in (*self._values, *self._shapes):
+            if old in table:
+                table.setdefault(new, table[old])
+
+    def _inputs(self, feeds: Feeds) -> dict[ir.Value, Stored]:
+        known = {}
+        for value in self._model.graph.inputs:
+            if value.name and value.name in feeds:
+                known[value] = feeds[value.name]
+            elif value.const_value is not None:
+                known[value] = self._lab.store_weight(value, value.const_value)
+        return known
+
+    @cached_property
+    def _shapes(self) -> list[dict[ir.Value, Shape]]:
+        graph, dtype = self._model.graph, self._fragments.shapes.dtype
+        values = [*graph.inputs, *(value for node in graph for value in node.outputs if value.name)]
+        tensors = [value for value in values if has_basic_kernels(dtype(value))]
+        try:
+            stand_ins = self._lab.definitions.stand_ins(graph)
+            program = self._fragments.whole(stand_ins, self._seeds, tensors)
+            results = self._run(program, self._feeds) if self._feeds and tensors else []
+        except (RunError, WorkerError, Unwritable):
+            results = []
+        shapes: list[dict[ir.Value, Shape]] = [{} for _ in self.runs]
+        for known, found in zip(shapes, results, strict=False):
+            if not isinstance(found, str):
+                known.update(zip(tensors, split_shapes(fetch(*found)), strict=True))
+        return shapes
+
+    def _compute(self, wanted: Sequence[ir.Value], run: int) -> None:
+        known = self._values[run]
+        nodes, leaves = upstream(wanted, lambda v: v not in known and constant_tensor(v) is None)
+        for value in leaves:
+            if (tensor := constant_tensor(value)) is None and value not in known:
+                known[value] = self._argument(value, run)
+            elif tensor is not None and value in wanted:
+                known[value] = self._lab.store_weight(value, tensor)
+        inputs = {v: type_of(v, known[v]) for v in leaves if constant_tensor(v) is None}
+        members = set(nodes)
+        outputs = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value in wanted or (value not in known and self._leaves_region(value, members))
+        ]
+        if not outputs:
+            return
+        seeds = {
+            node: self._seeds.setdefault(node, len(self._seeds) + 1) for node in random_nodes(nodes)
+        }
+        spelled = self._lab.definitions.stand_ins(nodes)
+        program = self._fragments.program(Fragment(inputs, nodes, outputs, (), spelled, seeds))
+        [results] = self._run(program, [{input_name(at): known[v] for at, v in enumerate(inputs)}])
+        if isinstance(results, str):
+            raise RunError(results)
+        known.update(zip(outputs, results, strict=True))
+
+    def _leaves_region(self, value: ir.Value, members: set[ir.Node]) -> bool:
+        """Whether later captures will start from `value`."""
+        outside = any(use.node not in members for use in value.uses())
+        return outside and is_plain(self._fragments.shapes.dtype(value))
+
+    def _run(self, program: Program, feeds: Sequence[Feeds]) -> list[list[Stored] | str]:
+        backend = self._lab.backend(threads=CORES if program.is_large else 1)
+        return self._lab.call(run_each, program, backend, feeds, self._lab.arrays)
+
+    def _argument(self, value: ir.Value, run: int) -> Stored:
+        """What an input holds in a body's first iteration, or at a function's first call."""
+        graph = value.graph
+        caller = None if graph is None else self._order.owner.get(graph) or self._first_call(graph)
+        if graph is None or caller is None or not value.is_graph_input():
+            raise Unwritable(f"nothing feeds {value.name!r}")
+        position = list(graph.inputs).index(value)
+        if caller.op_type == "Loop" and position < 2:
+            return np.array(True) if position else np.array(0, np.int64)
+        source = caller.inputs[position] if position < len(caller.inputs) else None
+        found = None if source is None else self.values([source], run)
+        if found is None or (not caller.domain and caller.op_type not in ("Loop", "Scan")):
+            raise Unwritable(f"nothing feeds {value.name!r}")
+        scanned = position - len(graph.inputs) + caller.attributes.get_int("num_scan_inputs", 0)
+        if caller.op_type != "Scan" or scanned < 0:
+            return found[0]
+        axes = caller.attributes.get_ints("scan_input_axes", [0] * (scanned + 1))
+        steps = np.moveaxis(fetch(found[0]), axes[scanned], 0)
+        if not len(steps):
+            raise RunError("the scan has no steps")
+        return np.array(steps[0])
+
+    def _first_call(self, graph: ir.Graph) -> ir.Node | None:
+        called = [key for key, function in self._model.functions.items() if function.graph is graph]
+        nodes = (node for other in walk.graphs(self._model) for node in other)
+        return next((node for node in nodes if node.op_identifier() in called), None)
+
+
+def type_of(value: ir.Value, content: Stored) -> onnx.TypeProto:
+    """The type under which captured `content` is fed in place of `value`."""
+    if value.is_graph_input() and value.type is not None:
+        return declared_type(value)
+    if isinstance(content, list) and content and hasattr(content[0], "dtype"):
+        return onnx.helper.make_sequence_type_proto(type_of(value, content[0]))
+    if not hasattr(content, "dtype"):
+        raise Unwritable(f"the type of {value.name!r} is not known")
+    return tensor_type(ir.DataType.from_numpy(content.dtype))

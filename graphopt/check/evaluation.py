@@ -1,0 +1,45 @@
+"""Computing the values that follow from constants."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.base.types import Array
+from graphopt.check.digest import digest
+from graphopt.check.fragment import Fragment, Fragments, Unwritable
+from graphopt.check.lab import Lab
+from graphopt.check.model_job import run_each
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import upstream
+from graphopt.graph.decline import Decline
+from graphopt.graph.editor import Editor
+from graphopt.ort.arrays import Stored, fetch
+from graphopt.ort.session import Backend, RunError
+from graphopt.ort.worker import WorkerError
+
+
+class Evaluator:
+    """Runs on the CPU whatever the provider, so that the bytes are repeatable."""
+
+    def __init__(self, editor: Editor, lab: Lab) -> None:
+        self._lab = lab
+        self._fragments = Fragments(editor.model, editor.shapes, lab)
+        self._known: dict[bytes, list[Stored] | str] = {}
+
+    def __call__(self, values: Sequence[ir.Value]) -> list[Array]:
+        nodes, _ = upstream(values, lambda value: constant_tensor(value) is None)
+        try:
+            program = self._fragments.program(Fragment({}, nodes, values))
+            if (key := digest(program)) not in self._known:
+                self._known[key] = "it failed before"
+                lab = self._lab
+                [self._known[key]] = lab.call(run_each, program, Backend(), [{}], lab.arrays)
+            if isinstance(found := self._known[key], str):
+                raise RunError(found)
+        except (RunError, Unwritable, WorkerError) as error:
+            raise Decline(f"ONNX Runtime cannot compute it: {error}") from None
+        results = list(map(fetch, found))
+        if not results or not all(isinstance(result, np.ndarray) for result in results):
+            raise Decline("ONNX Runtime does not give a tensor for it")
+        return [np.array(result) for result in results]

@@ -1,0 +1,67 @@
+"""The files with which a rejection can be replayed."""
+
+import io
+import re
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphopt.base.options import StrPath
+from graphopt.files import atomic
+from graphopt.files.save import save
+
+_INSTRUCTIONS = """\
+{title} was rejected: {reason}
+
+To see it again, in this folder:
+
+    graphopt verify before.onnx after.onnx --inputs inputs.npz
+"""
+
+
+class Reproducers:
+    """Writes a folder for each rejection, under `root` or else a new temporary folder."""
+
+    def __init__(self, root: StrPath | None) -> None:
+        self._root = None if root is None else Path(root)
+        self._count = 0
+
+    def write(
+        self,
+        title: str,
+        reason: str,
+        sides: tuple[onnx.ModelProto | ir.Model, onnx.ModelProto | ir.Model],
+        inputs: Mapping[str, Any],
+    ) -> str:
+        self._root = self._root or Path(tempfile.mkdtemp(prefix="graphopt-reproducers-"))
+        self._count += 1
+        folder = self._root / f"{self._count:03}-{re.sub(r'[^A-Za-z0-9_]+', '-', title)[:80]}"
+        with atomic.explaining_failure(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        for name, side in zip(("before.onnx", "after.onnx"), sides, strict=True):
+            if isinstance(side, ir.Model):
+                save(side, folder / name)
+            else:
+                atomic.write_atomically(folder / name, side.SerializeToString())
+        atomic.write_atomically(folder / "inputs.npz", archive(inputs))
+        atomic.write_atomically(
+            folder / "README.txt", _INSTRUCTIONS.format(title=title, reason=reason)
+        )
+        return str(folder)
+
+
+def archive(inputs: Mapping[str, Any]) -> bytes:
+    """An .npz without pickles or time stamps."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in inputs.items():
+            if isinstance(content, np.ndarray):
+                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
+                    np.save(file, content.astype(str) if content.dtype == object else content)
+    return buffer.getvalue()

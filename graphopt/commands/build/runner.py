@@ -1,0 +1,136 @@
+"""Building one model: skip it, or optimize, gate and write it."""
+
+import enum
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from graphopt import api
+from graphopt.base.errors import CheckError, GraphoptError, InputError
+from graphopt.base.faults import describe_fault
+from graphopt.base.options import Options
+from graphopt.base.spelling import unknown
+from graphopt.commands.build import gates as builtin_gates
+from graphopt.commands.build.config import Job
+from graphopt.commands.build.stamp import Ingredients, ingredients_of, why_stale, write_stamp
+from graphopt.files.load import load
+from graphopt.files.save import save
+from graphopt.graph.interface import fix_sizes, keep_outputs
+from graphopt.ort.providers import choose_provider
+from graphopt.plugins.gate import Candidate, Gate
+from graphopt.plugins.plan import make_plan
+from graphopt.plugins.registry import Registry, load_registry
+from graphopt.report.data import Report
+from graphopt.report.files import check_destinations, write_reports
+
+
+class Status(enum.StrEnum):
+    BUILT = "built"
+    UP_TO_DATE = "up to date"
+    STALE = "stale"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Built:
+    """What became of one job. `reasons` say why it is stale, or why it failed."""
+
+    status: Status
+    reasons: list[str] = field(default_factory=list)
+    exit_code: int = 0
+    report: Report | None = None
+
+
+class Build:
+    """A job whose names and gates are known to be sound, so that a typing error stops all work."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._settings = {"reproducers": f"{job.output}.reproducers", **job.options}
+        self._options = Options(**self._settings)
+        self._registry = load_registry([builtin_gates, *self._options.plugins])
+        make_plan(self._registry, self._options)
+        self._gates = _parsed_gates(job, self._registry)
+
+    def run(self, *, check: bool, force: bool) -> Built:
+        try:
+            provider, _ = choose_provider(self._options.provider)
+            ingredients = ingredients_of(self.job, self._registry, provider)
+            staleness = why_stale(self.job, ingredients)
+            if check and staleness:
+                return Built(Status.STALE, [staleness], CheckError.exit_code)
+            has_reports = all(path.is_file() for path in self.job.reports)
+            if check or (has_reports and not staleness and not force):
+                return Built(Status.UP_TO_DATE)
+            return self._build(ingredients)
+        except GraphoptError as error:
+            return Built(Status.FAILED, [str(error)], error.exit_code, error.report)
+
+    def _build(self, ingredients: Ingredients) -> Built:
+        job = self.job
+        check_destinations(job.model, job.output, job.reports)
+        try:
+            result = api.optimize(job.model, **self._settings)
+        except GraphoptError as error:
+            if error.report is not None:
+                self._write_reports(error.report, [str(error)])
+            raise
+        failures = self._failed_gates(result)
+        self._write_reports(result.report, failures)
+        if failures:
+            return Built(Status.FAILED, failures, CheckError.exit_code, result.report)
+        result.save(job.output)
+        write_stamp(job, ingredients)
+        return Built(Status.BUILT, report=result.report)
+
+    def _write_reports(self, report: Report, failures: list[str]) -> None:
+        problems = list(dict.fromkeys([*report.problems, *failures]))
+        write_reports(replace(report, problems=problems), self.job.model.name, self.job.reports)
+
+    def _failed_gates(self, result: api.Result) -> list[str]:
+        if not self._gates:
+            return []
+        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+            path = Path(folder, "candidate.onnx")
+            result.save(path)
+            source = self._narrowed_source(Path(folder, "source.onnx"))
+            candidate = Candidate(load(path), path, source, self._options, result.report)
+            verdicts = [(gate, _ask(gate, candidate, setting)) for gate, setting in self._gates]
+        return [f"gate {gate.name}: {reason}" for gate, reason in verdicts if reason]
+
+    def _narrowed_source(self, spare: Path) -> Path:
+        """The original, with the sizes and outputs that the result has."""
+        options = self._options
+        if not (options.dim or options.shape or options.outputs):
+            return self.job.model
+        model = load(self.job.model)
+        fix_sizes(model, options.dim, options.shape)
+        if options.outputs:
+            keep_outputs(model, options.outputs)
+        save(model, spare)
+        return spare
+
+
+def _parsed_gates(job: Job, registry: Registry) -> list[tuple[Gate, Any]]:
+    parsed = []
+    for name, setting in job.gates.items():
+        if name not in registry.gates:
+            causes = "".join(f" ({problem})" for problem in registry.problems)
+            raise InputError(unknown("gate", name, registry.gates) + causes)
+        try:
+            parsed.append((registry.gates[name], registry.gates[name].parse(setting)))
+        except Exception as error:
+            raise InputError(f"the gate {name} is set wrongly: {error}") from error
+    return parsed
+
+
+def _ask(gate: Gate, candidate: Candidate, setting: Any) -> str | None:
+    """A gate that cannot answer stays shut."""
+    try:
+        reason = gate.check(candidate, setting)
+    except (Exception, SystemExit) as error:
+        return f"it raised {describe_fault(error)}"
+    if reason is None or (isinstance(reason, str) and reason):
+        return reason
+    return f"it returned {reason!r}, not a reason or None"

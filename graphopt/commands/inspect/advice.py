@@ -1,0 +1,103 @@
+"""What could be improved, with the flag for it."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphopt.base.options import Options
+from graphopt.base.units import counted, format_size
+from graphopt.check.evaluation import Evaluator
+from graphopt.check.lab import Lab
+from graphopt.check.outcome import Outcome, Verdict
+from graphopt.files import walk
+from graphopt.files.load import load
+from graphopt.files.ports import is_fixed, required_inputs
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.editor import Editor
+from graphopt.plugins.plan import make_plan
+from graphopt.plugins.registry import load_registry
+from graphopt.report.data import Summary
+from graphopt.rewrite.driver import Driver, Restrictions
+from graphopt.rewrite.rewriter import Rewriter
+
+_QUANTIZABLE = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
+_WORTH_QUANTIZING_BYTES = 16_000
+_QUOTED_FLAG = re.compile(r"`(--[^`]+)`")
+
+
+@dataclass(frozen=True)
+class Advice:
+    """`flag` is one of `graphopt optimize`, and is empty for what it does by default."""
+
+    flag: str
+    finding: str
+
+
+def advise(model: ir.Model) -> list[Advice]:
+    return [*_rehearsal(model), *_open_sizes(model), *_float_weights(model), *_convolutions(model)]
+
+
+def _rehearsal(model: ir.Model) -> Iterator[Advice]:
+    """Run the default passes on a copy without checking them, which is much quicker."""
+    options = Options()
+    plan = make_plan(load_registry(), options)
+    editor, lab = Editor(load(model)), Lab("cpu", options.seed)
+    try:
+        rewriter = Rewriter(editor, plan.target, options, Evaluator(editor, lab))
+        driver = Driver(editor, rewriter, lambda *_: Outcome(Verdict.VERIFIED), Restrictions())
+        driver.run(plan.passes)
+    finally:
+        lab.scratch.close()
+    if counts := Counter(record.pass_name for record in driver.journal.records):
+        before, after = (Summary.of(each, 0).nodes for each in (model, editor.model))
+        passes = ", ".join(f"{name} {count:,}" for name, count in counts.most_common())
+        proposals = counted(counts.total(), "rewrite")
+        yield Advice("", f"{before:,} nodes become {after:,} if {proposals} check out: {passes}")
+    for hint in driver.journal.hints:
+        flag = _QUOTED_FLAG.search(hint.message)
+        yield Advice(flag[1] if flag else "", hint.message)
+
+
+def _open_sizes(model: ir.Model) -> Iterator[Advice]:
+    dims = (dim for value in required_inputs(model) for dim in value.shape or ())
+    names = dict.fromkeys(dim.value for dim in dims if isinstance(dim, ir.SymbolicDim))
+    named = [name for name in names if name and name != "?"]
+    if named:
+        flag = "--dim " + shlex.quote(",".join(f"{name}=N" for name in named))
+        yield Advice(
+            flag, "if these sizes never vary, fixing them folds what is computed from them"
+        )
+    for value in required_inputs(model):
+        if any(not is_fixed(dim) and str(dim) not in named for dim in value.shape or ()):
+            sizes = ",".join(str(dim) if is_fixed(dim) else "N" for dim in value.shape or ())
+            flag = "--shape " + shlex.quote(f"{value.name}={sizes}")
+            yield Advice(
+                flag, "this input has open sizes without names; fix them if they never vary"
+            )
+
+
+def _float_weights(model: ir.Model) -> Iterator[Advice]:
+    size = sum(
+        tensor.nbytes
+        for graph in walk.graphs(model)
+        for value in graph.initializers.values()
+        if (tensor := constant_tensor(value)) is not None
+        if tensor.dtype is ir.DataType.FLOAT and len(tensor.shape) > 1
+        if any(node.op_type in _QUANTIZABLE for node in value.consumers())
+    )
+    if size >= _WORTH_QUANTIZING_BYTES:
+        finding = f"{format_size(size)} of float32 weights would take {format_size(size // 4)}"
+        yield Advice("--int8 auto", f"{finding} as int8, at a measured cost in accuracy")
+
+
+def _convolutions(model: ir.Model) -> Iterator[Advice]:
+    nodes = (node for graph in walk.graphs(model) for node in graph)
+    weights = (node.inputs[1] for node in nodes if node.op_type == "Conv" and not node.domain)
+    count = sum(weight is not None and len(weight.shape or ()) == 4 for weight in weights)
+    if count:
+        finding = f"for CUDA, {counted(count, 'convolution')} can run with the channels last"
+        yield Advice("--target ort-cuda --layout nhwc", finding)

@@ -1,0 +1,121 @@
+"""Fits one sample to a model's inputs: harmless slips are mended, and others are explained."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+
+from graphopt.base.errors import InputError
+from graphopt.base.spelling import unknown
+from graphopt.files.ports import describe, fits, required_inputs
+
+Feeds = dict[str, Any]
+"""One sample by input name: arrays, lists for sequences, dicts for maps, None for no optional."""
+
+SAMPLE_AXES = "graphopt.sample_axes"
+"""Key in an input's `meta`: the permutation that `--io-layout` has applied to that input."""
+
+_UNNAMED = "arr_0"  # numpy.savez's key for an array passed without a name
+
+
+def fit_feeds(sample: Any, model: ir.Model) -> Feeds:
+    """`sample` with the names, order and types of the model's inputs."""
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    required = [
+        value for value in required_inputs(model) if not isinstance(value.type, ir.OptionalType)
+    ]
+    if isinstance(sample, Mapping) and list(sample) == [_UNNAMED] and _UNNAMED not in inputs:
+        sample = sample[_UNNAMED]
+    if not isinstance(sample, Mapping):
+        if len(required) != 1:
+            raise InputError(
+                f"an array without a name cannot feed the inputs {', '.join(inputs)}; "
+                "name each, as in numpy.savez(path, NAME=array)"
+            )
+        sample = {required[0].name: sample}
+    for name in sample:
+        if name not in inputs:
+            raise InputError(unknown("input", str(name), inputs))
+    missing = [f"'{v.name}' ({describe(v)})" for v in required if v.name not in sample]
+    if missing:
+        raise InputError(f"there is no value for input {', '.join(missing)}; add it")
+    return {
+        name: _fit(sample[name], value, value.type)
+        for name, value in inputs.items()
+        if name in sample
+    }
+
+
+def _fit(content: Any, value: ir.Value, declared: Any) -> Any:
+    if isinstance(declared, ir.OptionalType):
+        return None if content is None else _fit(content, value, declared.elem_type)
+    if isinstance(declared, ir.SequenceType):
+        if not isinstance(content, list | tuple) and np.ndim(content) == 0:
+            raise InputError(f"input '{value.name}' is a sequence; give a list of arrays")
+        return [_fit(item, value, declared.elem_type) for item in content]
+    if not isinstance(declared, ir.TensorType):
+        return content
+    array = _in_layout_of(value, _as_array(content, value, declared.dtype))
+    if isinstance(value.type, ir.TensorType) and not fits(value, array.shape):
+        lacks_batch = fits(value, (1, *array.shape))
+        raise InputError(
+            f"input '{value.name}' has shape {list(array.shape)}, but the model takes "
+            f"{describe(value)}; {'add the batch axis' if lacks_batch else 'give it that shape'}"
+        )
+    return array
+
+
+def _in_layout_of(value: ir.Value, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """A sample may have the layout that the input had in the file, or the one it was given."""
+    axes = value.meta.get(SAMPLE_AXES)
+    if axes is None or array.ndim != len(axes) or not fits(value, array.transpose(axes).shape):
+        return array
+    return np.ascontiguousarray(array.transpose(axes))
+
+
+def _as_array(content: Any, value: ir.Value, dtype: ir.DataType) -> npt.NDArray[Any]:
+    if isinstance(content, onnx.TensorProto):
+        content = onnx.numpy_helper.to_array(content)
+    try:
+        array = np.asarray(content)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input '{value.name}' is not an array ({error}); pass one") from error
+    if not hasattr(content, "dtype") and array.dtype.kind == "i" and dtype.is_floating_point():
+        array = array.astype(np.float64)  # in a plain list, 1 is as good as 1.0
+    converted = _as_strings(array) if dtype == ir.DataType.STRING else _as_numbers(array, dtype)
+    if converted is None:
+        raise InputError(
+            f"input '{value.name}' holds {array.dtype.name} values that do not fit the model's "
+            f"{describe(value)}; convert it with astype if that is what you mean"
+        )
+    return converted
+
+
+def _as_strings(array: npt.NDArray[Any]) -> npt.NDArray[Any] | None:
+    items = array.ravel().tolist()
+    if not all(isinstance(item, str | bytes) for item in items):
+        return None
+    texts = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in items]
+    return np.array(texts, dtype=object).reshape(array.shape)
+
+
+def _as_numbers(array: npt.NDArray[Any], dtype: ir.DataType) -> npt.NDArray[Any] | None:
+    """`array` as `dtype`, if nothing is lost by that beyond a float's precision."""
+    wanted = dtype.numpy()
+    if array.dtype == np.dtype(f"V{wanted.itemsize}") and wanted.isbuiltin != 1:
+        array = array.view(wanted)  # how an .npz stores bfloat16 and its kin
+    if array.dtype == wanted:
+        return np.asarray(array, order="C")
+    with np.errstate(all="ignore"):
+        if array.dtype.kind == "f" and dtype.is_floating_point():
+            converted = array.astype(wanted, order="C")
+            return converted if np.array_equal(np.isfinite(converted), np.isfinite(array)) else None
+        if array.dtype.kind in "biu" and (dtype.is_integer() or dtype == ir.DataType.BOOL):
+            converted = array.astype(wanted, order="C")
+            return converted if np.array_equal(converted, array) else None
+    if array.dtype.kind == wanted.kind == "c" or array.size == 0:
+        return np.zeros(array.shape, wanted) if array.size == 0 else array.astype(wanted, order="C")
+    return None

@@ -1,0 +1,22 @@
+"""Why nodes cannot be drafted, or cannot become part of a graph."""
+
+import onnx_ir as ir
+
+
+class Decline(Exception):
+    """Why a rule leaves a match alone. Return it, or raise it from any depth.
+
+    With `hint`, the report counts the places and prints "<count> <reason>", so word the reason to
+    follow a number. A graph rule yields it, and names the place with `at`.
+    """
+
+    def __init__(self, reason: str, *, hint: bool = False, at: ir.Node | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.hint, self.at = reason, hint, at
+
+
+class InvalidRewrite(Exception):
+    """A proposal that cannot be part of a graph, whatever it computes.
+
+    A graph rule may yield one, to have it recorded as a rejection.
+    """

@@ -1,0 +1,199 @@
+"""A model's inputs and outputs: comparing them, and the changes that a user may ask for."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+
+import onnx_ir as ir
+
+from graphopt.base.errors import InputError
+from graphopt.base.spelling import unknown
+from graphopt.files.ports import describe, fits, name_of, required_inputs
+from graphopt.graph.dataflow import nested
+
+_MAX_SIZE = 2**63 - 1
+
+
+def parse_dims(arguments: Iterable[str]) -> dict[str, int]:
+    """Read `--dim` arguments: `NAME=N`, or several of them with commas between."""
+    dims: dict[str, int] = {}
+    for argument in arguments:
+        for part in re.split(r"(?<=\d)\s*,(?=[^=]+=)", argument):
+            name, _, size = (text.strip() for text in part.rpartition("="))
+            if not name or not re.fullmatch(r"[0-9]{1,19}", size):
+                raise InputError(f"cannot read --dim {argument}; write NAME=N, as in batch=1")
+            if dims.setdefault(name, int(size)) != int(size):
+                raise InputError(f"--dim gives '{name}' two sizes; keep one")
+    return dims
+
+
+def parse_shapes(arguments: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """Read `--shape` arguments: `INPUT=1,3,224,224` or `INPUT=1x3x224x224`.
+
+    Sizes given without a name are filed under "", which stands for the model's only input.
+    """
+    shapes: dict[str, tuple[int, ...]] = {}
+    for argument in arguments:
+        name, _, text = argument.rpartition("=" if "=" in argument else ":")
+        text = text.strip().lstrip("[(").rstrip(",)]").strip()
+        parts = re.split(r"\s*[,xX\u00d7*]\s*|\s+", text) if text else []
+        if not all(re.fullmatch(r"[0-9]{1,19}", part) for part in parts):
+            raise InputError(
+                f"cannot read --shape {argument}; write INPUT=1,3,224,224 with a number for every "
+                "size, or fix single sizes with --dim"
+            )
+        sizes = tuple(map(int, parts))
+        if shapes.setdefault(name.strip(), sizes) != sizes:
+            raise InputError(f"--shape gives '{name}' two shapes; keep one")
+    return shapes
+
+
+def fix_sizes(
+    model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+) -> None:
+    """Fix named sizes, and whole shapes, of the inputs.
+
+    A name that a shape fixes is fixed in the other inputs too, unless they are given shapes.
+    """
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    symbols = dict.fromkeys(
+        name for value in inputs.values() for dim in value.shape or () if (name := name_of(dim))
+    )
+    for name, size in dims.items():
+        if name not in symbols:
+            raise InputError(unknown("input dimension", name, symbols))
+        _check_size(f"--dim {name}", size)
+    whole = {_input_named(model, name, inputs): sizes for name, sizes in shapes.items()}
+    implied: dict[str, set[int]] = {}
+    for value, sizes in whole.items():
+        _check_shape(value, sizes, dims)
+        for dim, size in zip(value.shape or (), sizes, strict=False):
+            if (symbol := name_of(dim)) and symbol != "?":
+                implied.setdefault(symbol, set()).add(size)
+    known = {name: min(sizes) for name, sizes in implied.items() if len(sizes) == 1} | dict(dims)
+
+    for value in inputs.values():
+        if value.shape is None:
+            value.shape = ir.Shape(map(int, whole[value])) if value in whole else None
+            continue
+        shape = value.shape.copy()
+        for axis, dim in enumerate(value.shape):
+            fixed = whole[value][axis] if value in whole else known.get(name_of(dim) or "")
+            shape[axis] = dim if fixed is None else int(fixed)
+        value.shape = shape
+        _check_default(value)
+
+
+def _input_named(model: ir.Model, name: str, inputs: Mapping[str, ir.Value]) -> ir.Value:
+    required = required_inputs(model)
+    if not name and len(required) == 1:
+        return required[0]
+    if not name:
+        raise InputError("--shape needs a name when there are several inputs; write INPUT=SIZES")
+    if name not in inputs:
+        raise InputError(unknown("input", name, inputs))
+    return inputs[name]
+
+
+def _check_size(option: str, size: object) -> None:
+    if not isinstance(size, Integral) or not 0 <= int(size) <= _MAX_SIZE:
+        raise InputError(f"{option}: {size!r} is not a size; give a whole number, 0 or more")
+
+
+def _check_shape(value: ir.Value, sizes: Sequence[int], dims: Mapping[str, int]) -> None:
+    option = f"--shape {value.name}={','.join(map(str, sizes))}"
+    for size in sizes:
+        _check_size(option, size)
+    if not isinstance(value.type, ir.TensorType):
+        raise InputError(f"{option}: that input is not a tensor; leave it out")
+    if not fits(value, sizes):
+        raise InputError(
+            f"{option} does not fit that input, which is {describe(value)}; "
+            "keep its rank and its fixed sizes"
+        )
+    for dim, size in zip(value.shape or (), sizes, strict=False):
+        if dims.get(name_of(dim) or "", size) != size:
+            raise InputError(f"{option} contradicts --dim {dim}; make them agree")
+
+
+def _check_default(value: ir.Value) -> None:
+    if value.const_value is not None and not fits(value, value.const_value.shape.numpy()):
+        raise InputError(
+            f"input '{value.name}' has a default of shape {value.const_value.shape}, which "
+            f"does not fit {describe(value)}; leave that size dynamic"
+        )
+
+
+def keep_outputs(model: ir.Model, names: Iterable[str]) -> None:
+    """Keep the named outputs, in the order given, and drop the nodes that only fed the others."""
+    graph = model.graph
+    outputs = {value.name or "": value for value in graph.outputs}
+    kept = list(dict.fromkeys(names))
+    if not kept:
+        raise InputError(f"--outputs names no output; choose from: {', '.join(outputs)}")
+    for name in kept:
+        if name not in outputs:
+            raise InputError(unknown("output", name, outputs))
+    graph.outputs.clear()
+    graph.outputs.extend(outputs[name] for name in kept)
+    for node in reversed(graph):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for inner in nested([node]):
+                for index in range(len(inner.inputs)):
+                    inner.replace_input_with(index, None)
+            graph.remove(node)
+
+
+def interface_differences(a: ir.Model, b: ir.Model) -> list[str]:
+    """How the interface of `b` differs from that of `a`, a sentence for each difference.
+
+    Sizes declared on outputs are only annotations, and are not compared.
+    """
+    differences = []
+    for kind, old, new in (
+        ("input", a.graph.inputs, b.graph.inputs),
+        ("output", a.graph.outputs, b.graph.outputs),
+    ):
+        old_names, new_names = [v.name for v in old], [v.name for v in new]
+        if old_names != new_names:
+            differences.append(f"the {kind}s are {new_names} instead of {old_names}")
+        by_name = {value.name: value for value in new}
+        for before in old:
+            after = by_name.get(before.name)
+            if after is not None and (change := _change(before, after, kind == "input")):
+                differences.append(f"{kind} '{before.name}' {change}")
+    return differences
+
+
+def calling_differences(a: ir.Model, b: ir.Model) -> list[str]:
+    """Why `b` cannot be called in place of `a`: other names, or other element types."""
+    differences = []
+    for kind, old, new in (
+        ("input", required_inputs(a), required_inputs(b)),
+        ("output", a.graph.outputs, b.graph.outputs),
+    ):
+        old_names, new_names = [v.name for v in old], [v.name for v in new]
+        if old_names != new_names:
+            differences.append(f"the {kind}s are {new_names} instead of {old_names}")
+            continue
+        for before, after in zip(old, new, strict=True):
+            if None not in (before.type, after.type) and before.type != after.type:
+                differences.append(
+                    f"{kind} '{before.name}' is {describe(after)} instead of {describe(before)}"
+                )
+    return differences
+
+
+def _change(before: ir.Value, after: ir.Value, is_input: bool) -> str | None:
+    retyped = before.type is not None and before.type != after.type
+    if retyped or (is_input and _dims(before) != _dims(after)):
+        return f"is {describe(after)} instead of {describe(before)}"
+    if is_input and before.is_initializer() != after.is_initializer():
+        return "has lost its default" if before.is_initializer() else "has gained a default"
+    return None
+
+
+def _dims(value: ir.Value) -> list[int | str | None] | None:
+    if value.shape is None:
+        return None
+    return [dim if isinstance(dim, int) else dim.value for dim in value.shape]

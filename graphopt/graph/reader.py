@@ -1,0 +1,108 @@
+"""A rule's read-only view of the model."""
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from graphopt.base.types import Array
+from graphopt.graph.constants import constant_tensor, fingerprint
+from graphopt.graph.dataflow import has_references, is_deterministic
+from graphopt.graph.decline import Decline
+from graphopt.graph.schemas import Signature, signature
+from graphopt.graph.shapes import Dim, Shapes
+
+
+class Matcher(Protocol):
+    def first_match(self, reader: "Reader", value: ir.Value) -> dict[str, Any] | None: ...
+
+
+class Reader:
+    """Answers questions about the model, and notes the nodes that the answers rest on.
+
+    `shape`, `rank`, `dtype` and `attribute` raise `Decline` when the answer is not known, so a
+    rule need not test for that. `shapes` answers the same questions with None instead.
+    """
+
+    def __init__(self, model: ir.Model, shapes: Shapes) -> None:
+        self.model = model
+        self.shapes = shapes
+        self.opset = model.opset_imports.get("", 0)
+        self._seen: dict[ir.Node, None] = {}
+
+    def shape(self, value: ir.Value) -> tuple[Dim, ...]:
+        """The sizes of `value`. Two of them compare equal only if they are on every run."""
+        if (shape := self.shapes.shape(value)) is None:
+            raise Decline("a rank is not known")
+        return shape
+
+    def rank(self, value: ir.Value) -> int:
+        return len(self.shape(value))
+
+    def dtype(self, value: ir.Value) -> ir.DataType:
+        if (dtype := self.shapes.dtype(value)) is None:
+            raise Decline("an element type is not known")
+        return dtype
+
+    def tensor(self, value: ir.Value | None) -> ir.TensorProtocol | None:
+        """The constant behind `value` with its data still unread, or None."""
+        return None if value is None else constant_tensor(value)
+
+    def constant(self, value: ir.Value | None) -> Array | None:
+        """The data of `value` if it is constant, read-only, or None."""
+        if (tensor := self.tensor(value)) is None:
+            return None
+        array: Array = tensor.numpy().view()
+        array.flags.writeable = False
+        return array
+
+    def fingerprint(self, value: ir.Value) -> Hashable:
+        """Equal for equal constants, seldom for others, and quick even for large ones."""
+        return fingerprint(value)
+
+    def attribute(self, node: ir.Node, name: str, default: Any = None) -> Any:
+        """An attribute of `node`, else the standard's default for it, else `default`.
+
+        Where the opset has made the attribute an input (`axes`, `pads`, `min`), this reads that
+        input. Lists come as tuples.
+        """
+        if (attribute := node.attributes.get(name)) is not None:
+            if attribute.is_ref():
+                raise Decline(f"{name} is set by the function's caller")
+            return tuple(attribute.value) if isinstance(attribute.value, list) else attribute.value
+        if (formal := self._signature(node.op_type, node.domain)) is None:
+            return default
+        given = dict(zip(formal.inputs, node.inputs, strict=False))
+        if given.get(name) is None:
+            return formal.defaults.get(name, default)
+        if (array := self.constant(given[name])) is None:
+            raise Decline(f"{name} is not constant")
+        if name == "axes":  # ONNX Runtime takes a scalar for a list of one
+            return tuple(array.ravel().tolist())
+        return tuple(array.tolist()) if array.ndim else array.item()
+
+    def producer(self, value: ir.Value | None, *op_types: str, domain: str = "") -> ir.Node | None:
+        """The node that computes `value`, if it is one of `op_types` (any, if none are given)."""
+        node = None if value is None else value.producer()
+        if node is None or node.domain != domain or (op_types and node.op_type not in op_types):
+            return None
+        if self.model.functions and has_references(node):
+            return None
+        self._seen[node] = None
+        return node
+
+    def match(self, pattern: Matcher, value: ir.Value) -> dict[str, Any] | None:
+        """What the names in `pattern` stand for if it matches at `value`, or None."""
+        return pattern.first_match(self, value)
+
+    def sole_consumer(self, value: ir.Value) -> ir.Node | None:
+        """The one node that reads `value`; None if there are more, or it is a graph output."""
+        consumers = [node for node in value.consumers() if node.graph is not None]
+        return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+
+    def is_deterministic(self, node: ir.Node) -> bool:
+        """Whether `node` is a standard operator that draws no random numbers, bodies included."""
+        return is_deterministic(node)
+
+    def _signature(self, op_type: str, domain: str) -> Signature | None:
+        return signature(op_type, domain, self.model.opset_imports.get(domain, 1))

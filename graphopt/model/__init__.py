@@ -1,1 +1,0 @@
-"""Models and samples on disk: loading, saving, the interface, limits and opset upgrades."""

@@ -1,0 +1,58 @@
+"""The worker's side of the pipe."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+
+import numpy as np
+
+from graphopt.ort.devices import onnxruntime
+
+_LARGE_JOB_SECONDS = 0.1
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # ONNX Runtime prints to standard output, which must not reach the pipe.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    np.seterr(all="ignore")
+    # A thread that comes back from ONNX Runtime should not wait long for the interpreter.
+    sys.setswitchinterval(2e-4)
+    # The parent is still loading onnx, so this time is free.
+    onnxruntime()
+    while True:
+        try:
+            job, args, kwargs = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        started = time.monotonic()
+        try:
+            reply = pickle.dumps((None, job(*args, **kwargs)), pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            reply = pickle.dumps((error, None))
+        replies.write(reply)
+        replies.flush()
+        del job, args, kwargs, reply
+        if time.monotonic() - started > _LARGE_JOB_SECONDS:
+            _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what one model freed, and the next model's peak would come on top of it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A job that never ends would otherwise outlive a parent that was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

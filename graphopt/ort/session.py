@@ -1,0 +1,195 @@
+"""Running a model in ONNX Runtime."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from graphopt.ort import narrow
+from graphopt.ort.arrays import Feeds, Mapped, Stored, fetch
+from graphopt.ort.devices import is_device_fault, onnxruntime, select_provider
+from graphopt.ort.memory import limit_memory
+from graphopt.ort.worker import WorkerError
+
+_EXHAUSTED = re.compile(r"bad_alloc|Failed to allocate|out of memory", re.IGNORECASE)
+_SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|cpp|h):\d+ (?:.*?\) |\w+ )?")
+
+_opened: set[str] = set()
+
+
+class RunError(Exception):
+    """ONNX Runtime refused a model, or the inputs that it was given."""
+
+
+class LoadError(RunError):
+    """ONNX Runtime refused a model."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where and how models run. To be timed, they run `deployed`: with ORT's own settings.
+
+    `profile` is the start of the path of a file in which to note each kernel that runs.
+    `lanes` is how many runs may go on at once, each with up to `threads` threads.
+    """
+
+    provider: str = "cpu"
+    optimized: bool = False
+    threads: int = 1
+    deployed: bool = False
+    profile: str = ""
+    spinning: bool = True
+    libraries: tuple[str, ...] = ()
+    lanes: int = 1
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the same inputs are sure to give the same bits."""
+        return self.provider == "cpu"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model, as bytes or a path.
+
+    weights: those that it takes as inputs. constants: its external ones that are in no file.
+    folder: where its external data is, if it comes as bytes.
+    input_names: what it calls the inputs of the model that it was made from, if not the same.
+    notes_shapes: whether its last output holds the shapes of inner values.
+    """
+
+    model: bytes | str
+    weights: Mapping[str, Stored] = field(default_factory=dict)
+    jitterable: tuple[str, ...] = ()
+    random: bool = False
+    constants: Mapping[str, Stored] = field(default_factory=dict)
+    folder: str = ""
+    input_names: Mapping[str, str] | None = None
+    notes_shapes: bool = False
+
+    def named(self, feeds: Feeds) -> Feeds:
+        names = self.input_names
+        return feeds if names is None else {names[name]: item for name, item in feeds.items()}
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is worth starting threads for."""
+        return any(isinstance(weight, Mapped) for weight in self.weights.values())
+
+
+class Session:
+    def __init__(self, program: Program, backend: Backend) -> None:
+        self.program, self.backend = program, backend
+        self._session = _open(program, backend)
+        self._is_narrow = narrow.is_needed(self._session)
+        self._weights: dict[str, Any] = {}
+
+    @property
+    def lanes(self) -> int:
+        """Random operators draw in turn, so their runs cannot overlap."""
+        return 1 if self.program.random else self.backend.lanes
+
+    def run(self, feeds: Feeds) -> list[Any]:
+        """Run on `feeds`, which may stand in for weights too."""
+        for name in self.program.weights.keys() - self._weights.keys() - feeds.keys():
+            self._weights[name] = fetch(self.program.weights[name])
+        given = self._weights | {name: fetch(stored) for name, stored in feeds.items()}
+        try:
+            if self._is_narrow:
+                return narrow.run(onnxruntime(), self._session, given)
+            return list(self._session.run(None, given))
+        except Exception as error:
+            raise _explained(error, RunError) from None
+
+    def rewind(self) -> None:
+        """Make random operators start their sequences again."""
+        if self.program.random:
+            self._session = _open(self.program, self.backend)
+
+    def finish_profile(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+def rule_out_device(
+    error: RunError | str, program: Program, backend: Backend, feeds: Feeds
+) -> None:
+    """Raise if `program` failed only for a limit of the device, since the CPU runs it."""
+    if backend.provider != "cpu":
+        with contextlib.suppress(RunError):
+            Session(program, replace(backend, provider="cpu")).run(feeds)
+            raise WorkerError(f"the device failed where the CPU does not: {error}")
+
+
+def probe_provider(provider: str, model: bytes, feeds: Mapping[str, Any]) -> str | None:
+    """Why `provider` cannot run `model` by itself, or None if it can."""
+    try:
+        _open(Program(model), Backend(provider), alone=True).run(None, feeds)
+    except Exception as error:
+        return str(_explained(error, RunError))
+    return None
+
+
+def probe_library(path: str) -> str | None:
+    """Why the library of operators at `path` cannot be loaded, or None if it can."""
+    try:
+        onnxruntime().SessionOptions().register_custom_ops_library(path)
+    except Exception as error:
+        return str(_explained(error, LoadError))
+    return None
+
+
+def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
+    ort = onnxruntime()
+    _opened.add(backend.provider)
+    limit_memory(_opened == {"cpu"})
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = backend.threads
+    for library in backend.libraries:
+        options.register_custom_ops_library(library)
+    if backend.deployed:
+        # Threads that spin on after a run would slow the model that is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", f"{backend.spinning:d}")
+    else:
+        _set_up_for_checks(options, backend)
+    if program.notes_shapes:
+        # Shape nodes then run as soon as they can, and do not keep their operands in memory.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    if program.folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, program.folder)
+    if backend.profile:
+        options.enable_profiling, options.profile_file_prefix = True, backend.profile
+    if alone and backend.provider != "cpu":
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    constants = [ort.OrtValue.ortvalue_from_numpy(fetch(c)) for c in program.constants.values()]
+    if constants:
+        options.add_external_initializers(list(program.constants), constants)
+    try:
+        providers = select_provider(backend.provider, options, tf32=backend.deployed)
+        return ort.InferenceSession(program.model, options, providers, enable_fallback=False)
+    except Exception as error:
+        raise _explained(error, LoadError) from None
+
+
+def _set_up_for_checks(options: Any, backend: Backend) -> None:
+    options.enable_mem_pattern = False
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not backend.optimized:
+        options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    if backend.provider == "cpu":
+        # Prepacking keeps a second copy of the weights, and gains nothing over a few runs.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    else:
+        options.use_deterministic_compute = True
+
+
+def _explained(error: Exception, kind: type[RunError]) -> Exception:
+    message = _SOURCE_PLACE.sub("", " ".join(str(error).split()))[:400]
+    if is_device_fault(str(error)):
+        return WorkerError(f"the device failed: {message}")
+    return MemoryError(message) if _EXHAUSTED.search(message) else kind(message)

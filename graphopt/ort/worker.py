@@ -1,0 +1,121 @@
+"""A process that runs functions for this one, so that a crash or a hang in them is survived."""
+
+import atexit
+import math
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Started as a program rather than by multiprocessing, so that callers need no `__main__` guard.
+_BOOTSTRAP = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "from graphopt.ort.server import serve; serve()"
+)
+_WATCH_SECONDS = 0.25
+_ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc then reuses freed tensors, where it would have the kernel clear new pages for each.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+class WorkerError(Exception):
+    """The job crashed, ran out of time or of memory, or met a fault of the device."""
+
+
+class WorkerCrash(WorkerError):
+    """The process died."""
+
+
+class WorkerTimeout(WorkerError):
+    """The job ran out of time."""
+
+
+class Worker:
+    """Starts on demand, and again after a crash. Jobs must not count on what earlier ones left."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._parent = os.getpid()
+        self._lock = threading.RLock()
+        self._deadline = math.inf
+
+    def start(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._parent != os.getpid():
+                self._process, self._parent = None, os.getpid()
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOTSTRAP],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=None if os.environ.get("GRAPHOPT_WORKER_LOG") else subprocess.DEVNULL,
+                    env=os.environ | _ENVIRONMENT,
+                )
+                _send(self._process, [os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
+                threading.Thread(target=self._watch, args=[self._process], daemon=True).start()
+            return self._process
+
+    def call(self, seconds: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run `job` in the worker. Exceptions that it raises are raised here."""
+        with self._lock:
+            process = self.start()
+            self._deadline = deadline = time.monotonic() + seconds
+            try:
+                _send(process, (job, args, kwargs))
+                assert process.stdout is not None
+                error, result = pickle.load(process.stdout)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                self.stop()
+                if time.monotonic() >= deadline:
+                    limit = f"{seconds:.0f} s, a limit that GRAPHOPT_TIME_LIMIT raises"
+                    raise WorkerTimeout(f"ONNX Runtime took more than {limit}") from None
+                raise WorkerCrash(f"ONNX Runtime crashed (status {process.returncode})") from None
+            except BaseException:
+                self.stop()
+                raise
+            finally:
+                self._deadline = math.inf
+            if isinstance(error, MemoryError | WorkerError):
+                self.stop()  # A device that has failed once stays unusable in that process.
+        if isinstance(error, MemoryError):
+            raise WorkerError("the check ran out of memory")
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and self._parent == os.getpid():
+            process.kill()
+            with suppress(OSError), process:
+                pass
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        while self._process is process:
+            if time.monotonic() >= self._deadline:
+                process.kill()
+            time.sleep(_WATCH_SECONDS)
+
+
+def _send(process: subprocess.Popen[bytes], message: Any) -> None:
+    assert process.stdin is not None
+    pickle.dump(message, process.stdin, pickle.HIGHEST_PROTOCOL)
+    process.stdin.flush()
+
+
+WORKER = Worker()
+atexit.register(WORKER.stop)

@@ -1,0 +1,61 @@
+"""What a runtime accepts, and which passes suit it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+from graphopt.base.spelling import operator_name
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphopt.graph.builder import Builder
+
+Limit: TypeAlias = Callable[["Builder", "ir.Node"], str | None]
+
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A place where models are deployed. Plugins supply targets through `graphopt_targets`.
+
+    An operator is named "Gelu" if it is standard, and "com.microsoft::GroupNorm" if it is not.
+
+    passes: the names of the passes that run by default.
+    tunable: passes, on by default or not, that `--tune` tries both ways, in this order.
+    opset: the opset to which an older model is raised, unless the user names one.
+    operators: what may be written, within limits. A limit is a function of the model and a
+        drafted node, and answers why the runtime cannot take the node, or None. A standard
+        operator that is not listed has no limits; any other may not be written.
+    avoids: standard operators that are not written, each with the reason.
+    layouts: the values of `--layout` that it has kernels for. The first is the default.
+    notes: what the report says when an operator is written.
+    """
+
+    name: str
+    description: str = ""
+    passes: Sequence[str] = ()
+    _: KW_ONLY
+    tunable: Sequence[str] = ()
+    opset: int | None = None
+    operators: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
+    avoids: Mapping[str, str] = field(default_factory=dict)
+    layouts: Sequence[str] = ("nchw",)
+    notes: Mapping[str, str] = field(default_factory=dict)
+
+    def writes(self, operator: str) -> bool:
+        """Whether some nodes of `operator` may be written."""
+        domain = operator.rpartition("::")[0]
+        known = domain in _STANDARD_DOMAINS or operator in self.operators
+        return known and operator not in self.avoids
+
+    def objection(self, rw: Builder, node: ir.Node) -> str | None:
+        """Why `node` should not be written for this target, or None if it may be."""
+        operator = operator_name(node.domain, node.op_type)
+        if not self.writes(operator):
+            return self.avoids.get(operator, f"it has no {operator}")
+        reasons = (limit(rw, node) for limit in self.operators.get(operator, ()))
+        return next(filter(None, reasons), None)

@@ -1,0 +1,1 @@
+"""One run of the optimizer: the pipeline, bisection, and tuning."""

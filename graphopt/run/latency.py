@@ -1,0 +1,174 @@
+"""Latency, load time and size of models, measured side by side."""
+
+import math
+import os
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphopt.base.errors import InputError, UncheckedError
+from graphopt.base.options import Samples, StrPath
+from graphopt.check.lab import Lab
+from graphopt.check.reference import Reference
+from graphopt.files.load import load
+from graphopt.files.samples import read_samples
+from graphopt.files.save import runnable_path, save, size_on_disk
+from graphopt.graph.interface import fix_sizes
+from graphopt.ort.arrays import Stored, fetch
+from graphopt.ort.session import Backend, RunError
+from graphopt.ort.timing_job import Entry, Timings, time_models
+from graphopt.ort.worker import WORKER, WorkerError
+from graphopt.run.spread import MIN_ROUNDS, Speedup, paired_speedup
+
+_SPARE_SECONDS_PER_MODEL = 1800
+
+
+@dataclass(frozen=True)
+class Latency:
+    """One model's figures. Times are in seconds, and `speedup` is over the first model."""
+
+    model: str
+    median: float
+    quartiles: tuple[float, float]
+    speedup: Speedup | None
+    load_time: float
+    size: int
+    shapes: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    provider: str
+    threads: int
+    rounds: int
+    models: list[Latency]
+
+
+def bench(
+    *models: StrPath,
+    inputs: Samples | None = None,
+    dim: Mapping[str, int] | None = None,
+    shape: Mapping[str, Sequence[int]] | None = None,
+    provider: str = "cpu",
+    threads: int = 1,
+    seconds: float = 3.0,
+    custom_ops: Sequence[StrPath] = (),
+) -> Benchmark:
+    """Time model files in turn, under ONNX Runtime's default optimizations.
+
+    They run on the first sample of `inputs`, or else on made-up values at the sizes that `dim` and
+    `shape` give. `seconds` is the time to spend; slow models take longer.
+    """
+    _validate(models, threads, seconds, has_two_sources=inputs is not None and bool(dim or shape))
+    loaded = [load(path) for path in models]
+    lab = Lab(provider, seed=0, custom_ops=custom_ops)
+    try:
+        if inputs is None:
+            feeds = _made_up_feeds(loaded, dim or {}, shape or {}, lab)
+        else:
+            feeds = _given_feeds(loaded, inputs, lab)
+        entries = [
+            Entry(os.fspath(path), str(_runnable_file(model, lab)), given)
+            for path, model, given in zip(models, loaded, feeds, strict=True)
+        ]
+        timings = _time(
+            entries,
+            Backend(lab.provider, threads=threads, deployed=True, libraries=lab.libraries),
+            seconds,
+        )
+    finally:
+        lab.scratch.close()
+    rows = [
+        _latency(entry, model, own, timings[0])
+        for entry, model, own in zip(entries, loaded, timings, strict=True)
+    ]
+    return Benchmark(lab.provider, threads, len(timings[0].run_seconds), rows)
+
+
+def require_threads(threads: int) -> None:
+    if threads < 1:
+        raise InputError(f"--threads must be at least 1, not {threads}")
+
+
+def _validate(
+    models: Sequence[StrPath], threads: int, seconds: float, has_two_sources: bool
+) -> None:
+    if not models:
+        raise InputError("there is nothing to time; name at least one model")
+    require_threads(threads)
+    if not 0 <= seconds < math.inf:
+        raise InputError(f"--seconds must be 0 or more, not {seconds}")
+    if has_two_sources:
+        raise InputError("--inputs gives the sizes already; leave out --dim and --shape")
+
+
+def _given_feeds(models: list[ir.Model], inputs: Samples, lab: Lab) -> list[Mapping[str, Stored]]:
+    source = inputs if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+    samples = [read_samples(source, model)[0] for model in models]
+    return [{name: lab.store(content) for name, content in feeds.items()} for feeds in samples]
+
+
+def _made_up_feeds(
+    models: list[ir.Model], dim: Mapping[str, int], shape: Mapping[str, Sequence[int]], lab: Lab
+) -> list[Mapping[str, Stored]]:
+    """Inputs on which the first model runs. Only a model that they do not fit gets its own."""
+    first = _find_feeds(models[0], dim, shape, lab)
+    others = [
+        first if _fits(first, model) else _find_feeds(model, dim, shape, lab)
+        for model in models[1:]
+    ]
+    return [first, *others]
+
+
+def _find_feeds(
+    model: ir.Model, dim: Mapping[str, int], shape: Mapping[str, Sequence[int]], lab: Lab
+) -> Mapping[str, Stored]:
+    sized = load(model)
+    fix_sizes(sized, dim, shape)
+    reference = Reference(sized, None, [], lab)
+    if not reference.samples:
+        raise InputError(reference.obstacle)
+    return reference.samples[0].feeds
+
+
+def _fits(feeds: Mapping[str, Stored], model: ir.Model) -> bool:
+    try:
+        read_samples({name: fetch(stored) for name, stored in feeds.items()}, model)[0]
+    except InputError:
+        return False
+    return True
+
+
+def _runnable_file(model: ir.Model, lab: Lab) -> Path:
+    if path := runnable_path(model):
+        return path.absolute()
+    binary = lab.scratch.file(".onnx")
+    save(model, binary)
+    return binary
+
+
+def _time(entries: list[Entry], backend: Backend, seconds: float) -> list[Timings]:
+    limit = seconds + _SPARE_SECONDS_PER_MODEL * len(entries)
+    try:
+        return WORKER.call(limit, time_models, entries, backend, seconds, MIN_ROUNDS)
+    except RunError as error:
+        remedy = "give --inputs on which it runs, or a --provider that has its operators"
+        raise InputError(f"ONNX Runtime cannot run {error}; {remedy}") from None
+    except WorkerError as error:
+        raise UncheckedError(f"the models could not be timed: {error}") from None
+
+
+def _latency(entry: Entry, model: ir.Model, own: Timings, baseline: Timings) -> Latency:
+    lower, median, upper = statistics.quantiles(own.run_seconds, method="inclusive")
+    return Latency(
+        entry.label,
+        median,
+        (lower, upper),
+        None if own is baseline else paired_speedup(baseline.run_seconds, own.run_seconds),
+        own.load_seconds,
+        size_on_disk(model),
+        {name: list(item.shape) for name, item in entry.feeds.items() if hasattr(item, "shape")},
+    )

@@ -1,0 +1,78 @@
+"""The last stage of a run with a budget: lossy passes, on a result that was checked exactly."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphopt.base.errors import CheckError
+from graphopt.base.options import Options
+from graphopt.check.accuracy import DEFAULT_MIN_SQNR, Accuracy
+from graphopt.check.budget import (
+    caveats,
+    measure_accuracy,
+    require_runs,
+    samples_at_hand,
+    shortfall,
+)
+from graphopt.check.calibration import Calibration, Split, require_numbers
+from graphopt.check.fragment import Fragments
+from graphopt.check.lossy import LossyChecker
+from graphopt.check.reference import Reference
+from graphopt.check.reproducer import Reproducers
+from graphopt.check.structure import structural_fault
+from graphopt.files.samples import read_samples
+from graphopt.files.save import save
+from graphopt.ort.arrays import Feeds
+from graphopt.rewrite.driver import Driver, Unsettled
+from graphopt.rewrite.rule import Pass, Phase
+
+_CHECKED_SAMPLES = 2
+
+
+class LossyStage:
+    """Reads the calibration samples at once, so that bad ones fail before any work is done."""
+
+    def __init__(self, options: Options, original: ir.Model) -> None:
+        self._min_sqnr = DEFAULT_MIN_SQNR if options.min_sqnr is None else options.min_sqnr
+        self.samples: Sequence[Feeds] = []
+        if options.calibration is not None:
+            self.samples = read_samples(options.calibration, original)
+            require_numbers(self.samples)
+
+    def run(
+        self,
+        driver: Driver,
+        passes: Sequence[Pass],
+        reference: Reference,
+        reproducers: Reproducers,
+        path: Path,
+    ) -> Accuracy:
+        """Go on from where `driver` stopped, save the model at `path`, and measure that file."""
+        require_runs(reference)
+        editor, notes = driver.editor, driver.journal.notes
+        split = Split.of(
+            *((self.samples, "held-out") if self.samples else samples_at_hand(reference))
+        )
+        fragments = Fragments(editor.model, editor.shapes, reference.lab)
+        calibration = Calibration(fragments, split, self._min_sqnr)
+        feeds = [split.samples[at] for at in split.fitting[:_CHECKED_SAMPLES]]
+        checker = LossyChecker(editor, fragments, feeds, reproducers)
+        try:
+            driver.run_lossy(passes, calibration, checker.check)
+        except Unsettled as unsettled:
+            raise CheckError(f"the passes {unsettled} never settle; skip one of them") from None
+        for found in passes:
+            problem = driver.journal.problems.get(found.name)
+            if problem and found.phase is Phase.QUANTIZE and not calibration.choices:
+                raise CheckError(f"nothing was quantized, because pass {found.name} {problem}")
+        editor.finish()
+        save(editor.model, path)
+        if fault := structural_fault(reference.model, editor.model, path):
+            raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
+        accuracy = measure_accuracy(reference, editor.model, path, split, self._min_sqnr)
+        if not accuracy.is_met:
+            raise CheckError(f"{shortfall(accuracy)}, so no model was written; lower --min-sqnr")
+        notes.update(dict.fromkeys([*calibration.notes, *caveats(accuracy)]))
+        return replace(accuracy, layers=calibration.choices)

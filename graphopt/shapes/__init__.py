@@ -1,7 +1,0 @@
-"""Symbolic shapes, and the contents of the small tensors that are computed from them."""
-
-from graphopt.shapes.arithmetic import at_least, exact_quotient, maximum, minimum
-from graphopt.shapes.inference import Shapes
-from graphopt.shapes.size import Dim, Size
-
-__all__ = ["Dim", "Shapes", "Size", "at_least", "exact_quotient", "maximum", "minimum"]

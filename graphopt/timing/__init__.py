@@ -1,1 +1,0 @@
-"""Measuring latency: `graphopt bench`, and the choices that `--tune` makes from it."""
