@@ -9,7 +9,7 @@ from graphopt.base.units import parse_size
 from graphopt.cli import flags
 from graphopt.cli.flags import flag, switch
 from graphopt.cli.output import complain, console, progress
-from graphopt.cli.startup import start_early
+from graphopt.ort.worker import WORKER
 
 if TYPE_CHECKING:
     from graphopt.report.data import Report
@@ -74,7 +74,7 @@ def optimize(
     json: flags.Json = False,
 ) -> None:
     """Optimize a model. Only rewrites that check out are kept."""
-    start_early()
+    WORKER.start()  # It loads ONNX Runtime while this process loads onnx.
     from graphopt import api
     from graphopt.graph.interface import parse_dims, parse_shapes
     from graphopt.report.files import check_destinations

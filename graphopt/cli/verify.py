@@ -8,7 +8,7 @@ import typer
 from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json, progress
-from graphopt.cli.startup import start_early
+from graphopt.ort.worker import WORKER
 
 
 def verify(
@@ -32,7 +32,7 @@ def verify(
     json: flags.Json = False,
 ) -> None:
     """Check that two models compute the same."""
-    start_early()
+    WORKER.start()  # It loads ONNX Runtime while this process loads onnx.
     from graphopt import api
     from graphopt.check.outcome import Verdict
     from graphopt.check.reproducer import archive

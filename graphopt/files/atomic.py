@@ -5,17 +5,16 @@ import os
 import secrets
 import shutil
 import signal
-import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
+
 from graphopt.base.errors import InputError
-from graphopt.files.copying import copy_bytes
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -105,7 +104,7 @@ def open_draft(draft: Path) -> Iterator[BinaryIO]:
 
 def copy_to_draft(source: Path, draft: Path) -> None:
     with source.open("rb") as original, open_draft(draft) as copy:
-        copy_bytes(original, copy, source.stat().st_size)
+        shutil.copyfileobj(original, copy)
 
 
 def publish(draft: Path, path: Path) -> None:
@@ -115,32 +114,13 @@ def publish(draft: Path, path: Path) -> None:
     draft.replace(path)
 
 
-if sys.platform == "win32":
-
-    @contextmanager
-    def writing_alone(path: Path) -> Iterator[None]:
-        """Wait for other writers of `path`. The lock goes when its process does."""
-        lock = path.with_name(f"{path.name}.lock")
-        while True:
-            try:
-                handle = os.open(lock, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
-                break
-            except FileExistsError:
-                time.sleep(0.05)
+@contextmanager
+def writing_alone(path: Path) -> Iterator[None]:
+    """Wait for other writers of `path`. The lock goes when its process does."""
+    lock = path.with_name(f"{path.name[:50]}.lock")
+    with filelock.FileLock(lock):
         try:
             yield
         finally:
-            os.close(handle)
-
-else:
-    import fcntl
-
-    @contextmanager
-    def writing_alone(path: Path) -> Iterator[None]:
-        """Wait for other writers in the folder of `path`. The lock goes when its process does."""
-        with ExitStack() as stack:
-            with suppress(OSError):  # some network file systems cannot lock a folder
-                handle = os.open(path.parent, os.O_RDONLY)
-                stack.callback(os.close, handle)
-                fcntl.flock(handle, fcntl.LOCK_EX)
-            yield
+            with uninterrupted(), suppress(OSError):  # Windows removes it on release
+                lock.unlink()

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from graphopt.base.errors import InputError
 from graphopt.files import limits, wire
 from graphopt.files.tensors import Stamp, stamp_of
-from graphopt.files.text import decode_text, mend_strings
+from graphopt.files.text import decode_text
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 
@@ -77,13 +77,11 @@ def _parse(data: mmap.mmap, suffix: str) -> onnx.ModelProto:
     limits.enforce("bytes in one model file", len(data), limits.MAX_FILE_BYTES, remedy)
     model = onnx.ModelProto()
     try:
-        stripped = wire.strip_weights(data)
-        model.ParseFromString(stripped)
+        model.ParseFromString(wire.strip_weights(data))
     except DecodeError as error:
         if is_binary:
             raise InputError(f"the file is truncated or corrupt ({error}); {_DOWNLOAD}") from error
         raise InputError("this is not an ONNX model; give an .onnx or .onnxtxt file") from error
-    mend_strings(model, stripped)
     return model
 
 

@@ -12,6 +12,7 @@ from graphopt.files import external, formats, normalize, signatures, standins, v
 from graphopt.files.external import Origin
 from graphopt.files.skeleton import Skeleton, to_skeleton
 from graphopt.files.tensors import SparseTensor
+from graphopt.files.text import mend_strings
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -36,6 +37,7 @@ def load(source: ModelSource) -> ir.Model:
     path = Path(source)
     try:
         proto, stamp = formats.read_model_file(path)
+        mend_strings(proto)
         return from_skeleton(Skeleton(proto, []), Origin(path.absolute(), stamp))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

@@ -14,11 +14,11 @@ import onnx_ir as ir
 from onnx_ir._core import TensorBase
 
 from graphopt.base.errors import InputError
-from graphopt.files.copying import copy_bytes
 
 SMALL_TENSOR_BYTES = 1024
 """Tensors up to this size are held in memory, and are written inside the model file."""
 
+_CHUNK_BYTES = 1 << 20
 _KEPT_BYTES = 16 << 10  # biases and scales, which rules read again and again
 
 LITERAL_TYPES = {
@@ -117,7 +117,8 @@ class FileTensor(_OnDemandTensor):
 
     def tofile(self, file: BinaryIO) -> None:
         with self._open() as source:
-            copy_bytes(source, file, self.nbytes)
+            for start in range(0, self.nbytes, _CHUNK_BYTES):
+                file.write(source.read(min(_CHUNK_BYTES, self.nbytes - start)))
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:

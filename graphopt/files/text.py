@@ -1,12 +1,10 @@
 """Text as editors and exporters on any system leave it."""
 
-import codecs
-from functools import cache
+import io
+import json
 from typing import Any
 
-import onnx
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from graphopt.base.errors import InputError
 
@@ -14,46 +12,27 @@ _FREE_TEXT = ("doc_string", "producer_name", "producer_version", "value")
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark; the mark is dropped and line ends become LF."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Unicode text without its byte-order mark, and with LF for every line end."""
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def mend_strings(model: onnx.ModelProto, serialized: bytes) -> None:
+def mend_strings(message: Any) -> None:
     """Escape stray bytes in a model's doc strings and metadata; refuse them in its names.
 
     Python's protobuf reads such strings, as bytes, but cannot write them again.
     """
-    try:
-        _strict_model_class().FromString(serialized)
-    except DecodeError:
-        _mend(model)
-
-
-@cache
-def _strict_model_class() -> Any:
-    """ModelProto by the rules of proto3, whose parser checks UTF-8 far faster than a walk could."""
-    file = descriptor_pb2.FileDescriptorProto.FromString(
-        onnx.ModelProto.DESCRIPTOR.file.serialized_pb
-    )
-    file.syntax = "proto3"
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("onnx.ModelProto"))
-
-
-def _mend(message: Any) -> None:
     for field, content in message.ListFields():
-        is_single = isinstance(content, Message | str | bytes | int | float)
-        for item in [content] if is_single else content:
-            if isinstance(item, Message):
-                _mend(item)
-            elif field.type == field.TYPE_STRING and isinstance(item, bytes):
+        if field.type == field.TYPE_MESSAGE:
+            for item in [content] if isinstance(content, Message) else content:
+                mend_strings(item)
+        elif field.type == field.TYPE_STRING and not isinstance(content, str):
+            for item in [content] if isinstance(content, bytes) else content:
+                if isinstance(item, str):
+                    continue
                 if field.name not in _FREE_TEXT:
                     raise InputError(
                         f"the name {item[:60]!r} is not UTF-8 text, so the file may be corrupt; "
