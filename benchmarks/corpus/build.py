@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from . import further, reference
+from . import deployed, further, reference
 
-MODELS = {build.__name__: build for build in [*reference.MODELS, *further.MODELS]}
+MODELS = {build.__name__: build for build in [*reference.MODELS, *further.MODELS, *deployed.MODELS]}
 
 
 def main() -> None:

@@ -5,7 +5,7 @@
 Writes DIR/NAME.calibration/000.npz... (32 input sets) and DIR/NAME.evaluation/000.npz...
 (48 input sets): seeded, batch 1, keyed by input name. The two share no photograph and
 no sentence. All material ships with scikit-image, scikit-learn and Python (so the text
-varies with the Python version); only the tokenizer comes from the model hub.
+varies with the Python version); only the tokenizers come from the model hub.
 """
 
 import argparse
@@ -82,8 +82,8 @@ def passage(rng: Generator, split: str, count: int) -> str:
 
 
 @cache
-def tokenizer() -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+def tokenizer(repo: str = "sentence-transformers/all-MiniLM-L6-v2") -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(repo)
 
 
 def printed(rng: Generator, text: str, size: tuple[int, int], points: int) -> np.ndarray:
@@ -137,6 +137,22 @@ def distilbert(rng: Generator, split: str) -> Feeds:
     feeds = minilm(rng, split)
     del feeds["token_type_ids"]
     return feeds
+
+
+@model
+def smollm2_cache(rng: Generator, split: str) -> Feeds:
+    """A first step: 128 tokens and an empty cache."""
+    text = passage(rng, split, 16)
+    ids = np.array(
+        [tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")(text).input_ids[:128]], np.int64
+    )
+    names = (f"past_key_values.{layer}.{part}" for layer in range(30) for part in ("key", "value"))
+    feeds = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "position_ids": np.arange(ids.size)[None],
+    }
+    return feeds | dict.fromkeys(names, np.zeros((1, 3, 0, 64), np.float32))
 
 
 @model
