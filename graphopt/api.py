@@ -12,19 +12,21 @@ import onnx
 
 from graphopt.base.errors import CheckError, GraphoptError, UncheckedError
 from graphopt.base.options import Options, Samples, StrPath, layout_named, require_budget
-from graphopt.check.budget import compare_within_budget
+from graphopt.check.checker import Checker
+from graphopt.check.claim import Side, Within
+from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.lab import Lab
-from graphopt.check.outcome import Comparison, Verdict
 from graphopt.check.reference import Reference
-from graphopt.check.whole_model import compare
 from graphopt.files import atomic
 from graphopt.files.external import Origin
 from graphopt.files.load import ModelSource, load
+from graphopt.files.own_file import own_file
 from graphopt.files.samples import read_samples
-from graphopt.files.save import check_destination, data_path_of, runnable_path, save, to_proto
+from graphopt.files.save import check_destination, data_path_of, save, to_proto
 from graphopt.files.scratch import Scratch
 from graphopt.graph.interface import calling_differences
 from graphopt.graph.io_layout import set_io_layout
+from graphopt.graph.shapes import Shapes
 from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
@@ -100,7 +102,7 @@ def verify(
     seed: int = 0,
     plugins: Sequence[object] = (),
     custom_ops: Sequence[StrPath] = (),
-) -> Comparison:
+) -> Evidence:
     """Check that `b` computes what `a` does. The answer is true only if that was verified.
 
     With `min_sqnr`, each float output has to reach that many decibels, and need not be equal.
@@ -115,12 +117,14 @@ def verify(
     lab = Lab(provider, seed, registry.definitions, custom_ops)
     try:
         if differences := calling_differences(original, other):
-            return Comparison(Verdict.REJECTED, lab.provider, "; ".join(differences))
-        reference = Reference(original, None if permuted else runnable_path(original), given, lab)
-        if min_sqnr is not None:
-            comparison = compare_within_budget(reference, other, runnable_path(other), min_sqnr)
+            return Evidence(Verdict.REJECTED, lab.provider, "; ".join(differences))
+        path = own_file(None if permuted else a, original, lab.scratch)
+        reference = Reference(original, path, given, Checker(lab))
+        side = Side.whole(other, Shapes(other), own_file(b, other, lab.scratch))
+        if min_sqnr is None:
+            comparison = reference.compare(side)
         else:
-            comparison = compare(reference, other, runnable_path(other))
+            comparison = reference.measure(side, Within(*reference.samples_at_hand(), min_sqnr))
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
     finally:
         lab.scratch.close()

@@ -67,9 +67,11 @@ def lowered(model):
 
 def optimized_for_cuda(model, sizes=((2, 6, 10), (1, 8, 4)), **options):
     """The result, if nothing was rejected and it agrees with `model` in plain runs."""
+    options = {"opset": 23} | options
     result = graphopt.optimize(model, target="ort-cuda", provider="cpu", **options)
     assert not result.report.problems
-    assert [record for record in result.report.rewrites if record.verdict != "verified"] == []
+    refused = [record.reason for record in result.report.rewrites if record.verdict != "verified"]
+    assert not refused, refused
     for chosen in sizes:
         assert_same_outputs(model, lowered(result.model), random_feeds(model, chosen))
     return result

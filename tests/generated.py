@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from graphopt_passes.targets import TARGETS
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import graphopt
 from graphopt.testing.strategies import examples
@@ -58,6 +58,7 @@ def for_examples(function, *, count, start, **choices):
         max_examples=count,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # Shrinking a failure would take minutes.
         suppress_health_check=list(HealthCheck),
     )
     seed(start)(configure(given(example=examples(**choices))(function)))()

@@ -13,7 +13,7 @@ import pytest
 import typer
 
 from graphopt import cli
-from graphopt.check.outcome import Comparison
+from graphopt.check.evidence import Evidence
 from graphopt.cli.app import app
 from graphopt.report.data import Report
 from graphopt.rewrite.records import RewriteRecord
@@ -65,5 +65,5 @@ def test_every_flag_is_documented():
 
 def test_every_key_of_the_report_is_documented():
     page = (DOCS / "reports.md").read_text(encoding="utf-8")
-    keys = [each.name for kind in (Report, RewriteRecord, Comparison) for each in fields(kind)]
+    keys = [each.name for kind in (Report, RewriteRecord, Evidence) for each in fields(kind)]
     assert [key for key in keys if f"`{key.removesuffix('_name')}`" not in page] == []

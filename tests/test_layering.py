@@ -6,10 +6,12 @@ from collections import defaultdict
 from pathlib import Path
 
 import graphopt
+from graphopt import toolkit
 
 ROOT = Path(__file__).parent.parent
 FROM_THE_BOTTOM = (
-    "base files graph ort check rewrite report plugins run api commands testing demo cli __main__"
+    "base files graph ort check rewrite report plugins run api toolkit commands testing demo cli "
+    "__main__"
 ).split()
 
 
@@ -53,7 +55,8 @@ def test_the_folders_of_the_passes_form_no_cycle():
 def test_the_passes_import_only_the_public_api():
     for here, module, names in imports("passes"):
         if module[0] == "graphopt":
-            assert module == ("graphopt",) and set(names) <= set(graphopt.__all__), here
+            public = {("graphopt",): graphopt, ("graphopt", "toolkit"): toolkit}
+            assert module in public and set(names) <= set(public[module].__all__), here
 
 
 def test_every_public_name_exists():

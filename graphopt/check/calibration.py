@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from graphopt.base.errors import InputError
 from graphopt.check.accuracy import LayerChoice
-from graphopt.check.fragment import Fragments
+from graphopt.check.lab import Lab
 from graphopt.check.trial import Trial, open_trial
+from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import Feeds
 
 _HOLD_OUT_EVERY = 4
@@ -57,13 +58,13 @@ class Calibration:
     choices, notes: what the report will say. Rules append to them.
     """
 
-    def __init__(self, fragments: Fragments, split: Split, min_sqnr: float) -> None:
+    def __init__(self, editor: Editor, lab: Lab, split: Split, min_sqnr: float) -> None:
         self.min_sqnr = min_sqnr
         self.fitting, self.held_out = split.fitting, split.held_out
         self.is_synthetic = split.source == "synthetic"
         self.choices: list[LayerChoice] = []
         self.notes: list[str] = []
-        self._fragments, self._samples = fragments, split.samples
+        self._editor, self._lab, self._samples = editor, lab, split.samples
 
     def trial(
         self,
@@ -77,4 +78,4 @@ class Calibration:
         free: drafted constants that `Trial.run` may give other data of the same rank, or for a
             scalar of any.
         """
-        return open_trial(self._fragments, self._samples, values, replace or {}, free)
+        return open_trial(self._editor, self._lab, self._samples, values, replace or {}, free)

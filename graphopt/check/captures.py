@@ -5,30 +5,23 @@ from the nearest ones that are already on disk, so memory never holds all of a m
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphopt.check.fragment import (
-    Fragment,
-    Fragments,
-    Unwritable,
-    declared_type,
-    has_basic_kernels,
-    input_name,
-    is_plain,
-    tensor_type,
-)
-from graphopt.check.model_job import run_each
-from graphopt.check.traits import paired_seeds, random_nodes
+from graphopt.check import programs
+from graphopt.check.claim import Side, declared_type, tensor_type
+from graphopt.check.lab import Lab
+from graphopt.check.writer import Unwritable, is_plain
 from graphopt.files import walk
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream
-from graphopt.graph.order import Order
-from graphopt.ort.arrays import Feeds, Shape, Stored, fetch, split_shapes
-from graphopt.ort.session import Program, RunError
+from graphopt.graph.editor import Editor
+from graphopt.graph.shapes.size import Size, evaluate
+from graphopt.ort.arrays import Feeds, Shape, Stored, fetch
+from graphopt.ort.jobs import run_each
+from graphopt.ort.session import RunError
 from graphopt.ort.threads import CORES
 from graphopt.ort.worker import WorkerError
 
@@ -38,34 +31,48 @@ class Captures:
 
     def __init__(
         self,
-        fragments: Fragments,
-        order: Order,
+        editor: Editor,
+        lab: Lab,
         feeds: Sequence[Feeds],
         surveys: Sequence[Mapping[str, Shape]] = (),
     ) -> None:
         self.runs = range(len(feeds))
-        self._fragments, self._order, self._feeds = fragments, order, feeds
-        self._model, self._lab = fragments.model, fragments.lab
-        self._seeds = paired_seeds(random_nodes(self._model.graph), [])
+        self._model, self._order, self._facts, self._lab = (
+            editor.model,
+            editor.order,
+            editor.shapes,
+            lab,
+        )
         self._failed: set[tuple[ir.Value, int]] = set()
         self._values: list[dict[ir.Value, Stored]] = [self._inputs(given) for given in feeds]
-        if surveys:
-            values = {value.name: value for value in walk.values(self._model.graph)}
-            self._shapes = [
-                {values[name]: shape for name, shape in survey.items() if name in values}
-                for survey in surveys
-            ]
+        values = {value.name: value for value in walk.values(self._model.graph)}
+        self._shapes = [
+            {values[name]: shape for name, shape in survey.items() if name in values}
+            for survey in surveys or [{}] * len(feeds)
+        ]
+        self._sizes = list(map(self._symbols_in, self._shapes))
+        editor.on_replace.append(self._replaced)
 
     def shapes(self, values: Sequence[ir.Value], run: int) -> tuple[Shape, ...] | None:
-        """The shapes of `values`, if they are known without computing anything more."""
+        """The shapes of `values`, if they are known without computing anything more.
+
+        Those of values that are newer than the run follow from the sizes that it showed.
+        """
         known = self._shapes[run]
-        return tuple(known[v] for v in values) if all(v in known for v in values) else None
+        for value in values:
+            if value not in known:
+                dims = self._facts.shape(value)
+                if dims is None or value.graph is not self._model.graph:
+                    return None
+                try:
+                    known[value] = tuple(evaluate(dim, self._sizes[run]) for dim in dims)
+                except (KeyError, ZeroDivisionError):
+                    return None
+        return tuple(known[value] for value in values)
 
-    def has_shapes(self, value: ir.Value) -> bool:
-        return all(value in known for known in self._shapes)
-
-    def learn_shapes(self, values: Sequence[ir.Value], run: int, shapes: Sequence[Shape]) -> None:
-        self._shapes[run].update(zip(values, shapes, strict=True))
+    def _symbols_in(self, shapes: Mapping[ir.Value, Shape]) -> dict[str, int]:
+        pairs = (zip(self._facts.shape(v) or (), s, strict=False) for v, s in shapes.items())
+        return {d.name: n for pair in pairs for d, n in pair if isinstance(d, Size) and d.name}
 
     def values(self, values: Sequence[ir.Value], run: int) -> list[Stored] | None:
         """The contents of `values`, or None if the run does not reach them."""
@@ -89,7 +96,7 @@ class Captures:
                     return False
         return True
 
-    def replaced(self, old: ir.Value, new: ir.Value) -> None:
+    def _replaced(self, old: ir.Value, new: ir.Value) -> None:
         for table in (*self._values, *self._shapes):
             if old in table:
                 table.setdefault(new, table[old])
@@ -103,23 +110,6 @@ class Captures:
                 known[value] = self._lab.store_weight(value, value.const_value)
         return known
 
-    @cached_property
-    def _shapes(self) -> list[dict[ir.Value, Shape]]:
-        graph, dtype = self._model.graph, self._fragments.shapes.dtype
-        values = [*graph.inputs, *(value for node in graph for value in node.outputs if value.name)]
-        tensors = [value for value in values if has_basic_kernels(dtype(value))]
-        try:
-            stand_ins = self._lab.definitions.stand_ins(graph)
-            program = self._fragments.whole(stand_ins, self._seeds, tensors)
-            results = self._run(program, self._feeds) if self._feeds and tensors else []
-        except (RunError, WorkerError, Unwritable):
-            results = []
-        shapes: list[dict[ir.Value, Shape]] = [{} for _ in self.runs]
-        for known, found in zip(shapes, results, strict=False):
-            if not isinstance(found, str):
-                known.update(zip(tensors, split_shapes(fetch(*found)), strict=True))
-        return shapes
-
     def _compute(self, wanted: Sequence[ir.Value], run: int) -> None:
         known = self._values[run]
         nodes, leaves = upstream(wanted, lambda v: v not in known and constant_tensor(v) is None)
@@ -128,7 +118,7 @@ class Captures:
                 known[value] = self._argument(value, run)
             elif tensor is not None and value in wanted:
                 known[value] = self._lab.store_weight(value, tensor)
-        inputs = {v: type_of(v, known[v]) for v in leaves if constant_tensor(v) is None}
+        inputs = {f"x{at}": v for at, v in enumerate(leaves) if constant_tensor(v) is None}
         members = set(nodes)
         outputs = [
             value
@@ -138,12 +128,15 @@ class Captures:
         ]
         if not outputs:
             return
-        seeds = {
-            node: self._seeds.setdefault(node, len(self._seeds) + 1) for node in random_nodes(nodes)
-        }
-        spelled = self._lab.definitions.stand_ins(nodes)
-        program = self._fragments.program(Fragment(inputs, nodes, outputs, (), spelled, seeds))
-        [results] = self._run(program, [{input_name(at): known[v] for at, v in enumerate(inputs)}])
+        types = [found for value in inputs.values() if (found := type_of(value, known[value]))]
+        if len(types) < len(inputs):
+            raise Unwritable("the type of a value is not known")
+        lab, feeds = self._lab, {name: known[value] for name, value in inputs.items()}
+        program = programs.plain(
+            Side(self._model, self._facts, inputs, types, nodes, outputs).seeded(), lab
+        )
+        backend = lab.backend(threads=CORES if program.is_large else 1)
+        [results] = lab.call(run_each, program, backend, [feeds], lab.arrays)
         if isinstance(results, str):
             raise RunError(results)
         known.update(zip(outputs, results, strict=True))
@@ -151,11 +144,7 @@ class Captures:
     def _leaves_region(self, value: ir.Value, members: set[ir.Node]) -> bool:
         """Whether later captures will start from `value`."""
         outside = any(use.node not in members for use in value.uses())
-        return outside and is_plain(self._fragments.shapes.dtype(value))
-
-    def _run(self, program: Program, feeds: Sequence[Feeds]) -> list[list[Stored] | str]:
-        backend = self._lab.backend(threads=CORES if program.is_large else 1)
-        return self._lab.call(run_each, program, backend, feeds, self._lab.arrays)
+        return outside and is_plain(self._facts.dtype(value))
 
     def _argument(self, value: ir.Value, run: int) -> Stored:
         """What an input holds in a body's first iteration, or at a function's first call."""
@@ -185,12 +174,11 @@ class Captures:
         return next((node for node in nodes if node.op_identifier() in called), None)
 
 
-def type_of(value: ir.Value, content: Stored) -> onnx.TypeProto:
+def type_of(value: ir.Value, content: Stored) -> onnx.TypeProto | None:
     """The type under which captured `content` is fed in place of `value`."""
     if value.is_graph_input() and value.type is not None:
         return declared_type(value)
-    if isinstance(content, list) and content and hasattr(content[0], "dtype"):
-        return onnx.helper.make_sequence_type_proto(type_of(value, content[0]))
-    if not hasattr(content, "dtype"):
-        raise Unwritable(f"the type of {value.name!r} is not known")
-    return tensor_type(ir.DataType.from_numpy(content.dtype))
+    if isinstance(content, list):
+        item = type_of(value, content[0]) if content else None
+        return item and onnx.helper.make_sequence_type_proto(item)
+    return tensor_type(ir.DataType.from_numpy(content.dtype)) if hasattr(content, "dtype") else None

@@ -37,27 +37,23 @@ def definition(
 
 
 class Definitions:
-    """The definitions of a run, and which of them were used."""
+    """The definitions of a run. One stands in where the provider has no kernel."""
 
     def __init__(self, definitions: Sequence[Definition], provider: str) -> None:
         self._by_operator = {(found.domain, found.op_type): found for found in definitions}
         self._provider = provider
 
-    def available(self, nodes: Iterable[ir.Node]) -> dict[ir.Node, Definition]:
-        """The definition of each of `nodes`, bodies included, that has one."""
-        if not self._by_operator:
-            return {}
-        found = ((n, self._by_operator.get((n.domain, n.op_type))) for n in nested(nodes))
-        return {node: known for node, known in found if known is not None}
+    def of(self, node: ir.Node, *, stand_in: bool = True) -> Definition | None:
+        known = self._by_operator.get((node.domain, node.op_type))
+        if known is None or not stand_in:
+            return known
+        return None if known.providers is None or self._provider in known.providers else known
 
-    def stand_ins(self, nodes: Iterable[ir.Node]) -> dict[ir.Node, Definition]:
-        """Those of `available` for which the provider has no kernel."""
-        return {
-            node: known
-            for node, known in self.available(nodes).items()
-            if known.providers is not None and self._provider not in known.providers
-        }
+    def names(self, nodes: Iterable[ir.Node], *, stand_in: bool = True) -> tuple[str, ...]:
+        found = (self.of(node, stand_in=stand_in) for node in nested(nodes))
+        return tuple(sorted({known.name for known in found if known}))
 
-
-def names_of(*groups: dict[ir.Node, Definition]) -> tuple[str, ...]:
-    return tuple(sorted({known.name for group in groups for known in group.values()}))
+    def has_vendor_kernel(self, nodes: Iterable[ir.Node]) -> bool:
+        """Whether one of `nodes` runs here by a kernel that only some providers have."""
+        found = (self.of(node, stand_in=False) for node in nested(nodes))
+        return any(known and self._provider in (known.providers or ()) for known in found)

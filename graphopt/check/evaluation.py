@@ -6,15 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.base.types import Array
-from graphopt.check.digest import digest
-from graphopt.check.fragment import Fragment, Fragments, Unwritable
-from graphopt.check.lab import Lab
-from graphopt.check.model_job import run_each
+from graphopt.check.claim import Side
+from graphopt.check.lab import Lab, digest
+from graphopt.check.writer import Unwritable, Writer
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import Stored, fetch
+from graphopt.ort.jobs import run_each
 from graphopt.ort.session import Backend, RunError
 from graphopt.ort.worker import WorkerError
 
@@ -23,14 +23,15 @@ class Evaluator:
     """Runs on the CPU whatever the provider, so that the bytes are repeatable."""
 
     def __init__(self, editor: Editor, lab: Lab) -> None:
-        self._lab = lab
-        self._fragments = Fragments(editor.model, editor.shapes, lab)
+        self._editor, self._lab = editor, lab
         self._known: dict[bytes, list[Stored] | str] = {}
 
     def __call__(self, values: Sequence[ir.Value]) -> list[Array]:
         nodes, _ = upstream(values, lambda value: constant_tensor(value) is None)
         try:
-            program = self._fragments.program(Fragment({}, nodes, values))
+            program = Writer(
+                Side(self._editor.model, self._editor.shapes, {}, [], nodes, values), self._lab
+            ).program()
             if (key := digest(program)) not in self._known:
                 self._known[key] = "it failed before"
                 lab = self._lab

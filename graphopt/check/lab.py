@@ -1,29 +1,46 @@
 """Where checks run: a provider, the worker, and a scratch folder."""
 
+import hashlib
+import logging
 import os
+import pickle
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 from typing import ParamSpec, TypeVar
 
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
 from graphopt.base.options import StrPath
+from graphopt.check.claim import Side
 from graphopt.check.definitions import Definition, Definitions
+from graphopt.check.jobs import Setup
 from graphopt.files import atomic
 from graphopt.files.scratch import Scratch
 from graphopt.files.tensors import FileTensor
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import nested
 from graphopt.ort.arrays import INLINE_BYTES, Mapped, Stored, store
 from graphopt.ort.libraries import usable_libraries
 from graphopt.ort.providers import choose_provider, device_of
 from graphopt.ort.session import Backend
-from graphopt.ort.worker import WORKER, WorkerTimeout
+from graphopt.ort.threads import CORES
+from graphopt.ort.worker import WORKER, WorkerCrash, WorkerError, WorkerTimeout
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+
+log = logging.getLogger("graphopt")
 
 _BASE_SECONDS, _LEAST_SECONDS = 40.0, 4.0
 _SECONDS_PER_MEGABYTE = 2.0
+# Each lane holds the inner values of a run.
+_LIGHT_BYTES, _MOST_BYTES_FOR_LANES, _MOST_LANES = 1 << 20, 400 << 20, 2
 
 
 class Lab:
@@ -43,8 +60,18 @@ class Lab:
         self.arrays = self.scratch.file(".bin")
         self._seconds, self._weight_seconds = _base_seconds(), 0.0
 
-    def allow_time_for(self, weight_bytes: int) -> None:
-        self._weight_seconds = _SECONDS_PER_MEGABYTE * weight_bytes / 1e6
+    def allow_time_for(self, side: Side) -> None:
+        self._weight_seconds = _SECONDS_PER_MEGABYTE * _weight_bytes(side) / 1e6
+
+    def backend_for(self, side: Side) -> Backend:
+        """Small runs are mostly Python, for which threads would only take turns."""
+        size = _weight_bytes(side)
+        if side.path is None:
+            return self.backend(lanes=CORES if size > INLINE_BYTES else 1)
+        cores = CORES if size > _LIGHT_BYTES else 1
+        return self.backend(
+            threads=cores, lanes=min(cores, _MOST_LANES) if size <= _MOST_BYTES_FOR_LANES else 1
+        )
 
     def backend(self, *, threads: int = 1, lanes: int = 1) -> Backend:
         """A device takes one run at a time."""
@@ -52,9 +79,44 @@ class Lab:
         return Backend(self.provider, threads=threads, lanes=lanes, libraries=self.libraries)
 
     def call(self, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self._time_limit() as seconds:
+            return WORKER.call(seconds, job, *args, **kwargs)
+
+    def survive(
+        self,
+        job: Callable[[Setup, Sequence[T]], Iterator[R]],
+        setup: Setup,
+        items: Sequence[T],
+        after_crash: Callable[[T, str], R],
+        stage: str = "",
+    ) -> list[R]:
+        """The result of `job` for each item, or that of `after_crash`. A `stage` shows progress."""
+        done: list[R] = []
+
+        def receive(result: R) -> None:
+            done.append(result)
+            if stage:
+                log.info(stage, extra={"progress": (len(done), len(items))})
+
+        while len(done) < len(items):
+            try:
+                with self._time_limit() as seconds:
+                    WORKER.stream(seconds, partial(job, setup, items[len(done) :]), receive)
+            except WorkerCrash as crash:
+                # With several runs at once, it is not known which of them crashed.
+                if setup.backend.lanes == 1:
+                    receive(after_crash(items[len(done)], str(crash)))
+                setup = replace(setup, backend=replace(setup.backend, lanes=1))
+            except WorkerError as error:
+                error.done = done
+                raise
+        return done
+
+    @contextmanager
+    def _time_limit(self) -> Iterator[float]:
         try:
             with atomic.explaining_failure(self.scratch.folder):
-                return WORKER.call(self._seconds + self._weight_seconds, job, *args, **kwargs)
+                yield self._seconds + self._weight_seconds
         except WorkerTimeout:
             # An endless loop is met again and again, and must not cost the full wait each time.
             self._seconds = max(self._seconds / 4, min(self._seconds, _LEAST_SECONDS))
@@ -78,6 +140,21 @@ class Lab:
                 stored.path, stored.offset, tensor.dtype, stored.shape, tensor.name
             )
         return stored
+
+
+def digest(content: object) -> bytes:
+    """Tells equal jobs from different ones, so that each is done once."""
+    total = hashlib.blake2b()
+    pickler = pickle.Pickler(SimpleNamespace(write=total.update), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # Equal objects then give equal bytes, whichever parts they share.
+    pickler.dump(content)
+    return total.digest()
+
+
+def _weight_bytes(side: Side) -> int:
+    operands = {value for node in nested(side.nodes) for value in node.inputs if value}
+    tensors = (value.const_value or constant_tensor(value) for value in operands)
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def _base_seconds() -> float:

@@ -1,49 +1,112 @@
-"""Seeded inputs that are chosen to tell two programs apart."""
+"""Seeded inputs that tell two sides apart. A probe is a recipe, and is drawn where it runs."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 
 from graphopt.base.types import Array
-from graphopt.ort.arrays import Shape, is_narrow
+from graphopt.ort.arrays import Feeds, Shape, Stored, fetch, is_narrow
 
-KINDS = (
-    "signed",
-    "positive",
-    "negative",
-    "tiny",
-    "large",
-    "wide",
-    "offset",
-    "ties",
-    "holes",
-    "zeros",
-)
-WELL_CONDITIONED = ("signed", "positive", "negative", "captured", "given", "varied")
+REAL = ("given", "captured")
+ORDINARY = (*REAL, "varied", "signed", "positive", "negative")
+EXTREME = ("tiny", "large", "wide", "offset", "huge")
+KINDS = ("signed", "positive", "negative", *EXTREME[:-1], "ties", "holes", "zeros")
 
 # Larger arrays repeat, which is quicker than drawing them. A prime lines up with no axis.
 _DISTINCT = 16381
+_SETTING_ELEMENTS = 8
 _WORDS = np.array(["", "a", "B", "ab", "cat", "the cat", "0", "-1.5", "é"], dtype=object)
 
 
 @dataclass(frozen=True)
 class Domain:
-    """The values that an input may take."""
+    """The values that an input may take.
+
+    table: for indices, the length of the axis that they index.
+    is_size: it decides sizes or trip counts, and so must stay small.
+    shape_only: its elements are never read.
+    landmarks: values at which something changes. An array lines up with the input's last axes.
+    mask_value: for masks, what a hidden place holds.
+    like: a real value of this input.
+    container: the keys of a map, or the length of a sequence.
+    """
 
     dtype: np.dtype[Any]
     table: int | None = None
-    """For indices: the length of the axis that they index."""
     is_size: bool = False
-    """Whether it decides sizes or trip counts, and so must stay small."""
-    landmarks: tuple[float, ...] = ()
-    """Constants that it is compared with or clipped at."""
-    mask_values: tuple[float, float] | None = None
-    """For masks: what an open and a hidden place hold."""
+    shape_only: bool = False
+    landmarks: tuple[Array, ...] = ()
+    mask_value: float | None = None
+    like: Stored = None
+    container: Sequence[Any] | int | None = None
+
+    @property
+    def marks(self) -> list[Any]:
+        return list(dict.fromkeys(x for mark in self.landmarks for x in mark.ravel().tolist()))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Inputs of these `shapes` are drawn by `kind`, unless they are `fixed`.
+
+    carried: inputs that take an output, by its position, from the probe before.
+    cautious: integers are kept to what masks, lengths and indices usually hold.
+    is_miniature: it is smaller than any real run, so it can pass but not fail.
+    """
+
+    kind: str
+    shapes: Mapping[str, Shape]
+    fixed: Feeds = field(default_factory=dict)
+    carried: Mapping[str, int] = field(default_factory=dict)
+    cautious: bool = True
+    is_miniature: bool = False
+    seed: tuple[int, int] = (0, 0)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(0 in shape for shape in self.shapes.values())
+
+    @property
+    def elements(self) -> int:
+        return max(map(math.prod, self.shapes.values()), default=0)
+
+    def feeds(self, domains: Mapping[str, Domain]) -> dict[str, Any]:
+        rng = np.random.default_rng(self.seed)
+        drawn = {
+            name: self._drawn(domains[name], shape, rng)
+            for name, shape in self.shapes.items()
+            if name not in self.fixed and name in domains
+        }
+        fixed = {name: fetch(stored) for name, stored in self.fixed.items()}
+        if self.is_miniature:
+            fixed = {name: _middle(array, self.shapes[name]) for name, array in fixed.items()}
+        return drawn | fixed
+
+    def _drawn(self, domain: Domain, shape: Shape, rng: Generator) -> Any:
+        kind = self.kind if self.kind not in (*REAL, "varied") else "signed"
+        if isinstance(domain.container, int):
+            return [draw(domain, shape, kind, rng) for _ in range(domain.container)]
+        if (keys := domain.container) is not None:
+            return dict(zip(keys, draw(domain, (len(keys),), kind, rng).tolist(), strict=True))
+        if domain.shape_only and domain.dtype != object:
+            return np.zeros(shape, domain.dtype)
+        like = fetch(domain.like)
+        if like is not None and (not like.size or like.ndim != len(shape)):
+            like = None
+        if self.cautious and domain.dtype.kind in "iub":
+            return _usual_integers(domain, shape, kind, like, rng)
+        if self.kind == "varied" and like is not None and domain.dtype.kind == "f":
+            return _varied(domain, shape, like, rng)
+        return draw(domain, shape, kind, rng)
+
+
+Quest: TypeAlias = Sequence[Probe]
+"""Probes of which one is enough: the first on which the old side runs."""
 
 
 def draw(domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
@@ -54,25 +117,86 @@ def draw(domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
             return drawn.astype(float).astype(domain.dtype)
     if domain.dtype.kind == "b":
         return _mask(shape, kind, rng)
-    if domain.mask_values is not None and kind in ("holes", "zeros", "ties"):
-        return np.where(_mask(shape, kind, rng), *domain.mask_values).astype(domain.dtype)
+    if domain.mask_value is not None and kind in ("holes", "zeros", "ties"):
+        return np.where(_mask(shape, kind, rng), 0, domain.mask_value).astype(domain.dtype)
     count = min(math.prod(shape), _DISTINCT)
-    sampler = _SAMPLERS.get(domain.dtype.kind, _words)
-    values = sampler(domain, count, kind, rng).astype(domain.dtype)
-    values = values.reshape(shape) if count < _DISTINCT else np.resize(values, shape)
-    if kind == "holes" and domain.dtype.kind in "fiu" and not domain.is_size:
-        values = np.asarray(values * _mask(shape, kind, rng))
+    if domain.dtype.kind not in "fiu":
+        return np.resize(rng.choice(_WORDS, count), shape)
+    sampler = _floats if domain.dtype.kind == "f" else _integers
+    values = np.resize(sampler(domain, count, kind, rng).astype(domain.dtype), shape)
+    if kind == "holes" and not domain.is_size:
+        return np.asarray(values * _mask(shape, kind, rng))
+    return _on_landmarks(domain, values, rng) if kind == "ties" and count else values
+
+
+def _on_landmarks(domain: Domain, values: Array, rng: Generator) -> Array:
+    """Most elements go on a landmark, or to the next number on either side of it."""
+    if not domain.landmarks:
+        return values
+    choice = np.resize(rng.permutation(min(values.size, _DISTINCT)), values.shape)
+    side = rng.choice([-1, 0, 0, 0, 1], values.shape) if values.size > 1 else 0
+    turns = len(domain.landmarks) + 1
+    for turn, mark in enumerate(domain.landmarks):
+        fits = mark.ndim <= values.ndim and all(
+            have in (1, want)
+            for have, want in zip(mark.shape[::-1], values.shape[::-1])  # noqa: B905
+        )
+        on = mark if fits else rng.choice(mark.ravel(), values.shape)
+        if values.dtype.kind == "f":
+            on = on.astype(values.dtype)
+            near = on + side * np.maximum(np.spacing(np.abs(on)), np.finfo(on.dtype).eps / 4)
+        else:
+            limits = np.iinfo(values.dtype)
+            top = min(domain.table - 1, limits.max) if domain.table else limits.max
+            near = np.clip(np.rint(on) + side, 0 if domain.table else limits.min, top)
+        values = np.where(choice % turns == turn, near.astype(values.dtype), values)
     return values
 
 
-def padded(shape: Shape, rng: Generator) -> Array:
+def _usual_integers(
+    domain: Domain, shape: Shape, kind: str, like: Array | None, rng: Generator
+) -> Array:
+    is_mask = like is not None and like.ndim > 1 and like.max() == 1 and like.min() >= 0
+    if (domain.table or 0) > 1:
+        return draw(domain, shape, "signed", rng)
+    if domain.dtype.itemsize == 1 and domain.dtype.kind != "b" and not (is_mask or domain.is_size):
+        return draw(domain, shape, "large", rng)
+    if like is not None and not is_mask:
+        return _resized(like, shape)
+    if like is None and domain.table:
+        return np.zeros(shape, domain.dtype)
+    if len(shape) < 2:
+        return draw(replace(domain, is_size=True), shape, "signed", rng)
+    return (np.ones(shape) if kind == "positive" else _padded(shape, rng)).astype(domain.dtype)
+
+
+def _varied(domain: Domain, shape: Shape, like: Array, rng: Generator) -> Array:
+    """Like a real value, at another size and with some noise."""
+    if domain.is_size:
+        return _resized(like, shape)
+    noise = draw(domain, shape, "positive" if like.size <= _SETTING_ELEMENTS else "signed", rng)
+    ordinary = like[np.abs(like) < 1e4].astype(np.float64)
+    spread = float(ordinary.std()) if ordinary.size else 0.0
+    return np.asarray(_resized(like, shape) + noise * (0.25 * (spread or 1)), domain.dtype)
+
+
+def _resized(array: Array, shape: Shape) -> Array:
+    for axis, size in enumerate(shape):
+        array = np.take(array, np.arange(size), axis, mode="wrap")
+    return array
+
+
+def _middle(array: Array, shape: Shape) -> Array:
+    pairs = zip(array.shape, shape, strict=True)
+    return np.array(array[tuple(slice((n - k) // 2, (n + k) // 2) for n, k in pairs)])
+
+
+def _padded(shape: Shape, rng: Generator) -> Array:
     """A mask whose rows are padded in turn on the left, on the right, and not at all."""
-    mask = np.ones(shape, bool)
-    for number, row in enumerate(mask.reshape(-1, shape[-1]) if mask.size and shape else ()):
-        hidden = int(rng.integers(1, len(row))) if len(row) > 1 else 0
-        row[: hidden * (number % 3 == 0)] = False
-        row[len(row) - hidden * (number % 3 == 1) :] = False
-    return mask
+    length, rows = shape[-1], np.arange(math.prod(shape[:-1]))[:, None]
+    hidden, places = rng.integers(1, max(length, 2), rows.shape) * (length > 1), np.arange(length)
+    start, end = hidden * (rows % 3 == 0), length - hidden * (rows % 3 == 1)
+    return np.asarray((start <= places) & (places < end)).reshape(shape)
 
 
 def _mask(shape: Shape, kind: str, rng: Generator) -> Array:
@@ -85,43 +209,31 @@ def _mask(shape: Shape, kind: str, rng: Generator) -> Array:
     return mask
 
 
-class _Stock(NamedTuple):
-    """Probes take their floats from a random place in these, which is quicker than drawing them."""
-
-    normal: Array
-    magnitudes: Array
-
-
 @cache
-def _stock() -> _Stock:
-    rng, count = np.random.default_rng(0), 8 * _DISTINCT
-    return _Stock(rng.standard_normal(count), 10 ** rng.uniform(-3, 1.3, count))
-
-
-def _stretch(values: Array, count: int, rng: Generator) -> Array:
-    start = rng.integers(len(values) - count)
-    return values[start : start + count]
+def _stock() -> Array:
+    """Probes take their floats from a random place in these, which is quicker than drawing them."""
+    return np.random.default_rng(0).standard_normal(8 * _DISTINCT)
 
 
 def _floats(domain: Domain, count: int, kind: str, rng: Generator) -> Array:
-    # In float16, squares and sums of larger or smaller values than these leave its range.
-    tiny, large, offset = (1e-2, 16, 8) if domain.dtype.itemsize == 2 else (1e-7, 1e6, 1e3)
-    normal = _stretch(_stock().normal, count, rng)
+    is_half = domain.dtype.itemsize == 2
+    tiny, large, offset = (1e-2, 16, 8) if is_half else (1e-7, 1e6, 1e3)
+    normal = _stock()[(start := rng.integers(len(_stock()) - count)) : start + count]
     match kind:
-        case "positive":
-            return np.abs(normal) + 0.05
-        case "negative":
-            return -np.abs(normal) - 0.05
-        case "tiny":
-            return normal * tiny
-        case "large":
-            return normal * large
+        case "positive" | "negative":
+            return (np.abs(normal) + 0.05) * (1 if kind == "positive" else -1)
+        case "tiny" | "large":
+            return normal * (tiny if kind == "tiny" else large)
+        case "huge" if is_half:
+            return np.clip(normal * 10 ** rng.uniform(2, 4.3, count), -6e4, 6e4)
         case "wide":
-            return normal * np.minimum(_stretch(_stock().magnitudes, count, rng), large)
+            return normal * np.minimum(10 ** rng.uniform(-3, 1.3, count), large)
         case "offset":
             return normal + offset
         case "ties":
-            return rng.choice([-2.5, -1, -0.5, 0, 0.5, 1, 1.5, 3, *domain.landmarks * 2], count)
+            return rng.choice([-2.5, -1, -0.5, 0, 0.5, 1, 1.5, 3], count)
+        case "nonfinite":
+            return np.where(normal > 0, normal, rng.choice([np.nan, np.inf, -np.inf], count))
         case "zeros":
             return np.zeros(count)
     return normal
@@ -131,35 +243,23 @@ def _integers(domain: Domain, count: int, kind: str, rng: Generator) -> Array:
     limits = np.iinfo(domain.dtype)
     if domain.table:
         top = min(domain.table, limits.max)
-        indices = rng.integers(0, top, count)
-        indices[: count // 4] = top - 1
+        edges = [top - 1, 0, *rng.permutation(min(top, count))]
+        indices = rng.integers(0, top, count) if count < top else np.resize(edges, count)
+        indices[: min(count // 4, 2)] = edges[: min(count // 4, 2)]
         rng.shuffle(indices)
-        if kind == "negative" and limits.min:
-            return indices - top
-        return indices * (kind != "zeros")
+        return indices - top if kind == "negative" and limits.min else indices * (kind != "zeros")
     if domain.is_size:
-        return rng.integers(kind not in ("zeros", "holes"), 6, count)
-    near = [int(mark) + step for mark in domain.landmarks for step in (-1, 0, 0, 1)]
-    if kind == "ties":
-        return rng.choice([v for v in (0, 1, *near) if limits.min <= v <= limits.max], count)
-    # Beyond what the next smaller float holds exactly, with room for a product of two.
-    reach = 1 << min(limits.bits // 2 - 1, 26) if limits.bits > 16 else int(limits.max)
+        return rng.integers(kind not in ("zeros", "holes"), 40 if kind == "wide" else 6, count)
+    if kind == "large":
+        # Every length in bits. The least value stays out, since dividing it by -1 traps.
+        full = rng.integers(limits.min + bool(limits.min), limits.max, count, domain.dtype, True)
+        shifts = rng.integers(limits.bits, size=count) * rng.integers(2, size=count)
+        return full >> shifts.astype(domain.dtype) if limits.bits > 8 else full
     low, high = {
         "positive": (1, 9),
         "negative": (-9, 0) if limits.min else (1, 9),
-        "large": (-reach, reach),
         "wide": (-300, 300),
+        "ties": (0, 2),
         "zeros": (0, 1),
     }.get(kind, (-9, 10))
     return rng.integers(max(low, limits.min), min(high, limits.max), count)
-
-
-def _words(domain: Domain, count: int, kind: str, rng: Generator) -> Array:
-    return rng.choice(_WORDS, count)
-
-
-_SAMPLERS: dict[str, Callable[[Domain, int, str, Generator], Array]] = {
-    "f": _floats,
-    "i": _integers,
-    "u": _integers,
-}

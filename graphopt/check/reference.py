@@ -1,66 +1,83 @@
-"""The original model, the inputs on which it runs, and what it gives with optimizations off."""
+"""The user's own model: the inputs on which it runs, what it gives, and claims against it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from graphopt.check import model_job
-from graphopt.check.fragment import Unwritable
-from graphopt.check.lab import Lab
-from graphopt.check.model_job import Sample
-from graphopt.check.probes import WELL_CONDITIONED
-from graphopt.check.runnable import Runnable
-from graphopt.check.search import Probe, Search
-from graphopt.check.survey import surveying, worth_surveying
-from graphopt.check.traits import paired_seeds
-from graphopt.files import walk
-from graphopt.graph.constants import constant_tensor
+from graphopt.base.errors import InputError
+from graphopt.check import programs
+from graphopt.check.checker import Checker
+from graphopt.check.claim import Claim, Equal, Side, Within
+from graphopt.check.clues import domains_of, size_marks
+from graphopt.check.comparing import answers
+from graphopt.check.evidence import Evidence, Verdict
+from graphopt.check.jobs import Refusal, Sample, Setup
+from graphopt.check.planning import Planner
+from graphopt.check.probes import KINDS, ORDINARY, Probe, Quest
+from graphopt.check.sampling import distinct_shapes
+from graphopt.check.sizing import LARGE, ONES, SMALL, Sizes, Sizing, leading_symbols
+from graphopt.check.ties import Stretch, find_aliases
+from graphopt.check.writer import Unwritable
+from graphopt.files.own_file import own_file
+from graphopt.files.ports import is_fixed
+from graphopt.graph.caches import find_caches
+from graphopt.graph.dataflow import Structure
+from graphopt.graph.shapes import Dim, Shapes, Size
 from graphopt.ort.arrays import Feeds, Shape, fetch, split_shapes
-from graphopt.ort.session import LoadError, Program, RunError
-from graphopt.ort.threads import CORES
-from graphopt.ort.worker import WorkerCrash, WorkerError
+from graphopt.ort.session import LoadError, RunError
+from graphopt.ort.worker import WorkerError
 
-_LIGHT_WEIGHT_BYTES = 1 << 20
-_LIGHT_NODES = 400
+ROUTINE_EFFORT = 3e8
+"""The work that `optimize` puts into further probes of a whole model. Its regions had them all."""
+
+_MAX_GUESSES, _MAX_BRANCH_GUESSES, _MAX_BRANCH_VALUES, _MAX_ELEMENTS = 400, 60, 8, 1 << 24
 _CAPTURES, _GIVEN_CAPTURES = 6, 2
-# Each lane holds the inner values of a run.
-_MOST_LANES = 2
-_MOST_BYTES_FOR_LANES = 400 << 20
+_PROMPT, _LATER_STEPS = 3, 2
+_WITH_CONTAINERS = ("Optional", "Sequence", "ZipMap")
 
 
 class Reference:
-    """With `survey`, its runs also note the shapes that the checks of rewrites will want.
+    """`model`, as it is in the file at `path`. `obstacle` says why it has no `samples`.
 
-    A `light` model is cheap to run. `obstacle` says why there are no `samples`, if there are none.
+    With `survey`, its runs also note the shapes that the checks of rewrites will want.
     """
 
     def __init__(
         self,
         model: ir.Model,
-        path: Path | None,
+        path: Path,
         given: Sequence[Feeds],
-        lab: Lab,
+        checker: Checker,
         *,
         survey: bool = False,
     ) -> None:
-        self.model, self.lab = model, lab
-        self.original = Runnable(model, path, lab)
-        self.seeds = paired_seeds(self.original.random, [])
-        size = _weight_bytes(model)
-        lab.allow_time_for(size)
-        self.light = size <= _LIGHT_WEIGHT_BYTES and len(self.original.nodes) <= _LIGHT_NODES
-        cores = 1 if self.light else CORES
-        lanes = min(cores, _MOST_LANES) if size <= _MOST_BYTES_FOR_LANES else 1
-        self.backend = lab.backend(threads=cores, lanes=lanes)
+        self.model, self.checker, self.lab = model, checker, checker.lab
+        self.side = Side.whole(model, Shapes(model), path)
+        self._own_file = path
+        self.lab.allow_time_for(self.side)
         self.samples: list[Sample] = []
         self.notes: list[str] = []
-        self._surveyed: list[str] = []
+        self._refusals: list[Refusal] = []
+        first = given[0] if given else {}
+        self.domains = {
+            name: replace(
+                domain,
+                like=self.lab.store(first.get(name)) if domain.container is None else None,
+                shape_only=False,
+            )
+            for name, domain in domains_of([self.side]).items()
+        }
+        self._undrawn = {name: item for name, item in first.items() if name not in self.domains}
+        self._size(first)
+        self._surveyed = _worth_surveying(model.graph) if survey else []
         try:
-            self.obstacle = self._find_samples(given, survey)
+            self.obstacle = self._find_samples(given)
         except (RunError, Unwritable) as error:
             self.obstacle = (
                 f"ONNX Runtime cannot load the original ({error}); "
@@ -70,121 +87,314 @@ class Reference:
             self.obstacle = (
                 f"the original does not finish ({error}); give --inputs on which it does"
             )
-        finally:
-            lab.call(model_job.release)
 
-    @cached_property
-    def program(self) -> Program:
-        return self.original.program(self.seeds)
+    def compare(
+        self, new: Side, effort: float = math.inf, *, is_composed: bool = False
+    ) -> Evidence:
+        """Whether the whole model `new` gives what this one gives."""
+        both = domains_of([self.side, new])
+        # The samples are drawn again from these, and none of them has used a landmark.
+        domains = {
+            name: replace(old, landmarks=both[name].landmarks) for name, old in self.domains.items()
+        }
+        relation = Equal(self.sizing, domains, self.samples, effort=effort, is_composed=is_composed)
+        evidence = self.checker.check(Claim(self.side, new.seeded(self.side.seeds), relation))
+        failing = distinct_shapes([refusal.probe for refusal in self._refusals])
+        failing = [s for s in (*failing, *evidence.failing_shapes) if s not in evidence.shapes]
+        reason = evidence.reason or ("" if self.samples else self.obstacle)
+        return replace(evidence, reason=reason, notes=tuple(self.notes), failing_shapes=failing)
 
-    @cached_property
-    def shaken(self) -> Program:
-        """The original with its weights as inputs."""
-        return self.original.fragments.whole(self.original.stand_ins, self.seeds)
+    def measure(self, new: Side, within: Within) -> Evidence:
+        """Whether the whole model `new` is close to this one."""
+        if not self.samples:
+            reason = f"accuracy cannot be measured: {self.obstacle}"
+            return Evidence(Verdict.UNCHECKED, self.lab.provider, reason)
+        return self.checker.check(Claim(self.side, new.seeded(self.side.seeds), within))
 
-    def load_failure(self, model: ir.Model) -> str | None:
-        """Why ONNX Runtime refuses `model`, if it does. No weight is read."""
-        candidate = Runnable(model, None, self.lab)
-        seeds = paired_seeds(self.original.random, candidate.random)
-        try:
-            program = candidate.fragments.whole(candidate.stand_ins, seeds)
-            self.lab.call(model_job.run_each, program, self.backend, [], self.lab.arrays)
-        except (RunError, Unwritable, WorkerError) as error:
-            return str(error)
-        return None
+    def feeds(self, sample: Sample) -> Feeds:
+        return {name: self.lab.store(x) for name, x in sample.probe.feeds(self.domains).items()}
+
+    def samples_at_hand(self) -> tuple[list[Feeds], str]:
+        """The given inputs or else ordinary made-up ones, and which of the two they are."""
+        if given := [sample for sample in self.samples if sample.probe.kind == "given"]:
+            return list(map(self.feeds, given)), "inputs"
+        usable = [sample for sample in self.samples if not sample.probe.is_empty]
+        return list(map(self.feeds, usable or self.samples)), "synthetic"
 
     @cached_property
     def ordinary_samples(self) -> list[Sample]:
-        """A few well-conditioned ones that differ in their sizes or in the branches they take."""
+        """A few that differ in their sizes or in the branches they take."""
         distinct: dict[str, Sample] = {}
-        given = [sample for sample in self.samples if sample.kind == "given"][:_GIVEN_CAPTURES]
-        others = [sample for sample in self.samples if sample.kind != "given"]
-        for sample in (*given, *others):
-            if sample.kind in WELL_CONDITIONED or not distinct:
-                distinct.setdefault(repr(list(map(_outline, sample.feeds.values()))), sample)
+        given = [sample for sample in self.samples if sample.probe.kind == "given"]
+        others = [s for s in self.samples if s.probe.kind != "given" and not s.probe.is_empty]
+        for sample in (*given[:_GIVEN_CAPTURES], *others):
+            if sample.probe.kind in ORDINARY or not distinct:
+                distinct.setdefault(repr((sample.probe.shapes, _switches(sample.probe))), sample)
         return list(distinct.values())[:_CAPTURES]
 
     @cached_property
     def surveys(self) -> list[Mapping[str, Shape]]:
-        """The shapes by name in each of `ordinary_samples`. Empty if they were not surveyed."""
+        """The shapes by name in each of `ordinary_samples`."""
+        names = [value.name or "" for value in self._surveyed]
         return [
-            dict(zip(self._surveyed, split_shapes(fetch(sample.shapes)), strict=True))
-            for sample in (self.ordinary_samples if self._surveyed else ())
+            dict(zip(names, split_shapes(fetch(sample.outputs[-1])), strict=True)) if names else {}
+            for sample in self.ordinary_samples
         ]
 
-    def rerun(self, samples: Sequence[Sample], program: Program) -> list[Sample]:
-        """Those of `samples` on which `program` runs, with its outputs."""
-        feeds = [sample.feeds for sample in samples]
-        results = self.lab.call(model_job.run_each, program, self.backend, feeds, self.lab.arrays)
-        return [
-            self._sample(sample.kind, sample.feeds, outputs)
-            for sample, outputs in zip(samples, results, strict=True)
-            if not isinstance(outputs, str)
-        ]
+    def is_light(self) -> bool:
+        sizes = (self.sizing.read(sample.probe.shapes) for sample in self.ordinary_samples)
+        return sum(map(self._planner.work.at, sizes)) <= ROUTINE_EFFORT
 
-    def _find_samples(self, given: Sequence[Feeds], survey: bool) -> str:
-        if survey and not self.original.stand_ins:
-            # Should a value be no tensor after all, the checks survey the model by themselves.
-            with suppress(LoadError, WorkerCrash):
-                self._surveyed = [value.name or "" for value in worth_surveying(self.model.graph)]
-                if self._surveyed:
-                    return self._search(given, surveying(self.program, self._surveyed))
-            self._surveyed = []
+    def _size(self, sample: Feeds) -> None:
+        leading = leading_symbols(self.model, self.side.shapes)
+        self.sizing = Sizing(dict(self._axes(sample)), leading)
+        self._planner = Planner([self.side], self.sizing, self.domains, self.lab.seed)
+
+    def _untie(self, sample: Feeds) -> None:
+        """Give each size that only shares its name with another a symbol of its own."""
+        probes = [each.probe for each in self.samples]
+        largest_first = sorted(probes, key=lambda probe: (not probe.is_empty, -probe.elements))
+        # An input that one branch ignores can have any size there, so every branch has to run.
+        bases = list({_switches(probe): probe for probe in largest_first}.values())
+
+        def runs(changes: list[Stretch]) -> list[bool]:
+            alive: dict[int, Sample | Refusal | None] = dict.fromkeys(range(len(changes)))
+            for base in bases:
+                fixed = {name: x for name, x in base.fixed.items() if getattr(x, "size", 1) == 1}
+                layouts = (changes[at](base.shapes) for at in alive)
+                quests = [
+                    [
+                        self._planner.probe(
+                            "varied",
+                            s,
+                            fixed={
+                                n: x for n, x in fixed.items() if s.get(n) == base.shapes.get(n)
+                            },
+                        )
+                    ]
+                    for s in layouts
+                ]
+                found = zip(alive, self._answers(quests) if quests else (), strict=True)
+                alive = {at: each for at, each in found if isinstance(each, Sample)}
+            if not self.side.seeds:
+                self.samples += [each for each in alive.values() if isinstance(each, Sample)][:1]
+            return [at in alive for at in range(len(changes))]
+
+        if probes and (aliases := find_aliases(self.sizing, [p.shapes for p in probes], runs)):
+            self.side = replace(self.side, shapes=Shapes(self.model, aliases))
+            self._size(sample)
+            names = dict.fromkeys(alias[1:].rpartition(".")[0] for alias in aliases.values())
+            self.notes.append(
+                f"the inputs use one name for sizes that may differ: {', '.join(names)}"
+            )
+
+    def _answers(self, quests: Sequence[Quest]) -> list[Sample | Refusal]:
+        lab, outputs = self.lab, len(self.side.outputs)
+        setup = Setup(lab.backend_for(self.side), self.domains, outputs, lab.arrays)
         try:
-            return self._search(given, self.program)
+            return answers(
+                lab, programs.plain(replace(self.side, measured=self._surveyed), lab), setup, quests
+            )
         except LoadError:
-            if self.original.path is None:
+            if self._surveyed:
+                # A value may be no tensor after all. The checks then find the shapes by themselves.
+                self._surveyed = []
+            elif self.side.path == self._own_file:
+                # ONNX Runtime refuses unsorted functions and repeated names, which loading mends.
+                self.side = replace(self.side, path=own_file(None, self.model, lab.scratch))
+            else:
                 raise
-        # ONNX Runtime refuses some files that are fine, such as those with linked weights.
-        self.original.path = None
-        del self.program
-        return self._find_samples(given, survey)
+            return self._answers(quests)
 
-    def _search(self, given: Sequence[Feeds], program: Program) -> str:
-        lab = self.lab
-        history: list[Sample | str] = []
+    def _axes(self, sample: Feeds) -> Iterator[tuple[str, tuple[Dim, ...]]]:
+        for name, value in self.side.inputs.items():
+            if name not in self.domains or (value.const_value is not None and name not in sample):
+                continue
+            if (dims := self.side.shapes.shape(value)) is None:
+                shown = getattr(sample.get(name), "shape", (-1, -1))
+                lengths = [-1, *shown[1:]][: len(shown)] if value.shape is None else value.shape
+                dims = tuple(
+                    n
+                    if isinstance(n, int) and is_fixed(n)
+                    else Size.symbol(f"?{name}[{axis}]", age=1)
+                    for axis, n in enumerate(lengths)
+                )
+            yield name, dims
 
-        def run(probes: Sequence[Probe]) -> list[Sample | str]:
-            tries = [(kind, {n: lab.store(x) for n, x in feeds.items()}) for kind, feeds in probes]
-            history.append("a call that may fail as a whole")
-            results = lab.call(model_job.try_inputs, program, self.backend, tries, lab.arrays)
-            history[-1:] = [
-                outputs if isinstance(outputs, str) else self._sample(*probe, outputs)
-                for probe, outputs in zip(tries, results, strict=True)
-            ]
-            return history[-len(tries) :]
-
-        search = Search(self.model, self.original.fragments.shapes, given, run, lab.seed)
+    def _find_samples(self, given: Sequence[Feeds]) -> str:
+        real = [self._given(number, feeds) for number, feeds in enumerate(given)]
+        if not real and not self._run([self._guesses()]):
+            cause = (
+                self._refusals[0].reason
+                if self._refusals
+                else "its inputs are too large to make up"
+            )
+            self._refusals.clear()
+            return f"no inputs were found on which the original runs ({cause}); give --inputs"
+        base = self.sizing.read((real[0] if real else self.samples[0].probe).shapes)
+        earlier = [[sample.probe] for sample in self.samples if self.side.seeds]
+        self.samples = [] if earlier else self.samples
         try:
-            search.find(light=self.light)
+            self._run([*earlier, *([probe] for probe in real), *self._quests(base, bool(real))])
+            self._untie(given[0] if given else {})
         except WorkerError as error:
-            if not search.has_footing:
+            if not self.samples:
                 raise
             self.notes.append(f"the search for more inputs was cut short: {error}")
-        self.samples = search.samples
-        if program.random and list(map(id, history)) != list(map(id, self.samples)):
-            self._bring_into_step(program)
-        if search.refused:
-            self.notes.append(f"the original fails on {search.refused} of the given samples")
-        return f"no inputs were found on which the original runs ({search.obstacle}); give --inputs"
+        refused = [refusal for refusal in self._refusals if refusal.probe.kind == "given"]
+        if real and len(refused) == len(real):
+            raise InputError(
+                f"the model does not run on the given inputs: {refused[0].reason}; "
+                "give inputs that it accepts, or leave out --inputs"
+            )
+        if refused:
+            self.notes.append(f"the original fails on {len(refused)} of the given samples")
+        return ""
 
-    def _bring_into_step(self, program: Program) -> None:
-        """Tries that failed have used up random numbers, which later comparisons will not."""
-        count = 0
-        while count != len(self.samples):
-            count, self.samples = len(self.samples), self.rerun(self.samples, program)
+    def _run(self, quests: Sequence[Quest]) -> bool:
+        found: Sequence[Sample | Refusal] = []
+        quests = [quest for quest in quests if quest]
+        try:
+            found = self._answers(quests)
+        except WorkerError as error:
+            found = error.done
+            raise
+        finally:
+            for quest, each in zip(quests, found, strict=False):
+                if isinstance(each, Refusal):
+                    self._refusals.append(each)
+                    continue
+                self.samples.append(each)
+                if each.refused and len(quests) > 1 and not quest[0].fixed:
+                    self._refusals.append(Refusal(quest[0], ""))
+        return bool(self.samples)
 
-    def _sample(self, kind: str, feeds: Feeds, outputs: Sequence[Any]) -> Sample:
-        count = len(self.model.graph.outputs)
-        return Sample(kind, feeds, outputs[:count], *outputs[count:])
+    def _given(self, number: int, feeds: Feeds) -> Probe:
+        shapes = {name: tuple(item.shape) for name, item in feeds.items() if hasattr(item, "shape")}
+        fixed = {name: self.lab.store(item) for name, item in feeds.items()}
+        return self._planner.probe("given", shapes, number, fixed=fixed)
+
+    def _quest(
+        self, choices: Iterator[Sizes], kind: str, fixed: Feeds | None = None, **more: object
+    ) -> list[Probe]:
+        probes = self._planner.quest(
+            choices, kind, fixed={**self._undrawn, **(fixed or {})}, **more
+        )
+        return [probe for probe in probes if probe.elements <= _MAX_ELEMENTS]
+
+    def _guessed_sizes(self, count: int) -> Iterator[Sizes]:
+        marks = size_marks([self.side], self.sizing.symbols)
+        constants = sorted({size for sizes in marks.values() for size in sizes})[-12:]
+        return itertools.islice(
+            self.sizing.guesses(constants, np.random.default_rng(self.lab.seed)), count
+        )
+
+    def _guesses(self) -> Quest:
+        signed = self._quest(self._guessed_sizes(_MAX_GUESSES), "signed")
+        switches = self._branch_values()[:1]
+        signed = [
+            replace(probe, fixed={**probe.fixed, **next(iter(switches), {})}) for probe in signed
+        ]
+        usual = [each for probe in signed for each in (probe, replace(probe, kind="positive"))]
+        return [
+            *usual,
+            *(
+                replace(p, kind=kind, cautious=False, fixed=self._undrawn)
+                for p in signed[:1]
+                for kind in KINDS
+                if kind != "ties"
+            ),
+        ]
+
+    def _quests(self, base: Sizes, is_given: bool) -> Iterator[Quest]:
+        """What every check of the whole model runs: other sizes, each branch, and a few steps."""
+        sizing = self.sizing
+        doubled = list(sizing.around(base, 2, [*sizing.thirds(base), *SMALL]))
+        if next(sizing.around(base, 1, ONES)) != base:
+            yield self._quest(iter(doubled), "varied")
+            yield self._quest(sizing.around(base, 1, ONES), "signed")
+        else:
+            # The sizes are at their least already, so one run can vary both size and values.
+            unlike = [(doubled, "signed"), (doubled, "varied"), ([base], "negative")]
+            yield [probe for sizes, kind in unlike for probe in self._quest(iter(sizes), kind)]
+        if len(sizing.symbols) > 1:
+            yield self._quest(sizing.around(base, 3, SMALL), "positive")
+            yield [] if is_given else self._quest(sizing.around(base, 1, LARGE), "signed")
+        for fixed in self._branch_values():
+            guesses = itertools.chain([base], self._guessed_sizes(_MAX_BRANCH_GUESSES))
+            yield self._quest(guesses, "varied", fixed)
+        yield from self._steps(base)
+        if sizing.leading:
+            yield self._quest(sizing.around(base, 0, SMALL[:1]), "signed")
+
+    def _branch_values(self) -> list[Feeds]:
+        """Values of one-element inputs that lie on each side of what they are compared with."""
+        found: list[Feeds] = []
+        for name, dims in self.sizing.axes.items():
+            domain = self.domains[name]
+            if all(dim == 1 for dim in dims) and domain.container is None and not domain.table:
+                marks = [mark + step for step in (0, 1, -1) for mark in domain.marks]
+                for mark in (True, False) if domain.dtype.kind == "b" else dict.fromkeys(marks):
+                    found.append({name: np.full((1,) * len(dims), mark).astype(domain.dtype)})
+        return found[:_MAX_BRANCH_VALUES]
+
+    def _steps(self, base: Sizes) -> Iterator[Quest]:
+        """A decoder's prompt on an empty cache, then single tokens on the cache that it left."""
+        caches = find_caches(self.model, self.side.shapes)
+        outputs = list(self.side.outputs)
+        carried = {past.name or "": outputs.index(present) for past, present in caches.items()}
+        lengths = (dim for name in carried for dim in self.sizing.axes.get(name, ()))
+        pasts = {d.name for d in lengths if isinstance(d, Size) and d.name in self.sizing.free}
+        others = [symbol for symbol in self.sizing.free if symbol not in pasts][:4]
+        switches = [
+            fixed for fixed in self._branch_values() if all(x.dtype == bool for x in fixed.values())
+        ]
+        past = 0
+        for step, tokens in enumerate([_PROMPT, *[1] * _LATER_STEPS] if pasts else ()):
+            start = {**base, **dict.fromkeys(self.sizing.leading, 2), **dict.fromkeys(pasts, past)}
+            lengths_of = itertools.product(*([tokens, past + tokens, base[s]] for s in others))
+            choices = [start | dict(zip(others, sizes, strict=True)) for sizes in lengths_of]
+            # A mask is as long as the cache and the tokens together, and a memory keeps its length.
+            choices.sort(
+                key=lambda sizes: sum(
+                    sizes[s] != self._role(s, base, pasts, tokens, past) for s in others
+                )
+            )
+            flags = sorted(switches, key=lambda fixed: bool(*fixed.values()) != bool(step)) or [{}]
+            more = {"carried": carried} if step else {}
+            yield [
+                p for fixed in flags for p in self._quest(iter(choices), "varied", fixed, **more)
+            ]
+            past += tokens
+
+    def _role(self, symbol: str, base: Sizes, pasts: set[str], tokens: int, past: int) -> int:
+        """The likeliest length of `symbol` in a step: the ids come first, and floats are memory."""
+        holders = [
+            name
+            for name, dims in self.sizing.axes.items()
+            if any(getattr(d, "name", None) == symbol for d in dims)
+        ]
+        if any((self.domains[name].table or 0) > 1 for name in holders):
+            return tokens
+        return (
+            base[symbol]
+            if all(self.domains[name].dtype.kind == "f" for name in holders)
+            else past + tokens
+        )
 
 
-def _weight_bytes(model: ir.Model) -> int:
-    values = dict.fromkeys(value for graph in walk.graphs(model) for value in walk.values(graph))
-    tensors = (value.const_value or constant_tensor(value) for value in values)
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+def _worth_surveying(graph: ir.Graph) -> list[ir.Value]:
+    """The values that can be inputs of a region, and whose operator is likely to give a tensor."""
+    structure = Structure()
+    nodes = (node for node in graph if not any(word in node.op_type for word in _WITH_CONTAINERS))
+    values = [value for value in graph.inputs if isinstance(value.type, ir.TensorType)]
+    values += [value for node in nodes for value in node.outputs if value.name]
+    return [value for value in values if value not in structure]
 
 
-def _outline(content: Any) -> object:
-    is_switch = getattr(content, "size", 0) == 1 and content.dtype.kind != "f"
-    return content.item() if is_switch else getattr(content, "shape", None)
+def _switches(probe: Probe) -> tuple[object, ...]:
+    """The single integers and flags that a probe holds, which may choose a branch."""
+    singles = (x for x in probe.fixed.values() if getattr(x, "size", 0) == 1)
+    return tuple(
+        x.item() for x in singles if x.dtype.kind == "b" or (x.dtype.kind != "f" and not x.ndim)
+    )

@@ -20,7 +20,6 @@ class Region:
     """`witnesses` are further values that the old side must be able to compute."""
 
     inputs: list[ir.Value]
-    shape_only: set[ir.Value]
     old_nodes: list[ir.Node]
     old_outputs: list[ir.Value]
     new_nodes: list[ir.Node]
@@ -57,10 +56,7 @@ class Regions:
         inputs = [
             v for v in dict.fromkeys([*old_leaves, *new_leaves]) if constant_tensor(v) is None
         ]
-        data = _read_as_data([*old_nodes, *new_nodes], [*old_outputs, *new_outputs])
-        return Region(
-            inputs, set(inputs) - data, old_nodes, old_outputs, new_nodes, new_outputs, witnesses
-        )
+        return Region(inputs, old_nodes, old_outputs, new_nodes, new_outputs, witnesses)
 
 
 def _read_as_data(nodes: list[ir.Node], outputs: list[ir.Value]) -> set[ir.Value | None]:

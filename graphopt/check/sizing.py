@@ -1,90 +1,122 @@
-"""Sizes to try for a model's dynamic inputs."""
+"""The sizes that a claim's inputs may take, and the work that a run at those sizes is."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.files.ports import is_fixed
+from graphopt.base.types import Array
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import nested
+from graphopt.graph.rounding import terms_in_sum
+from graphopt.graph.shapes import Dim, Shapes, Size
+from graphopt.graph.shapes.size import evaluate
 from graphopt.ort.arrays import Shape
 
 Sizes = Mapping[str, int]
 
+ODD, EVEN = (3, 5, 7, 9, 11), (2, 4, 6, 8, 10)
 ONES = ((1,), (32,))
 SMALL = ((5, 7, 9, 11, 6, 10), (8, 16, 24), (32, 64, 96), (64, 128, 192))
 MEDIUM = ((13, 10, 17, 12, 19), (24, 16, 40), (96, 64, 128), (192, 128, 256))
 LARGE = ((150, 131, 141), (160, 224, 192), (256, 384, 320), (72, 67, 70))
 _USUAL = (8, 32, 64, 128, 224, 256, 512, 16, 1, 2, 3, 4, 80, 384, 640, 1024, 3000, 16000)
 _RANDOM_TRIES = 150
-_UNKNOWN_RANK = (0, 1)
+_PRODUCTS_AT_ONCE, _WORK_OF_A_NODE, _UNKNOWN_SIZE = 16, 2000, 16
 
 
+@dataclass(frozen=True)
 class Sizing:
-    """The dynamic sizes of some inputs. An unnamed size is a symbol of its own.
+    """The `axes` of each input, in symbols.
 
-    The symbols on first axes *lead*: they are usually batches, which can take any size.
+    leading: the symbols that are batches, which can usually take any size.
+    least: the size below which a symbol cannot be where these inputs are reached.
+    contents: the elements of the inputs that follow from the sizes.
+    is_complete: whether the rank of every input is known.
     """
 
-    def __init__(self, inputs: Sequence[ir.Value]) -> None:
-        self._axes: dict[ir.Value, list[int | str]] = {
-            value: [_symbol(value, axis, dim) for axis, dim in enumerate(value.shape)]
-            if value.shape is not None
-            else [f"{value.name}[{axis}]" for axis in _UNKNOWN_RANK]
-            for value in inputs
-        }
-        axes = self._axes.values()
-        self.symbols = list(dict.fromkeys(d for dims in axes for d in dims if isinstance(d, str)))
-        self._leading = {dims[0] for dims in axes if dims and isinstance(dims[0], str)}
+    axes: Mapping[str, tuple[Dim, ...]]
+    leading: frozenset[str] = frozenset()
+    least: Callable[[str], int] = lambda _: 0
+    contents: Mapping[str, Array] = field(default_factory=dict)
+    is_complete: bool = True
 
-    def read(self, feeds: Mapping[str, object]) -> dict[str, int]:
-        """The sizes of a sample, which also settles the rank of inputs that declare none."""
-        sizes = dict.fromkeys(self.symbols, 1)
-        for value, dims in self._axes.items():
-            content = feeds.get(value.name or "")
-            if isinstance(content, np.ndarray):
-                if value.shape is None:
-                    dims[:] = [f"{value.name}[0]", *content.shape[1:]][: content.ndim]
-                pairs = zip(dims, content.shape, strict=False)
-                sizes.update((dim, size) for dim, size in pairs if isinstance(dim, str))
+    @cached_property
+    def symbols(self) -> list[str]:
+        dims = [
+            *itertools.chain(*self.axes.values()),
+            *(d for a in self.contents.values() for d in a.flat),
+        ]
+        return list(
+            dict.fromkeys(s for d in dims if isinstance(d, Size) for s in sorted(d.symbols))
+        )
+
+    @cached_property
+    def free(self) -> list[str]:
+        return [symbol for symbol in self.symbols if symbol not in self.leading]
+
+    def read(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        sizes = self.ladder((1,))
+        for name, dims in self.axes.items():
+            pairs = zip(dims, shapes.get(name, ()), strict=False)
+            sizes.update((d.name, size) for d, size in pairs if isinstance(d, Size) and d.name)
         return sizes
 
-    def shape(self, value: ir.Value, sizes: Sizes) -> Shape:
-        return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in self._axes[value])
+    def shapes(self, sizes: Sizes) -> dict[str, Shape] | None:
+        """None where the sizes cannot occur, or empty a tensor although none of them is 0."""
+        try:
+            shapes = {n: tuple(evaluate(d, sizes) for d in dims) for n, dims in self.axes.items()}
+        except ZeroDivisionError:
+            return None
+        lowest = 0 if 0 in sizes.values() else 1
+        lengths = zip(
+            itertools.chain(*self.axes.values()), itertools.chain(*shapes.values()), strict=True
+        )
+        fits = all(length >= lowest or isinstance(dim, int) for dim, length in lengths)
+        return (
+            shapes
+            if fits and self.is_complete and all(sizes[s] >= self.least(s) for s in self.symbols)
+            else None
+        )
 
-    def elements(self, sizes: Sizes) -> int:
-        return sum(math.prod(self.shape(value, sizes)) for value in self._axes)
+    def ladder(self, rungs: Sequence[int]) -> dict[str, int]:
+        """Each symbol on its own rung, which keeps its parity above the least size."""
+        pairs = zip(self.symbols, itertools.cycle(rungs))
+        return {symbol: size + self.least(symbol) // 2 * 2 for symbol, size in pairs}
 
     def guesses(self, constants: Sequence[int], rng: np.random.Generator) -> Iterator[Sizes]:
         """Sizes for a model about which nothing is known, the likeliest first."""
-        others = [symbol for symbol in self.symbols if symbol not in self._leading]
+        ones, usual = dict.fromkeys(self.symbols, 1), (*_USUAL, *constants)
         for ladder in MEDIUM:
-            yield from self._with_sums(self._assign(2 if others else 1, others, ladder), others)
-        for size in _USUAL:
-            yield self._assign(1, others, (size,))
-        for size, symbol in itertools.product((*_USUAL, *constants), others[:4]):
-            yield {**dict.fromkeys(self.symbols, 1), symbol: size}
-        for size in _USUAL:
-            yield dict.fromkeys(self.symbols, size)
-        for size, symbol in itertools.product((*_USUAL, *constants), self.symbols[:4]):
-            yield {**dict.fromkeys(self.symbols, 1), symbol: size}
+            yield (sizes := self._assign(2 if self.free else 1, self.free, ladder))
+            # A cached decoder's mask is as long as two other sizes together.
+            for total, a, b in itertools.permutations(self.free[:4], 3):
+                yield sizes | {total: sizes[a] + sizes[b]}
+        yield from (self._assign(1, self.free, (size,)) for size in _USUAL)
+        yield from (ones | {s: size} for size, s in itertools.product(usual, self.free[:4]))
+        yield from (dict.fromkeys(self.symbols, size) for size in _USUAL)
+        yield from (ones | {s: size} for size, s in itertools.product(usual, self.symbols[:4]))
         for _ in range(_RANDOM_TRIES):
             yield {symbol: int(rng.choice([*_USUAL[:12], *constants])) for symbol in self.symbols}
 
     def thirds(self, base: Sizes) -> list[list[int]]:
         """Ladders of about a third of `base`, which a deep network does not pool down to 1."""
-        sizes = [base[symbol] // 3 for symbol in self.symbols if symbol not in self._leading]
+        sizes = [base[symbol] // 3 for symbol in self.free]
         odd = [(max(size, 4) | 1) + 2 * turn for turn, size in enumerate(sizes)]
         return [odd, [max(size // 32, 1) * 32 for size in sizes]]
 
     def around(self, base: Sizes, lead: int, ladders: Sequence[Sequence[int]]) -> Iterator[Sizes]:
         """Sizes with the leading symbols at `lead`, and the others from a ladder if they can be."""
-        free = [symbol for symbol in self.symbols if symbol not in self._leading]
-        batches = {base[symbol] for symbol in self._leading}
+        free = self.free
+        batches = {base[symbol] for symbol in self.symbols if symbol in self.leading}
         untied = [symbol for symbol in free if base[symbol] not in batches]
         for ladder in ladders:
-            yield self._keeping_sums(self._assign(lead, free, ladder), base, free)
+            yield self.keeping_sums(self._assign(lead, free, ladder), base)
             yield self._assign(lead, untied, ladder)
             rungs = dict(zip(dict.fromkeys(base[s] for s in free), itertools.cycle(ladder)))
             yield self._assign(lead, free, [rungs[base[symbol]] for symbol in free])
@@ -93,24 +125,42 @@ class Sizing:
         for ladder in ladders:
             yield {**base, **dict(zip(free, itertools.cycle(ladder)))}
 
+    def keeping_sums(self, sizes: Sizes, base: Sizes) -> Sizes:
+        """`sizes`, with one of them still the sum of two others if it is in `base`."""
+        for total, a, b in itertools.permutations(self.free[:5], 3):
+            if base[total] == base[a] + base[b] and base[a] and base[b]:
+                return {**sizes, total: sizes[a] + sizes[b]}
+        return sizes
+
     def _assign(self, lead: int, symbols: Sequence[str], ladder: Sequence[int]) -> dict[str, int]:
         return dict.fromkeys(self.symbols, lead) | dict(zip(symbols, itertools.cycle(ladder)))
 
-    def _with_sums(self, sizes: Sizes, symbols: Sequence[str]) -> Iterator[Sizes]:
-        """`sizes`, then with one size the sum of two others, as a cached decoder's mask is."""
-        yield sizes
-        for total in symbols[:4]:
-            for a, b in itertools.combinations([s for s in symbols[:4] if s != total], 2):
-                yield {**sizes, total: sizes[a] + sizes[b]}
 
-    def _keeping_sums(self, sizes: dict[str, int], base: Sizes, symbols: Sequence[str]) -> Sizes:
-        for total, a, b in itertools.permutations(symbols[:5], 3):
-            if base[total] == base[a] + base[b]:
-                return sizes | {total: sizes[a] + sizes[b]}
-        return sizes
+def leading_symbols(model: ir.Model, shapes: Shapes) -> frozenset[str]:
+    firsts = (dim for value in model.graph.inputs for dim in (shapes.shape(value) or ())[:1])
+    return frozenset(dim.name for dim in firsts if isinstance(dim, Size) and dim.name)
 
 
-def _symbol(value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> int | str:
-    if isinstance(dim, int):
-        return dim if is_fixed(dim) else f"{value.name}[{axis}]"
-    return dim.value if dim.value and dim.value != "?" else f"{value.name}[{axis}]"
+class Work:
+    """What a run of `nodes` costs, in about a nanosecond each. No clock decides what is checked."""
+
+    def __init__(self, nodes: Iterable[ir.Node], inputs: Iterable[ir.Value], shapes: Shapes):
+        self._fixed = 0
+        self._tensors = Counter((shapes.shape(value) or (), 1) for value in inputs)
+        for node in nested(nodes):
+            weights = (constant_tensor(value) for value in node.inputs[1:2] if value)
+            self._fixed += _WORK_OF_A_NODE + sum(w.size for w in weights if w is not None) // 4
+            self._tensors[shapes.shape(node.outputs[0]) or (), terms_in_sum(node, shapes)] += 1  # type: ignore[index]
+
+    def at(self, sizes: Sizes, most_elements: float = math.inf) -> float:
+        """Infinite if a tensor would have more than `most_elements`."""
+        known, total = defaultdict(lambda: _UNKNOWN_SIZE, sizes), float(self._fixed)
+        for (shape, terms), count in self._tensors.items():
+            try:
+                elements = abs(math.prod(evaluate(dim, known) for dim in shape))
+                total += count * elements * (1 + abs(evaluate(terms, known)) / _PRODUCTS_AT_ONCE)
+            except ZeroDivisionError:
+                continue
+            if elements > most_elements:
+                return math.inf
+        return total

@@ -10,14 +10,15 @@ import onnx_ir as ir
 
 from graphopt.base.errors import CheckError, InputError, UncheckedError
 from graphopt.base.types import Array
-from graphopt.check import trial_job
-from graphopt.check.fragment import Fragment, Fragments, declared_type, input_name
+from graphopt.check import programs
+from graphopt.check.claim import Side, declared_type
 from graphopt.check.lab import Lab
-from graphopt.check.traits import paired_seeds, random_nodes
 from graphopt.graph.change import is_draft
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads, upstream
-from graphopt.ort.arrays import Feeds, Mapped
+from graphopt.graph.editor import Editor
+from graphopt.ort import jobs
+from graphopt.ort.arrays import Feeds
 from graphopt.ort.session import LoadError, Program, RunError
 from graphopt.ort.threads import CORES
 from graphopt.ort.worker import WorkerError
@@ -50,12 +51,10 @@ class Trial:
 
     def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
         """The values on one sample, with other data for any of the free constants."""
-        feeds = dict(self._program.named(self._samples[sample]))
-        feeds |= {self._free[value]: array for value, array in (free or {}).items()}
+        others = {self._free[value]: array for value, array in (free or {}).items()}
+        feeds = self._program.named({**self._samples[sample], **others})
         try:
-            return self._lab.call(
-                trial_job.run_open, self._key, self._program, self._backend, feeds
-            )
+            return self._lab.call(jobs.run_open, self._key, self._program, self._backend, feeds)
         except LoadError as error:
             raise CheckError(f"ONNX Runtime cannot load the lossy model: {error}") from None
         except RunError as error:
@@ -67,34 +66,29 @@ class Trial:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lab.call(trial_job.close, self._key)
+        self._lab.call(jobs.close, self._key)
 
 
 def open_trial(
-    fragments: Fragments,
+    editor: Editor,
+    lab: Lab,
     samples: Sequence[Feeds],
     values: Sequence[ir.Value],
     replace: Mapping[ir.Value, ir.Value],
     free: Sequence[ir.Value],
 ) -> Trial:
-    graph, lab = fragments.model.graph, fragments.lab
-    inputs = {value: _ranked_type(value) for value in graph.inputs}
-    inputs |= {value: _free_type(value) for value in free}
+    whole, graph = Side.whole(editor.model, editor.shapes), editor.model.graph
+    names = {value: f"graphopt.free{at}" for at, value in enumerate(free)}
     stands_for = {new: old for old, new in replace.items()}
-    nodes = _needed(_running_order(graph, values, replace), values, stands_for)
-    seeds = paired_seeds(random_nodes(graph), [])
-    seeds = {node: seeds[node] for node in random_nodes(nodes) if node in seeds}
-    spelled = lab.definitions.stand_ins(nodes)
-    program = fragments.program(Fragment(inputs, nodes, values, (), spelled, seeds, stands_for))
-    names = {value: input_name(at) for at, value in enumerate(inputs)}
-    defaults = {
-        name: lab.store_weight(value, value.const_value)
-        for value, name in names.items()
-        if value.const_value is not None
-    }
-    program = _with_constant_weights(program)
-    program = changed(program, weights=defaults, input_names=fragments.input_names())
-    return Trial(lab, program, samples, free=names)
+    side = changed(
+        whole,
+        inputs={**whole.inputs, **{name: value for value, name in names.items()}},
+        types=[*map(_ranked_type, graph.inputs), *map(_free_type, free)],
+        nodes=_needed(_running_order(graph, values, replace), values, stands_for),
+        outputs=values,
+        stands_for=stands_for,
+    )
+    return Trial(lab, programs.deployed(side, lab), samples, free=names)
 
 
 def _running_order(
@@ -141,23 +135,3 @@ def _free_type(value: ir.Value) -> onnx.TypeProto:
     if (tensor := value.const_value) is None:
         raise TypeError("only a drafted constant can be free")
     return onnx.helper.make_tensor_type_proto(tensor.dtype, [None] * len(tensor.shape) or None)
-
-
-def _with_constant_weights(program: Program) -> Program:
-    """Turn the weights from inputs into constants, so that the deployed kernels are chosen."""
-    assert isinstance(program.model, bytes)
-    model = onnx.ModelProto.FromString(program.model)
-    inputs = [info for info in model.graph.input if info.name not in program.weights]
-    del model.graph.input[:]
-    model.graph.input.extend(inputs)
-    mapped = dict(program.constants)
-    for name, weight in program.weights.items():
-        if isinstance(weight, Mapped):
-            mapped[name] = weight
-            dtype = onnx.helper.np_dtype_to_tensor_dtype(weight.dtype)
-            tensor = model.graph.initializer.add(name=name, data_type=dtype, dims=weight.shape)
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            tensor.external_data.add(key="location", value=name)
-        else:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
-    return Program(model.SerializeToString(), random=program.random, constants=mapped)

@@ -49,21 +49,38 @@ def progress(*, quiet: bool) -> Iterator[None]:
 
     Whatever plugins print meanwhile goes to standard error too.
     """
-    from rich.text import Text
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
 
     screen = console(stderr=True)
     with redirect_stdout(sys.stderr):
         if quiet or log.level == logging.DEBUG:
             yield
         elif screen.is_terminal and not screen.is_dumb_terminal:
-            with (
-                screen.status("starting") as status,
-                _logging(logging.INFO, lambda line: status.update(Text(printable(line)))),
-            ):
+            text = TextColumn("{task.description}", markup=False)
+            bar = Progress(
+                SpinnerColumn(),
+                text,
+                BarColumn(),
+                TaskProgressColumn(),
+                console=screen,
+                transient=True,
+            )
+
+            def show(line: str, done: int, total: int | None) -> None:
+                for task in bar.task_ids:
+                    bar.remove_task(task)
+                bar.add_task(printable(line), completed=done, total=total)
+
+            with bar, _logging(logging.INFO, show):
                 yield
         else:
-            with _logging(logging.INFO, complain):
+            with _logging(logging.INFO, _log_line):
                 yield
+
+
+def _log_line(line: str, done: int, total: int | None) -> None:
+    if total is None or done == total:
+        complain(line if total is None else f"{line}: {done} of {total}")
 
 
 @contextmanager
@@ -71,21 +88,21 @@ def show_debug_log(wanted: bool) -> Iterator[None]:
     if not wanted:
         yield
         return
-    with _logging(logging.DEBUG, lambda line: print(line, file=sys.stderr)):
+    with _logging(logging.DEBUG, lambda line, *_: print(line, file=sys.stderr)):
         yield
 
 
 class _Forward(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
+    def __init__(self, show: Callable[[str, int, int | None], None]) -> None:
         super().__init__()
         self._show = show
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._show(self.format(record))
+        self._show(self.format(record), *getattr(record, "progress", (0, None)))
 
 
 @contextmanager
-def _logging(level: int, show: Callable[[str], None]) -> Iterator[None]:
+def _logging(level: int, show: Callable[[str, int, int | None], None]) -> Iterator[None]:
     handler, earlier_level = _Forward(show), log.level
     log.addHandler(handler)
     log.setLevel(level)

@@ -34,7 +34,7 @@ def verify(
     """Check that two models compute the same."""
     WORKER.start()  # It loads ONNX Runtime while this process loads onnx.
     from graphopt import api
-    from graphopt.check.outcome import Verdict
+    from graphopt.check.evidence import Verdict
     from graphopt.check.reproducer import archive
     from graphopt.files.atomic import write_atomically
     from graphopt.report.data import plain

@@ -79,13 +79,22 @@ def _remove_if(repeated: Any, unwanted: Callable[[Any], bool]) -> None:
         del repeated[flags.count(False) :]
 
 
+def names_its_ports(node: ir.Node) -> bool:
+    """Whether `node` may find the inputs and outputs of its bodies by name, as a search does."""
+    return bool(node.domain)
+
+
 def make_names_unique(model: ir.Model) -> None:
     """Rename values that share a name across scopes, and nodes that share one in a graph.
 
-    The first keeps its name, so the main graph's values do.
+    The first keeps its name, so the main graph's values do. So do ports that are found by name.
     """
     graphs = walk.graphs(model)
-    _rename_repeats([value for graph in graphs for value in walk.values(graph)])
+    owners = (node for graph in graphs for node in graph if names_its_ports(node))
+    ports = {
+        v for node in owners for body in walk.bodies(node) for v in (*body.inputs, *body.outputs)
+    }
+    _rename_repeats([v for graph in graphs for v in walk.values(graph) if v not in ports])
     for graph in graphs:
         _rename_repeats(list(graph))
 

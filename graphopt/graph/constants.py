@@ -11,8 +11,10 @@ _FINGERPRINT_BYTES = 512
 _FINGERPRINT_KEY = "graphopt.fingerprint"
 
 
-def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor behind `value`, or None if it is computed or the caller can override it."""
+    if value is None:
+        return None
     node = value.producer()
     if node is None:
         return None if value.is_graph_input() else value.const_value

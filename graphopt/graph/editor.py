@@ -17,6 +17,7 @@ from graphopt.graph.dataflow import nested, reads
 from graphopt.graph.order import Order
 from graphopt.graph.quantization_notes import QuantizationNotes, pass_on_note
 from graphopt.graph.shapes import Shapes
+from graphopt.graph.shapes.symbols import Aliases
 
 _SHARED_CONSTANT_BYTES = 256
 
@@ -27,9 +28,11 @@ OnReplace = Callable[[ir.Value, ir.Value], None]
 class Editor:
     """Commits changes, and keeps names, order, shapes and the interface right as it does."""
 
-    def __init__(self, model: ir.Model, keep: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: ir.Model, keep: Sequence[str] = (), aliases: Aliases | None = None
+    ) -> None:
         self.model = model
-        self.shapes = Shapes(model)
+        self.shapes = Shapes(model, aliases)
         self.order = Order(model)
         self.on_replace: list[OnReplace] = []
         self._keep = keep

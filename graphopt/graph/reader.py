@@ -77,7 +77,7 @@ class Reader:
             return formal.defaults.get(name, default)
         if (array := self.constant(given[name])) is None:
             raise Decline(f"{name} is not constant")
-        if name == "axes":  # ONNX Runtime takes a scalar for a list of one
+        if name in ("axes", "ends", "starts", "steps"):  # A scalar stands for a list of one.
             return tuple(array.ravel().tolist())
         return tuple(array.tolist()) if array.ndim else array.item()
 

@@ -8,6 +8,9 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 
@@ -33,16 +36,28 @@ def serve() -> None:
         except EOFError:
             return
         started = time.monotonic()
-        try:
-            reply = pickle.dumps((None, job(*args, **kwargs)), pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            error.add_note(traceback.format_exc())
-            reply = pickle.dumps((error, None))
-        replies.write(reply)
-        replies.flush()
-        del job, args, kwargs, reply
+        _do(partial(job, *args, **kwargs), replies)
+        del job, args, kwargs
         if time.monotonic() - started > _LARGE_JOB_SECONDS:
             _return_freed_memory()
+
+
+def _do(job: Callable[[], object], replies: BinaryIO) -> None:
+    """Send each result in a tuple, and then None or the exception."""
+
+    def send(reply: object) -> None:
+        replies.write(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+        replies.flush()
+
+    try:
+        result = job()
+        for item in result if isinstance(result, Generator) else [result]:
+            send((item,))
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        send(error)
+    else:
+        send(None)
 
 
 def _return_freed_memory() -> None:

@@ -17,6 +17,7 @@ _EXHAUSTED = re.compile(r"bad_alloc|Failed to allocate|out of memory", re.IGNORE
 _SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|cpp|h):\d+ (?:.*?\) |\w+ )?")
 
 _opened: set[str] = set()
+_kept: dict[object, "Session"] = {}
 
 
 class RunError(Exception):
@@ -29,7 +30,9 @@ class LoadError(RunError):
 
 @dataclass(frozen=True)
 class Backend:
-    """Where and how models run. To be timed, they run `deployed`: with ORT's own settings.
+    """Where and how models run. `optimized` runs have the arithmetic of ORT's own settings.
+
+    To be timed they run `deployed`, with its ways of holding memory too.
 
     `profile` is the start of the path of a file in which to note each kernel that runs.
     `lanes` is how many runs may go on at once, each with up to `threads` threads.
@@ -62,7 +65,6 @@ class Program:
 
     model: bytes | str
     weights: Mapping[str, Stored] = field(default_factory=dict)
-    jitterable: tuple[str, ...] = ()
     random: bool = False
     constants: Mapping[str, Stored] = field(default_factory=dict)
     folder: str = ""
@@ -71,7 +73,11 @@ class Program:
 
     def named(self, feeds: Feeds) -> Feeds:
         names = self.input_names
-        return feeds if names is None else {names[name]: item for name, item in feeds.items()}
+        return (
+            feeds
+            if names is None
+            else {names.get(name, name): item for name, item in feeds.items()}
+        )
 
     @property
     def is_large(self) -> bool:
@@ -81,10 +87,20 @@ class Program:
 
 class Session:
     def __init__(self, program: Program, backend: Backend) -> None:
+        _kept.clear()
         self.program, self.backend = program, backend
         self._session = _open(program, backend)
         self._is_narrow = narrow.is_needed(self._session)
         self._weights: dict[str, Any] = {}
+
+    @staticmethod
+    def kept(program: Program, backend: Backend, owner: object) -> "Session":
+        """A file's session stays open until the next is opened, for further jobs of its `owner`."""
+        if program.random or not (isinstance(program.model, str) or program.folder):
+            return Session(program, backend)
+        if (key := (program.model, backend, owner)) not in _kept:
+            _kept[key] = Session(program, backend)
+        return _kept[key]
 
     @property
     def lanes(self) -> int:
@@ -169,7 +185,9 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
     if constants:
         options.add_external_initializers(list(program.constants), constants)
     try:
-        providers = select_provider(backend.provider, options, tf32=backend.deployed)
+        providers = select_provider(
+            backend.provider, options, tf32=backend.deployed or backend.optimized
+        )
         return ort.InferenceSession(program.model, options, providers, enable_fallback=False)
     except Exception as error:
         raise _explained(error, LoadError) from None
@@ -181,11 +199,11 @@ def _set_up_for_checks(options: Any, backend: Backend) -> None:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not backend.optimized:
         options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
-    if backend.provider == "cpu":
+    if backend.provider != "cpu":
+        options.use_deterministic_compute = not backend.optimized
+    elif not backend.optimized:
         # Prepacking keeps a second copy of the weights, and gains nothing over a few runs.
         options.add_session_config_entry("session.disable_prepacking", "1")
-    else:
-        options.use_deterministic_compute = True
 
 
 def _explained(error: Exception, kind: type[RunError]) -> Exception:

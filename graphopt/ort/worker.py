@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
@@ -33,6 +33,9 @@ _ENVIRONMENT = {
 
 class WorkerError(Exception):
     """The job crashed, ran out of time or of memory, or met a fault of the device."""
+
+    done: Sequence[Any] = ()
+    """What the job had yielded until then."""
 
 
 class WorkerCrash(WorkerError):
@@ -71,16 +74,29 @@ class Worker:
 
     def call(self, seconds: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run `job` in the worker. Exceptions that it raises are raised here."""
+        results: list[R] = []
+        self._exchange(seconds, results.append, (job, args, kwargs))
+        return results[0]
+
+    def stream(
+        self, seconds: float, job: Callable[[], Iterator[R]], receive: Callable[[R], None]
+    ) -> None:
+        """Like `call`, for a generator. It has `seconds` for each of its items."""
+        self._exchange(seconds, receive, (job, (), {}))
+
+    def _exchange(self, seconds: float, receive: Callable[[Any], None], request: object) -> None:
         with self._lock:
             process = self.start()
-            self._deadline = deadline = time.monotonic() + seconds
+            self._deadline = time.monotonic() + seconds
             try:
-                _send(process, (job, args, kwargs))
+                _send(process, request)
                 assert process.stdout is not None
-                error, result = pickle.load(process.stdout)
+                while isinstance(reply := pickle.load(process.stdout), tuple):
+                    self._deadline = time.monotonic() + seconds
+                    receive(*reply)
             except (EOFError, OSError, pickle.UnpicklingError):
                 self.stop()
-                if time.monotonic() >= deadline:
+                if time.monotonic() >= self._deadline:
                     limit = f"{seconds:.0f} s, a limit that GRAPHOPT_TIME_LIMIT raises"
                     raise WorkerTimeout(f"ONNX Runtime took more than {limit}") from None
                 raise WorkerCrash(f"ONNX Runtime crashed (status {process.returncode})") from None
@@ -89,13 +105,12 @@ class Worker:
                 raise
             finally:
                 self._deadline = math.inf
-            if isinstance(error, MemoryError | WorkerError):
+            if isinstance(reply, MemoryError | WorkerError):
                 self.stop()  # A device that has failed once stays unusable in that process.
-        if isinstance(error, MemoryError):
+        if isinstance(reply, MemoryError):
             raise WorkerError("the check ran out of memory")
-        if error is not None:
-            raise error
-        return result  # type: ignore[no-any-return]
+        if reply is not None:
+            raise reply
 
     def stop(self) -> None:
         process, self._process = self._process, None

@@ -15,11 +15,11 @@ from graphopt.rewrite.target import Target
 
 @dataclass(frozen=True)
 class Plan:
-    """`opset` is the one to which the target or a pass wants an older model raised."""
+    """`needed_opset` is the one to which a pass needs an older model raised."""
 
     target: Target
     passes: list[Pass]
-    opset: int | None = None
+    needed_opset: int | None = None
 
 
 def make_plan(registry: Registry, options: Options) -> Plan:
@@ -44,7 +44,7 @@ def make_plan(registry: Registry, options: Options) -> Plan:
         if name in wanted and name not in options.skip
     }
     needed = [found.needs(options, target) for found in chosen.values() if found.needs]
-    opset = max(filter(None, [target.opset, *needed]), default=None)
+    opset = max(filter(None, needed), default=None)
     return Plan(target, _in_running_order(chosen), opset)
 
 

@@ -1,5 +1,6 @@
 """The report of a run, and its JSON form."""
 
+import enum
 import json
 import math
 from collections import Counter
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from graphopt.base.spelling import operator_name
 from graphopt.check.accuracy import Accuracy
-from graphopt.check.outcome import Comparison, Verdict
+from graphopt.check.evidence import Evidence
 from graphopt.files import walk
 from graphopt.rewrite.records import Hint, RewriteRecord
 
@@ -50,7 +51,7 @@ class Report:
     before: Summary
     after: Summary
     rewrites: list[RewriteRecord]
-    model_check: Comparison
+    model_check: Evidence
     hints: list[Hint] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -82,4 +83,4 @@ def plain(content: Any) -> Any:
         return {"dtype": str(content.dtype), "shape": list(content.shape), "first_values": values}
     if isinstance(content, float) and not math.isfinite(content):
         return str(content)
-    return str(content) if isinstance(content, Verdict) else content
+    return str(content) if isinstance(content, enum.Enum) else content

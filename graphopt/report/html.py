@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from graphopt.base.units import counted, format_size
-from graphopt.check.outcome import Verdict
+from graphopt.check.evidence import Verdict
 from graphopt.report import lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.diagram import BOX_HEIGHT, Diagram, diagram

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphopt.check.accuracy import Accuracy
-from graphopt.check.outcome import Comparison, Difference, Verdict
+from graphopt.check.evidence import Difference, Evidence, Verdict
 from graphopt.report import lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.text import printable
@@ -36,7 +36,7 @@ def show_report(console: Console, report: Report, title: str) -> None:
         show_line(console, f"Hint: {hint.message}", "cyan")
 
 
-def show_comparison(console: Console, comparison: Comparison) -> None:
+def show_comparison(console: Console, comparison: Evidence) -> None:
     if comparison.accuracy:
         _show_accuracy(console, comparison.accuracy)
     elif comparison.difference is None:
@@ -45,7 +45,7 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
         _show_difference(console, comparison.difference, comparison.provider)
     if comparison.definitions:
         show_line(console, f"Note: definitions stood in for {', '.join(comparison.definitions)}")
-    for note in comparison.notes:
+    for note in wording.check_notes(comparison):
         show_line(console, f"Note: {note}")
 
 
@@ -69,7 +69,7 @@ def show_table(console: Console, headings: Sequence[str], rows: Sequence[Sequenc
     print(*(line.rstrip() for line in captured.get().splitlines()), "", sep="\n", file=console.file)
 
 
-def _show_check(console: Console, check: Comparison, subject: str) -> None:
+def _show_check(console: Console, check: Evidence, subject: str) -> None:
     show_line(console, wording.model_sentence(check, subject), _COLOURS[check.verdict])
     if sizes := wording.sizes_sentence(check):
         show_line(console, sizes)

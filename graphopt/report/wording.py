@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from graphopt.base.units import counted, format_size
-from graphopt.check.outcome import Comparison, Verdict
+from graphopt.check.evidence import Evidence, Method, Verdict
+from graphopt.check.exceptions import Exemption
 from graphopt.report.data import Report
 from graphopt.rewrite.records import RewriteRecord
 
 _WARNED_REWRITES = 10
-_LISTED_SIZES = 4
+_LISTED_SIZES, _LISTED_INPUTS = 12, 3
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,11 @@ def rewrites_sentence(report: Report) -> str:
         return f"No pass found anything to rewrite. Checks ran on the {report.provider} provider."
     verdicts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in Verdict)
     error = format_error(largest_error(report.rewrites))
+    counts = Counter(r.method for r in report.rewrites if r.verdict is Verdict.VERIFIED)
+    methods = ", ".join(f"{counts[method]:,} {method}" for method in Method)
     return (
         f"Rewrites: {verdicts}, on the {report.provider} provider; "
-        f"largest error {error} of an output's scale."
+        f"largest error {error} of an output's scale. Of the verified: {methods}."
     )
 
 
@@ -107,7 +110,7 @@ def check_subject(report: Report) -> str:
     return "Whole model, before lossy rewrites" if report.accuracy else "Whole model"
 
 
-def model_sentence(check: Comparison, subject: str = "Whole model") -> str:
+def model_sentence(check: Evidence, subject: str = "Whole model") -> str:
     """How far a whole model was checked."""
     if check.verdict is not Verdict.VERIFIED:
         return f"{subject}: {check.verdict}: {check.reason}"
@@ -121,19 +124,51 @@ def model_sentence(check: Comparison, subject: str = "Whole model") -> str:
     )
 
 
-def sizes_sentence(check: Comparison) -> str | None:
-    """The shapes of the first input whose shape varied."""
-    for name in check.shapes[0] if check.shapes else ():
-        shapes = dict.fromkeys("x".join(map(str, run.get(name, ()))) for run in check.shapes)
-        if len(shapes) > 1:
-            more = ", ..." if len(shapes) > _LISTED_SIZES else ""
-            return f"Sizes of {name}: {', '.join(list(shapes)[:_LISTED_SIZES])}{more}"
-    return None
+def sizes_sentence(check: Evidence) -> str | None:
+    """The shapes that were run, of the inputs whose shape varied, and those that could not be."""
+    runs = [*check.shapes, *check.failing_shapes]
+    names = dict.fromkeys(name for run in runs for name in run)
+    histories = {name: tuple(_spelled(run.get(name)) for run in runs) for name in names}
+    # Of inputs that vary together, such as the layers of a cache, the first speaks for all.
+    speakers = {seen: name for name, seen in reversed(histories.items()) if len(set(seen)) > 1}
+    shown = [name for name in names if name in speakers.values()][:_LISTED_INPUTS]
+
+    def listed(found: Sequence[Mapping[str, list[int]]]) -> str:
+        sizes = list(dict.fromkeys("/".join(_spelled(run.get(n)) for n in shown) for run in found))
+        return ", ".join(sizes[:_LISTED_SIZES]) + ", ..." * (len(sizes) > _LISTED_SIZES)
+
+    if not (shown and check.shapes):
+        return None
+    failing = f" The original itself fails at {listed(check.failing_shapes)}." * bool(
+        check.failing_shapes
+    )
+    return f"Sizes of {'/'.join(shown)}: {listed(check.shapes)}.{failing}"
+
+
+def _spelled(shape: list[int] | None) -> str:
+    return "x".join(map(str, shape)) if shape else "-"
+
+
+def check_notes(check: Evidence) -> list[str]:
+    found = [*check.notes, *(f"exception {each}: {each.meaning}" for each in check.exceptions)]
+    if check.left_out:
+        left_out = ", ".join(check.left_out)
+        found.append(f"for their cost, the whole model was not run on {left_out}")
+    return found
 
 
 def notes(report: Report) -> list[str]:
     used = {name for record in report.rewrites for name in record.definitions}
-    found = [*report.notes, *report.model_check.notes]
+    found = [*report.notes, *check_notes(report.model_check)]
+    for exemption in Exemption:
+        if passes := dict.fromkeys(
+            r.pass_name for r in report.rewrites if exemption in r.exceptions and r.committed
+        ):
+            found = [note for note in found if not note.startswith(f"exception {exemption}:")]
+            places = [*passes, *["the whole model"] * (exemption in report.model_check.exceptions)]
+            found.append(f"exception {exemption}, for {', '.join(places)}: {exemption.meaning}")
+    if skipped := dict.fromkeys(label for record in report.rewrites for label in record.left_out):
+        found.append(f"for their cost, some rewrites were not run on {', '.join(skipped)}")
     if names := sorted(used.union(report.model_check.definitions)):
         found.append(f"reference definitions were used in checking {', '.join(names)}")
     if idle := len(doubtful(report)) - sum(r.committed for r in doubtful(report)):

@@ -12,10 +12,11 @@ import onnx_ir as ir
 from graphopt.base.errors import GraphoptError
 from graphopt.base.faults import describe_fault
 from graphopt.check.calibration import Calibration
-from graphopt.check.outcome import Outcome, Verdict
+from graphopt.check.evidence import Evidence, Verdict
 from graphopt.files import walk
 from graphopt.graph.builder import detach
 from graphopt.graph.change import Change
+from graphopt.graph.dataflow import nested
 from graphopt.graph.decline import Decline, InvalidRewrite
 from graphopt.graph.editor import Editor
 from graphopt.rewrite.journal import Identity, Journal, identity_of
@@ -32,7 +33,7 @@ _MAX_REPEATS = 12
 _COMMITS_PER_NODE, _SPARE_COMMITS = 10, 200
 _NAMED_PLACES = 8
 
-Check = Callable[[Change, str], Outcome]
+Check = Callable[[Change, str], Evidence]
 
 
 class Unsettled(Exception):
@@ -51,7 +52,7 @@ class _LimitReached(BaseException):
 class Restrictions:
     """What a replay does differently: rewrites that it refuses, and the commit that is its last."""
 
-    banned: Mapping[Identity, Outcome] = field(default_factory=dict)
+    banned: Mapping[Identity, Evidence] = field(default_factory=dict)
     limit: int | None = None
 
 
@@ -79,14 +80,9 @@ class Driver:
         except _LimitReached:
             pass
 
-    def run_lossy(self, passes: Sequence[Pass], calibration: Calibration, check: Check) -> None:
-        """Run the last phase after `run`, with `check` for the rewrites that state an error."""
-        exact = self._check
-
-        def check_either(change: Change, title: str) -> Outcome:
-            return (exact if change.error is None else check)(change, title)
-
-        self._check, self._rw._calibration = check_either, calibration
+    def run_lossy(self, passes: Sequence[Pass], calibration: Calibration) -> None:
+        """Run the last phase, after `run`."""
+        self._rw._calibration = calibration
         self._settle(passes)
         self._collect_hints([found.name for found in passes if found.phase is Phase.QUANTIZE])
 
@@ -205,7 +201,7 @@ class Driver:
         except InvalidRewrite as error:
             identity = found.name, rule_name, (root.name or "" if root else "",), (str(error),)
             if not (isinstance(answer, Rewrite) and answer.tentative):
-                self._refuse(identity, None, Outcome(Verdict.REJECTED, str(error)))
+                self._refuse(identity, None, Evidence(Verdict.REJECTED, reason=str(error)))
         finally:
             if touched is None:
                 detach(drafts)
@@ -216,27 +212,41 @@ class Driver:
             return None
         if len(self.journal.commits) == self._restrictions.limit:
             raise _LimitReached
-        outcome = self._restrictions.banned.get(identity) or self._check(
-            change, "/".join(identity[:2])
-        )
-        if outcome.verdict is not Verdict.VERIFIED and change.tentative:
+        evidence = self._restrictions.banned.get(identity, self._against_target(change))
+        if evidence is None:
+            evidence = self._check(change, "/".join(identity[:2]))
+        if evidence.verdict is not Verdict.VERIFIED and change.tentative:
             return None
-        tolerated = outcome.verdict is Verdict.UNCHECKED and self._rw.options.allow_unchecked
-        if outcome.verdict is not Verdict.VERIFIED and not tolerated:
-            self._refuse(identity, change, outcome)
+        tolerated = evidence.verdict is Verdict.UNCHECKED and self._rw.options.allow_unchecked
+        if evidence.verdict is not Verdict.VERIFIED and not tolerated:
+            self._refuse(identity, change, evidence)
             return None
-        self.journal.record(identity, change, outcome, committed=True)
+        self.journal.record(identity, change, evidence, committed=True)
         touched = self.editor.commit(change)
         self._repeats[identity] += bool(change.replace)
         if self._repeats[identity] > _MAX_REPEATS or len(self.journal.commits) > self._max_commits:
             raise self._unsettled()
         return touched
 
-    def _refuse(self, identity: Identity, change: Change | None, outcome: Outcome) -> None:
+    def _against_target(self, change: Change) -> Evidence | None:
+        """A change may bring in only what the target takes, or what it finds there already."""
+        rw, present = self._rw, None
+        for node in nested(change.added):
+            if node.op_identifier() in rw.model.functions or not (
+                reason := rw.target.objection(rw, node)
+            ):
+                continue
+            present = present or _operators_in(rw.model, [*change.removed, *change.seen])
+            if node.op_identifier() not in present:
+                reason = f"the target {rw.target.name} does not take its {node.op_type}: {reason}"
+                return Evidence(Verdict.REJECTED, reason=reason)
+        return None
+
+    def _refuse(self, identity: Identity, change: Change | None, evidence: Evidence) -> None:
         if identity not in self._refused:
             self._refused.add(identity)
-            self.journal.record(identity, change, outcome, committed=False)
-            log.info("%s/%s: %s, %s", *identity[:2], outcome.verdict, outcome.reason)
+            self.journal.record(identity, change, evidence, committed=False)
+            log.info("%s/%s: %s, %s", *identity[:2], evidence.verdict, evidence.reason)
 
     def _unsettled(self) -> Unsettled:
         latest = reversed(self.journal.commits[-_MAX_REPEATS:])
@@ -258,6 +268,12 @@ class Driver:
         for (pass_name, reason), names in places.items():
             named = list(filter(None, names))[:_NAMED_PLACES]
             self.journal.hints.append(Hint(pass_name, len(names), f"{len(names)} {reason}", named))
+
+
+def _operators_in(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.OperatorIdentifier]:
+    found = {node.op_identifier() for node in nested(nodes)}
+    called = (model.functions[name] for name in found if name in model.functions)
+    return found.union(*(_operators_in(model, list(function)) for function in called))
 
 
 def _is_graph_rule(rule: Rule | GraphRule) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from graphopt.check.outcome import Outcome
+from graphopt.check.evidence import Evidence
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
 from graphopt.rewrite.records import Drawing, Hint, NodeSketch, RewriteRecord
@@ -35,7 +35,7 @@ class Journal:
     _drawn: dict[tuple[str, str, str], set[object]] = field(default_factory=dict)
 
     def record(
-        self, identity: Identity, change: Change | None, outcome: Outcome, committed: bool
+        self, identity: Identity, change: Change | None, evidence: Evidence, committed: bool
     ) -> None:
         pass_name, rule_name, _, _ = identity
         removed, added = (change.removed[::-1], change.added) if change else ([], [])
@@ -43,25 +43,27 @@ class Journal:
             id=len(self.records) + 1,
             pass_name=pass_name,
             rule=rule_name,
-            verdict=outcome.verdict,
+            verdict=evidence.verdict,
             committed=committed,
             nodes=[node.name or "" for node in removed[:_NAMED_NODES]],
             removed=dict(Counter(node.op_type for node in removed)),
             added=dict(Counter(node.op_type for node in added)),
-            probes=outcome.probes,
-            error=outcome.error,
-            reason=outcome.reason,
-            definitions=list(outcome.definitions),
-            reproducer=outcome.reproducer,
+            probes=evidence.samples,
+            error=evidence.error,
+            reason=evidence.reason,
+            definitions=list(evidence.definitions),
+            reproducer=evidence.reproducer,
+            method=evidence.method,
+            exceptions=list(evidence.exceptions),
+            left_out=list(evidence.left_out),
         )
-        drawn = self._drawn.setdefault((pass_name, rule_name, outcome.verdict), set())
+        drawn = self._drawn.setdefault((pass_name, rule_name, evidence.verdict), set())
         if change and record.kind not in drawn and len(drawn) < _DRAWN_KINDS:
             drawn.add(record.kind)
             record = replace(record, drawing=_drawing(change))
         self.records.append(record)
         if committed and change is not None:
             self.commits.append(identity)
-            self.note(outcome.warning)
 
     def note(self, text: str) -> None:
         if text:

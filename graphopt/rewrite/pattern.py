@@ -14,9 +14,9 @@ import onnx_ir as ir
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import has_references
 from graphopt.graph.decline import Decline
+from graphopt.graph.operators import COMMUTATIVE
 from graphopt.graph.reader import Reader
 
-_COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Min", "Mul", "Or", "Sum", "Xor"})
 _IGNORED = "_"
 
 
@@ -175,7 +175,7 @@ class Operator(Pattern):
         if node is None or node.outputs[0] is not value or not self._accepts(reader, node):
             return
         orders = [node.inputs]
-        if node.op_type in _COMMUTATIVE and len(set(node.inputs)) == len(node.inputs) == 2:
+        if node.op_type in COMMUTATIVE and len(set(node.inputs)) == len(node.inputs) == 2:
             orders.append(node.inputs[::-1])
         so_far = Match(so_far.bound, so_far.constants, (*so_far.nodes, node))
         for entered in so_far.bind(self.name, node):
@@ -191,7 +191,7 @@ class Operator(Pattern):
         inputs = node.inputs
         if all(map(_may_match, self.operands, inputs)):
             return True
-        return node.op_type in _COMMUTATIVE and all(map(_may_match, self.operands, inputs[::-1]))
+        return node.op_type in COMMUTATIVE and all(map(_may_match, self.operands, inputs[::-1]))
 
     def _accepts(self, reader: Reader, node: ir.Node) -> bool:
         if node.domain != self.domain or (self.op_types and node.op_type not in self.op_types):

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from graphopt.check.outcome import Verdict
+from graphopt.check.evidence import Method, Verdict
+from graphopt.check.exceptions import Exemption
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class RewriteRecord:
     definitions: list[str] = field(default_factory=list)
     reproducer: str | None = None
     drawing: Drawing | None = None
+    method: Method = Method.SAMPLED
+    exceptions: list[Exemption] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def kind(self) -> tuple[object, ...]:

@@ -11,9 +11,11 @@ import onnx_ir as ir
 
 from graphopt.base.errors import InputError, UncheckedError
 from graphopt.base.options import Samples, StrPath
+from graphopt.check.checker import Checker
 from graphopt.check.lab import Lab
 from graphopt.check.reference import Reference
 from graphopt.files.load import load
+from graphopt.files.own_file import own_file
 from graphopt.files.samples import read_samples
 from graphopt.files.save import runnable_path, save, size_on_disk
 from graphopt.graph.interface import fix_sizes
@@ -128,10 +130,10 @@ def _find_feeds(
 ) -> Mapping[str, Stored]:
     sized = load(model)
     fix_sizes(sized, dim, shape)
-    reference = Reference(sized, None, [], lab)
+    reference = Reference(sized, own_file(None, sized, lab.scratch), [], Checker(lab))
     if not reference.samples:
         raise InputError(reference.obstacle)
-    return reference.samples[0].feeds
+    return reference.feeds(reference.samples[0])
 
 
 def _fits(feeds: Mapping[str, Stored], model: ir.Model) -> bool:

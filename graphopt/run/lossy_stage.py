@@ -6,21 +6,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphopt.base.errors import CheckError
+from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.base.options import Options
 from graphopt.check.accuracy import DEFAULT_MIN_SQNR, Accuracy
-from graphopt.check.budget import (
-    caveats,
-    measure_accuracy,
-    require_runs,
-    samples_at_hand,
-    shortfall,
-)
 from graphopt.check.calibration import Calibration, Split, require_numbers
-from graphopt.check.fragment import Fragments
-from graphopt.check.lossy import LossyChecker
+from graphopt.check.claim import Side, Within
+from graphopt.check.evidence import Verdict
 from graphopt.check.reference import Reference
-from graphopt.check.reproducer import Reproducers
+from graphopt.check.rewrites import RewriteChecks
 from graphopt.check.structure import structural_fault
 from graphopt.files.samples import read_samples
 from graphopt.files.save import save
@@ -44,23 +37,22 @@ class LossyStage:
     def run(
         self,
         driver: Driver,
+        checks: RewriteChecks,
         passes: Sequence[Pass],
         reference: Reference,
-        reproducers: Reproducers,
         path: Path,
     ) -> Accuracy:
         """Go on from where `driver` stopped, save the model at `path`, and measure that file."""
-        require_runs(reference)
+        if not reference.samples:
+            raise UncheckedError(f"accuracy cannot be measured: {reference.obstacle}")
         editor, notes = driver.editor, driver.journal.notes
         split = Split.of(
-            *((self.samples, "held-out") if self.samples else samples_at_hand(reference))
+            *((self.samples, "held-out") if self.samples else reference.samples_at_hand())
         )
-        fragments = Fragments(editor.model, editor.shapes, reference.lab)
-        calibration = Calibration(fragments, split, self._min_sqnr)
-        feeds = [split.samples[at] for at in split.fitting[:_CHECKED_SAMPLES]]
-        checker = LossyChecker(editor, fragments, feeds, reproducers)
+        calibration = Calibration(editor, reference.lab, split, self._min_sqnr)
+        checks.allow_lossy([split.samples[at] for at in split.fitting[:_CHECKED_SAMPLES]])
         try:
-            driver.run_lossy(passes, calibration, checker.check)
+            driver.run_lossy(passes, calibration)
         except Unsettled as unsettled:
             raise CheckError(f"the passes {unsettled} never settle; skip one of them") from None
         for found in passes:
@@ -71,8 +63,11 @@ class LossyStage:
         save(editor.model, path)
         if fault := structural_fault(reference.model, editor.model, path):
             raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
-        accuracy = measure_accuracy(reference, editor.model, path, split, self._min_sqnr)
-        if not accuracy.is_met:
-            raise CheckError(f"{shortfall(accuracy)}, so no model was written; lower --min-sqnr")
-        notes.update(dict.fromkeys([*calibration.notes, *caveats(accuracy)]))
-        return replace(accuracy, layers=calibration.choices)
+        budget = Within([split.samples[at] for at in split.held_out], split.source, self._min_sqnr)
+        evidence = reference.measure(Side.whole(editor.model, editor.shapes, path), budget)
+        if evidence.verdict is Verdict.UNCHECKED:
+            raise UncheckedError(evidence.reason)
+        if evidence.accuracy is None or not evidence.accuracy.is_met:
+            raise CheckError(f"{evidence.reason}, so no model was written; lower --min-sqnr")
+        notes.update(dict.fromkeys([*calibration.notes, *evidence.notes]))
+        return replace(evidence.accuracy, layers=calibration.choices)

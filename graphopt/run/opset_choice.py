@@ -1,11 +1,17 @@
 """The opset at which a run rewrites the model: its own, the user's, or the target's."""
 
+import onnx
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
+from graphopt.check.claim import Side
 from graphopt.check.reference import Reference
 from graphopt.graph.opset import upgrade_opset
+from graphopt.graph.shapes import Shapes
 from graphopt.ort.providers import require_opset
+from graphopt.plugins.plan import Plan
+from graphopt.rewrite.rule import Phase
+from graphopt.run.attempts import Attempt, Attempts
 
 
 def at_requested_opset(model: ir.Model, version: int | None) -> ir.Model:
@@ -16,7 +22,28 @@ def at_requested_opset(model: ir.Model, version: int | None) -> ir.Model:
     return upgraded
 
 
-def at_targets_opset(reference: Reference, wanted: int | None) -> tuple[ir.Model, str]:
+def at_best_opset(attempts: Attempts, reference: Reference, plan: Plan) -> tuple[Attempt, str]:
+    """The passes' result at the target's opset, unless they do as much at the least they need."""
+    least, note = _raised(reference, plan.needed_opset)
+    current = least.opset_imports.get("", 0)
+    if (plan.target.opset or 0) <= current:
+        return attempts.settled(least), note
+    highest, higher_note = _raised(reference, plan.target.opset)
+    higher = attempts.settled(highest)
+    written = {
+        name for record in higher.journal.records if record.committed for name in record.added
+    }
+    is_new = (onnx.defs.has(name) and not onnx.defs.has(name, current) for name in written)
+    if highest is reference.model or any(is_new):
+        return higher, higher_note
+    lower = attempts.settled(least)
+    lower.journal.hints = higher.journal.hints  # Its own would only ask for the higher opset.
+    later = {found.name for found in plan.passes if found.phase >= Phase.LAYOUT}
+    gains, same = ({name for name, *_ in each.journal.commits} & later for each in (higher, lower))
+    return (higher, higher_note) if gains - same else (lower, note)
+
+
+def _raised(reference: Reference, wanted: int | None) -> tuple[ir.Model, str]:
     """Raise the opset unasked only where the result can be checked, and as far as it loads.
 
     The text says why it went no further, if it fell short.
@@ -29,7 +56,7 @@ def at_targets_opset(reference: Reference, wanted: int | None) -> tuple[ir.Model
     for version in range(wanted, current, -1):
         try:
             upgraded = upgrade_opset(model, version)
-            failure = reference.load_failure(upgraded)
+            failure = reference.checker.load_failure(Side.whole(upgraded, Shapes(upgraded)))
         except InputError as error:
             failure = str(error)
         if failure is None:

@@ -21,6 +21,8 @@ from graphopt import (
     rule,
 )
 
+from ..common.uses import require_free_rounding
+
 
 def _norm_after(*op_types: str) -> Pattern:
     linear = op(*op_types)("x", const("weight"), optional(const("bias")), name="linear")
@@ -72,6 +74,7 @@ def _affine(rw: Rewriter, linear: Node, norm: Node, bias: Array | None) -> tuple
         raise Decline("it uses the statistics of the batch")
     if rw.sole_consumer(linear.outputs[0]) is not norm:
         raise Decline("the value before the normalization is used elsewhere")
+    require_free_rounding(norm.outputs[0])
     scale, shift, mean, variance = (np.asarray(rw.constant(v), np.float64) for v in norm.inputs[1:])
     if scale.ndim != 1:
         raise Decline("its statistics are not per channel")

@@ -19,10 +19,10 @@ from graphopt import (
     op,
     rule,
 )
+from graphopt.toolkit import COMMUTATIVE
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
 _LARGEST_NEUTRAL = 1 << 16
-_COMMUTATIVE = frozenset({"Add", "And", "Equal", "Mul", "Or", "Xor"})
 _UNCOMPARED = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS, ir.AttributeType.TENSORS)
 
 
@@ -113,7 +113,8 @@ def _computation(rw: Rewriter, node: Node, inputs: Sequence[Value | None]) -> Ha
         settings.append((name, repr(setting)))
     if not rw.is_deterministic(node):
         return None
-    operands = frozenset(inputs) if node.op_type in _COMMUTATIVE else tuple(inputs)
+    commutes = node.op_type in COMMUTATIVE and len(inputs) == 2
+    operands = frozenset(inputs) if commutes else tuple(inputs)
     return node.op_type, operands, frozenset(settings), tuple(not v.name for v in node.outputs)
 
 

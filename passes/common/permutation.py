@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from graphopt import Array, Decline, Node, Rewriter, Value
+from graphopt.toolkit import BROADCASTING, REDUCTIONS, UNARY, IndexMap
 
 from .axes import axis_of, from_front, operand, padding, reduced_axes, sliced_axes
-from .operators import BROADCASTING, REDUCTIONS, UNARY
 
 Perm: TypeAlias = tuple[int, ...]
 Item = TypeVar("Item")
@@ -39,6 +39,13 @@ def is_quick(perm: Perm) -> bool:
 def perm_of(rw: Rewriter, transpose: Node) -> Perm:
     perm = rw.attribute(transpose, "perm") or reversed(range(rw.rank(operand(transpose))))
     return tuple(perm)
+
+
+def undone(rw: Rewriter, node: Node, view: IndexMap) -> IndexMap:
+    """The map of the input of a view or a Transpose, given that of its output."""
+    if node.op_type == "Transpose":
+        return view.transposed(inverse(perm_of(rw, node)))
+    return view.reshaped(rw.shape(operand(node)))
 
 
 def permuted_constant(array: Array, perm: Perm) -> Array:

@@ -1,6 +1,7 @@
 """Questions about who reads a value, which decide whether a rewrite gains anything."""
 
 from graphopt import Decline, Node, Rewriter, Value
+from graphopt.toolkit import feeds_a_step
 
 _SMALL_CONSTANT_BYTES = 1024
 
@@ -20,6 +21,12 @@ def require_data(rw: Rewriter, value: Value) -> None:
     """Decline arithmetic on sizes, which the shape passes rebuild as a whole."""
     if rw.shapes.contents(value) is not None:
         raise Decline("it computes sizes")
+
+
+def require_free_rounding(value: Value) -> None:
+    """Decline where the last bit of `value` can decide a size, an index or a whole number."""
+    if feeds_a_step(value):
+        raise Decline("it feeds Floor, Ceil, Round or a Cast to integers")
 
 
 def is_free_to_change(rw: Rewriter, constant: Value) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, const, op, rule
 
 from ..common.axes import axis_of, operand, reduced_axes
-from .cores import FLOATS, as_type, before_widening, obstacle
+from .cores import FUSED_TYPES, as_type, before_widening, obstacle
 from .permission import propose, require_operator
 from .polynomial import Formulas, Polynomial
 
@@ -55,7 +55,7 @@ def stable_softplus(rw: Rewriter, x: Value, total: Node) -> Replacement:
 
 @rule(op.Where(op.Greater("x", const("threshold")), "x", op.Softplus("x", name="soft")))
 def softplus_without_threshold(rw: Rewriter, x: Value, soft: Node, threshold: Array) -> Replacement:
-    if threshold.size != 1 or threshold.ndim > rw.rank(x) or rw.dtype(x) not in FLOATS:
+    if threshold.size != 1 or threshold.ndim > rw.rank(x) or rw.dtype(x) not in FUSED_TYPES:
         return None
     if threshold.item() < _SOFTPLUS_IS_LINEAR:
         return Decline("softplus differs from x at the threshold")

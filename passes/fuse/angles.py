@@ -3,11 +3,11 @@
 import numpy as np
 
 from graphopt import Decline, Node, Rewriter, Value
+from graphopt.toolkit import BROADCASTING, UNARY, VIEWS
 
 from ..common.axes import axis_of, operand, sliced_axes
-from ..common.operators import BROADCASTING, UNARY, VIEWS
 from ..common.permutation import perm_of
-from .sizes import Shape, expanded, reshaped
+from ..common.reshaping import Shape, expanded, reshaped
 
 _MAX_DEPTH = 12
 

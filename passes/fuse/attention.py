@@ -3,22 +3,23 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphopt import DataType, Decline, Node, Pass, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import REARRANGEMENTS, IndexMap, exact_quotient
 
 from ..common.axes import axis_of, operand
-from ..common.dims import quotient
+from ..common.permutation import inverse, permute
+from ..common.reshaping import Shape, reshaped, vector
 from ..common.uses import readers
 from .causal import is_causal
-from .cores import FLOATS, data_readers, is_measurement, next_node
+from .cores import FUSED_TYPES, data_readers, is_measurement, next_node
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
 from .masks import draft_mask, require_expressible
-from .order import REARRANGEMENTS, after, contiguous, transposed
 from .permission import propose, require_operator
 from .scores import Core, find_core
-from .sizes import Shape, reshaped, vector
 
 
 class _Keys(NamedTuple):
@@ -99,37 +100,37 @@ def _head_count(rw: Rewriter, core: Core) -> int:
             return shape[-3] if isinstance(shape[-3], int) and shape[-3] else 1
     matrices, depth = math.prod(core.query.shape(rw)[:-2]), core.query.shape(rw)[-1]
     for ancestor in reversed(list(ancestors(rw, core.query.value))):
-        heads = quotient(math.prod(rw.shape(ancestor.value)[-1:]), depth)
-        if isinstance(heads, int) and quotient(matrices, heads) is not None:
+        heads = exact_quotient(math.prod(rw.shape(ancestor.value)[-1:]), depth)
+        if isinstance(heads, int) and heads and exact_quotient(matrices, heads) is not None:
             return heads
     return 1
 
 
 def _computes_in(rw: Rewriter, core: Core, dtype: DataType) -> bool:
-    """Whether an operator of `dtype` is precise enough, and rounds the masked scores alike."""
+    """Whether an operator of `dtype` keeps the range of the scores, and rounds them alike."""
     inner = set(map(rw.dtype, [*core.inner_values, core.output.value]))
-    masked = {rw.dtype(mask.at) for mask in core.scores.masks}
-    return dtype in FLOATS and inner <= {dtype, DataType.FLOAT} and masked <= {dtype}
+    scores = {core.scores.product.outputs[0], *(mask.at for mask in core.scores.masks)}
+    is_alike = set(map(rw.dtype, scores)) == {dtype}
+    return dtype in FUSED_TYPES and inner <= {dtype, DataType.FLOAT} and is_alike
 
 
 def _results(rw: Rewriter, core: Core, form: Form, heads: int) -> Iterator[tuple[Value, int]]:
     """Values after the core that lie as the operator writes them, and the nodes that saves."""
     *leading, length, depth = core.output.shape(rw)
     sizes = (math.prod(leading) // heads, heads, length, depth)
-    written = tuple(sizes[axis] for axis in form)
-    order = transposed(contiguous(sizes), written, form)
-    back = [core.output.axes.index(axis) for axis in range(len(core.output.axes))]
-    order = transposed(order, core.output.shape(rw), back)
     value = core.output.value
-    for absorbed in itertools.count():
-        if order == contiguous(sizes):
-            yield value, absorbed - (rw.shape(value) != shape_in(form, sizes))
-        node = next_node(rw, value, "Cast", *REARRANGEMENTS)
-        if node is None or operand(node) is not value or not rw.shapes.shape(node.outputs[0]):
-            return
-        if node.op_type == "Cast" and rw.dtype(value) != DataType.FLOAT:
-            return
-        value, order = node.outputs[0], after(rw, node, order)
+    with suppress(Decline):
+        view = IndexMap.of(permute(sizes, form)).transposed(form)
+        view = view.reshaped(core.output.shape(rw)).transposed(inverse(core.output.axes))
+        for absorbed in itertools.count():
+            if view.is_in_order:
+                yield value, absorbed - (rw.shape(value) != shape_in(form, sizes))
+            node = next_node(rw, value, "Cast", *REARRANGEMENTS)
+            if node is None or operand(node) is not value:
+                return
+            if node.op_type == "Cast" and rw.dtype(value) != DataType.FLOAT:
+                return
+            value, view = node.outputs[0], view.after(rw, node)
 
 
 def _keys(rw: Rewriter, found: list[Heads], form: Form, dtype: DataType) -> Iterator[_Keys]:

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from graphopt import Array, Dim, Node, Rewriter, Value
+from graphopt.toolkit import VIEWS
 
 from ..common.axes import operand
-from ..common.dims import without_ones
-from ..common.operators import VIEWS
+from ..common.reshaping import Shape, padded, without_ones
 from .cores import filling_of
 from .masks import MASKED
 from .scores import Bias, Fill
-from .sizes import Shape, padded
 
 _MAX_DEPTH = 10
 _COMPARISONS: dict[str, Callable[..., Any]] = {

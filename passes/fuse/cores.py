@@ -6,19 +6,20 @@ from collections.abc import Collection
 import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
+from graphopt.toolkit import feeds_a_step
 
 from ..common.axes import operand
 from ..common.uses import readers
 
 # Not float64: the fused operators take float32 attributes, and compute at that precision.
-FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
+FUSED_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
 def is_widening(rw: Rewriter, node: Node | None) -> bool:
     if node is None or node.op_type != "Cast" or node.domain:
         return False
     before, after = rw.shapes.dtype(operand(node)), rw.shapes.dtype(node.outputs[0])
-    return before in FLOATS and after in (before, DataType.FLOAT)
+    return before in FUSED_TYPES and after in (before, DataType.FLOAT)
 
 
 def before_widening(rw: Rewriter, value: Value) -> Value:
@@ -60,10 +61,12 @@ def obstacle(rw: Rewriter, result: Value, x: Value, *others: Value) -> str | Non
     """Why one node of `result`'s type cannot replace what lies between the inputs and `result`."""
     dtype = rw.dtype(result)
     inner = inner_values(rw, result, [x, *others])
-    if dtype not in FLOATS:
+    if dtype not in FUSED_TYPES:
         return f"the fused operator does not compute in {dtype.name.lower()}"
-    if rw.dtype(x) not in (dtype, *(FLOATS if dtype == DataType.FLOAT else ())):
+    if rw.dtype(x) not in (dtype, *(FUSED_TYPES if dtype == DataType.FLOAT else ())):
         return "the input is more precise than the result"
+    if feeds_a_step(result):
+        return "its last bit can decide a whole number"
     if any(rw.dtype(value) not in (dtype, DataType.FLOAT) for value in inner):
         return "an inner value has another precision"
     nodes = {value.producer() for value in [result, *inner]}

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from graphopt import Decline, Rewriter, Value
+from graphopt.toolkit import VIEWS
 
 from ..common.axes import axis_of, operand, sliced_axes
-from ..common.operators import VIEWS
+from ..common.reshaping import Shape, reshaped
 from .cores import scalar, source_node
-from .sizes import Shape, reshaped
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphopt import Array, Decline, Dim, Node, Pass, Replacement, Rewriter, Value, op, rule
+from graphopt import (
+    Array,
+    DataType,
+    Decline,
+    Dim,
+    Node,
+    Pass,
+    Replacement,
+    Rewriter,
+    Value,
+    op,
+    rule,
+)
 
 from ..common.axes import axis_of, operand
+from ..common.reshaping import Shape, reshaped
 from .cores import as_type, before_widening, next_node, obstacle, stored
 from .normalization import ROOT, Normalization, candidates, find_normalizations
 from .permission import propose, require_operator
 from .polynomial import Formulas, Polynomial
-from .sizes import Shape, reshaped
 
 _UNIT = Polynomial.symbol("normalized")
 
@@ -41,6 +53,8 @@ def group_norm(rw: Rewriter, root: Node) -> Replacement:
         stored(norm.bias, dtype),
         num_groups=norm.groups,
         epsilon=norm.epsilon,
+        # The standard takes E[x^2] - E[x]^2, which in float32 cancels on a flat or bright image.
+        stash_type=DataType.DOUBLE,
     )
     return propose(rw, fused, {norm.result: fused.outputs[0]})
 

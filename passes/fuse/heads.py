@@ -3,26 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphopt import Dim, Node, Rewriter, Value
+from graphopt import Decline, Dim, Node, Rewriter, Value
+from graphopt.toolkit import REARRANGEMENTS, IndexMap, Loop, exact_quotient
 
 from ..common.axes import operand
+from ..common.reshaping import Shape, reshaped
 from .cores import has_one_data_reader, is_widening, scaling, source_node
 from .features import cut_of
-from .order import (
-    REARRANGEMENTS,
-    Order,
-    after,
-    by_axis,
-    contiguous,
-    joined,
-    narrowed,
-    repeated,
-    transposed,
-)
-from .sizes import Shape, reshaped
 
 # The two forms that the fused operators take, as orders of batch, heads, length and depth.
 SPLIT = (0, 1, 2, 3)
@@ -45,19 +36,19 @@ class Operand(NamedTuple):
 class Ancestor(NamedTuple):
     """A value from which `chain` makes an operand, by rearranging it and scaling it by `factor`.
 
-    If the value is a draft, `start` is the order in which it holds what the chain starts from.
+    If the value is a draft, `start` says where in it lies what the chain starts from.
     """
 
     value: Value
     chain: tuple[Node, ...]
     factor: float
-    start: Order | None = None
+    start: IndexMap | None = None
 
-    def order(self, rw: Rewriter) -> Order | None:
-        order: Order | None = self.start or contiguous(rw.shape(self.value))
+    def view(self, rw: Rewriter) -> IndexMap:
+        view = self.start or IndexMap.of(rw.shape(self.value))
         for node in self.chain:
-            order = after(rw, node, order)
-        return order
+            view = view.after(rw, node)
+        return view
 
 
 @dataclass(frozen=True)
@@ -139,10 +130,14 @@ def find_heads(rw: Rewriter, source: Operand, leading: Shape, heads: Dim) -> lis
     found = []
     earlier = list(ancestors(rw, source.value))
     for ancestor in (*earlier, *_unstacked(rw, earlier[-1])):
-        order = transposed(ancestor.order(rw), rw.shape(source.value), source.axes)
-        axes = by_axis(repeated(order, shape, (*leading, *shape[-2:])), sizes)
-        if axes is not None and (held := _held_by(ancestor, axes)) is not None:
-            found.append(held)
+        with suppress(Decline):
+            view = ancestor.view(rw).transposed(source.axes).repeated((*leading, *shape[-2:]))
+            axes = view.reshaped(sizes).axes()
+            # Neighbouring query heads may share one head; the fused operator repeats it by itself.
+            if axes[1] and axes[1][-1].stride == 0:
+                axes[1] = axes[1][:-1]
+            held = IndexMap.joined(axes)
+            found.append(Heads(ancestor, held.shape, tuple(held.nesting())))
     return found[::-1]
 
 
@@ -150,33 +145,22 @@ def _unstacked(rw: Rewriter, picked: Ancestor) -> Iterator[Ancestor]:
     """A slice of one projection for queries, keys and values, if `picked` is one of the three."""
     if (cut := cut_of(rw, picked.value)) is None:
         return
-    shape = rw.shape(cut.source)
-    for stacked in ancestors(rw, cut.source):
-        axes = by_axis(stacked.order(rw), shape)
-        if axes is None or len(axes[cut.axis]) != 1 or not stacked.chain:
-            continue
-        ((count, width),) = axes.pop(cut.axis)
-        if not isinstance(count, int) or not isinstance(width, int):
-            continue
-        indices = range(count)[cut.part]
-        if len(indices) == 1 and rw.shape(stacked.value)[-1] == count * width:
-            start = indices[0] * width
-            part = rw.op.Slice(stacked.value, starts=[start], ends=[start + width], axes=[-1])
-            order = joined(narrowed(loops, count * width, width) for loops in axes)
-            yield Ancestor(part, picked.chain, picked.factor * stacked.factor, order)
+    for stacked in list(ancestors(rw, cut.source))[1:]:
+        with suppress(Decline, ValueError):
+            axes = stacked.view(rw).axes()
+            ((count, width),) = axes.pop(cut.axis)
+            if not isinstance(count, int) or not isinstance(width, int):
+                continue
+            (index,) = range(count)[cut.part]
+            if rw.shape(stacked.value)[-1] == count * width:
+                part = rw.op.Slice(stacked.value, [index * width], [(index + 1) * width], [-1])
+                view = IndexMap.joined([_narrowed(a, count, width) for a in axes])
+                factor = picked.factor * stacked.factor
+                yield Ancestor(part, picked.chain, factor, view.reshaped(rw.shape(picked.value)))
 
 
-def _held_by(ancestor: Ancestor, axes: list[Order]) -> Heads | None:
-    # Neighbouring query heads may share one head; the fused operator repeats it by itself.
-    if axes[1] and axes[1][-1].stride == 0:
-        axes[1] = axes[1][:-1]
-    if any(len(loops) > 1 or (loops and loops[0].stride == 0) for loops in axes):
-        return None
-    by_stride = {loops[0].stride: axis for axis, loops in enumerate(axes) if loops}
-    sizes = tuple(loops[0].size if loops else 1 for loops in axes)
-    nesting: list[int] = []
-    stride: Dim = 1
-    while stride in by_stride:
-        nesting.insert(0, by_stride.pop(stride))
-        stride *= sizes[nesting[0]]
-    return None if by_stride else Heads(ancestor, sizes, tuple(nesting))
+def _narrowed(loops: Sequence[Loop], parts: int, width: int) -> list[Loop]:
+    """The same loops, over a source whose rows have been cut to one of their parts."""
+    rows = [exact_quotient(loop.stride, parts * width) for loop in loops]
+    pairs = zip(loops, rows, strict=True)
+    return [loop if count is None else Loop(loop.size, count * width) for loop, count in pairs]

@@ -7,10 +7,10 @@ import numpy as np
 
 from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, rule
 
+from ..common.reshaping import padded
 from .cores import as_type, next_node, other_operand, stored
 from .normalization import ROOT, Normalization, find_normalizations
 from .permission import propose, require_operator
-from .sizes import padded
 
 # A scale is stored at the full normalized shape, even where the model has none.
 _MAX_NEW_SCALE_SIZE = 1 << 16

@@ -13,13 +13,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphopt import Array, DataType, Decline, Rewriter, Value
+from graphopt.toolkit import REARRANGEMENTS
 
 from ..common.axes import operand
-from ..common.dims import without_ones
+from ..common.reshaping import Shape, expanded, padded, reshaped, without_ones
 from .cores import filling_of, scalar, source_node
-from .order import REARRANGEMENTS
 from .scores import Bias, Core, Fill, Scores
-from .sizes import Shape, expanded, padded, reshaped
 
 # A float32 score vanishes when it is added to this.
 MASKED = -1e30

@@ -7,7 +7,7 @@ from graphopt import Decline, Node, Rewriter, Value
 from ..common.axes import operand
 from .heads import Operand
 
-PRODUCTS = ("MatMul", "Einsum")
+BATCHED_PRODUCTS = ("MatMul", "Einsum")
 _NOT_BATCHED = "a product is not one of two batches of matrices"
 
 

@@ -7,15 +7,15 @@ import math
 from dataclasses import dataclass, replace
 
 from graphopt import Decline, Node, Pass, Pattern, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import VIEWS
 
 from ..common.axes import axis_of, operand
-from ..common.operators import VIEWS
+from ..common.reshaping import Shape, expanded, padded, reshaped
 from .angles import halved
 from .cores import next_node, obstacle
 from .features import Features, before_views, features_of, half_of
 from .heads import PACKED, SPLIT, Form, Operand, find_heads, shape_in
 from .permission import propose, require_operator
-from .sizes import Shape, expanded, padded, reshaped
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 from graphopt import Decline, Node, Rewriter, Value, op
+from graphopt.toolkit import VIEWS
 
 from ..common.axes import axis_of, operand
-from ..common.operators import VIEWS
+from ..common.reshaping import Shape
 from .cores import data_readers, has_one_data_reader, scalar, scaling
 from .heads import Operand
-from .products import PRODUCTS, query_and_key, value_and_output
-from .sizes import Shape
+from .products import BATCHED_PRODUCTS, query_and_key, value_and_output
 
 _MAX_STEPS = 12
 _WITHOUT_NAN = op.Where(op.IsNaN("x"), 0, "x")
@@ -91,7 +91,7 @@ def _scores(rw: Rewriter, value: Value, steps: int) -> Scores | None:
     node = value.producer()
     if node is None or node.domain or not steps or not has_one_data_reader(value):
         return None
-    if node.op_type in PRODUCTS:
+    if node.op_type in BATCHED_PRODUCTS:
         return Scores(node, (value,)) if len(node.inputs) == 2 else None
     scores = _step(rw, node, steps - 1)
     return scores and replace(scores, stages=(*scores.stages, value))
@@ -144,7 +144,7 @@ def _weights_after(rw: Rewriter, softmax: Node) -> tuple[list[Value], Node]:
         nodes = data_readers(stages[-1])
         if not nodes or any(node.domain or node.graph is not softmax.graph for node in nodes):
             break
-        if len(nodes) == 1 and nodes[0].op_type in PRODUCTS:
+        if len(nodes) == 1 and nodes[0].op_type in BATCHED_PRODUCTS:
             return stages, nodes[0]
         if len(nodes) == 1 and _keeps_matrices(rw, nodes[0]):
             stages.append(nodes[0].outputs[0])

@@ -1,9 +1,9 @@
 """The operators that have a kernel of their own for channels last, and so call for the layout."""
 
 from graphopt import DataType, Decline, Node, Rewriter, Value, op
+from graphopt.toolkit import ORT_DOMAIN
 
 from ..common.axes import operand
-from ..common.operators import ORT_DOMAIN
 from .steps import Step, to_last
 
 _WITHOUT_KERNEL = ("AveragePool", "ConvTranspose", "InstanceNormalization", "LpPool", "MaxPool")

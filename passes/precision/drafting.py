@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphopt import Array, DataType, Rewriter, Value
+from graphopt.toolkit import ORT_DOMAIN
 
-from ..common.operators import ORT_DOMAIN
 from .chains import Stage
 from .dialect import Dialect, Form
 from .grids import Grid

@@ -41,8 +41,8 @@ _FASTER_ON_CPUS = (
 )
 
 _SLOW_GROUP_NORM = (
-    "ONNX Runtime's CPU provider runs GroupNormalization at half the speed of the "
-    "InstanceNormalization pattern, and less accurately where the mean is large"
+    "ONNX Runtime's CPU provider runs GroupNormalization at under half the speed of the "
+    "InstanceNormalization pattern"
 )
 
 PORTABLE = Target(

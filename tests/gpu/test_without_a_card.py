@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from graphopt_passes.targets.definitions.cuda import CUDA_DEFINITIONS
 
 import graphopt
-from graphopt.check.compare import Judge
-from graphopt.check.fragment import Fragments
+from graphopt.check.claim import Side
 from graphopt.check.lab import Lab
-from graphopt.check.model_job import run_each
+from graphopt.check.writer import Writer
 from graphopt.files.load import load
 from graphopt.graph.shapes import Shapes
 from graphopt.ort.devices import cuda_driver, is_device_fault
+from graphopt.ort.jobs import run_each
 from graphopt.ort.session import LoadError
 from tests.cuda_support import lowered, parse_cuda
 from tests.gpu.kernel_cases import KERNEL_CASES, by_definition
@@ -46,9 +45,10 @@ def test_no_definition_vouches_for_a_node_that_the_kernel_refuses():
 
 
 def test_the_weight_of_nhwc_conv_reaches_the_runtime_as_an_initializer():
-    model, lab = load(KERNEL_CASES[0].values[0]), Lab("cpu", 0)
-    program = Fragments(model, Shapes(model), lab).whole({}, {})
-    assert [weight.shape for weight in program.constants.values()] == [(6, 3, 2, 24)]
+    graph = "g (float[1,4,4,64] x) => (y) { y = com.microsoft.NhwcConv(x, w) }"
+    model, lab = load(parse_cuda(graph, w=normal(64, 3, 3, 64))), Lab("cpu", 0)
+    program = Writer(Side.whole(model, Shapes(model)), lab).program()
+    assert [weight.shape for weight in program.constants.values()] == [(64, 3, 3, 64)]
     # With that data the model loads as far as the search for a kernel, and without it not.
     for given, reaches_kernel in ((program, True), (replace(program, constants={}), False)):
         with pytest.raises(LoadError) as refusal:
@@ -83,14 +83,3 @@ def test_auto_says_that_it_used_the_cpu():
 )
 def test_faults_of_the_device_are_told_from_those_of_the_model(message, is_fault):
     assert is_device_fault(message) == is_fault
-
-
-@pytest.mark.parametrize(
-    ("error_ulps", "spread_ulps", "agrees"), [(20, 0, False), (20, 10, True), (1000, 1000, False)]
-)
-def test_only_a_spread_of_rounding_size_widens_the_tolerance(error_ulps, spread_ulps, agrees):
-    expected, ulp = np.ones(3, np.float32), np.finfo(np.float32).eps
-    actual = expected + error_ulps * ulp
-    judge = Judge([expected], [actual])
-    judge.allow_spread([actual - spread_ulps * ulp])
-    assert judge.agrees == agrees

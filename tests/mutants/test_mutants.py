@@ -1,18 +1,17 @@
 """The strength of the checks: every mutant is caught, and no right rewrite raises an alarm."""
 
-import copy
 import itertools
 import re
 import zlib
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 import graphopt
 from tests.mutants.catalogue import FAMILIES
-from tests.support import parse, run
+from tests.mutants.generated import outcomes
+from tests.support import parse, propose, run
 
 CONSTANT = re.compile(r"\b(?:[kiv]m?\d\w*|[wp]\d[\dx]*[b-d]?)\b")
 SCALES = (1e-7, 1e-3, 1.0, 1e3, 1e6)
@@ -44,24 +43,6 @@ def mutated(family, mutation):
     before, after = mutation.split(" -> ")
     assert before in family.new
     return build(family, family.new.replace(before, after, 1))
-
-
-def propose(old, new, **options):
-    """The verdict on replacing all of `old` with `new`, in one rewrite."""
-
-    @graphopt.graph_rule
-    def swap(rw):
-        if rw.graph is rw.model.graph and not proposed:
-            proposed.append(True)
-            results = rw.inline(ir.from_proto(copy.deepcopy(new)).graph, rw.graph.inputs)
-            yield dict(zip(rw.graph.outputs, results, strict=True))
-
-    proposed = []
-    plugin = graphopt.Pass("swap", [swap])
-    report = graphopt.optimize(old, plugins=[plugin], passes=["swap"], **options).report
-    assert not report.problems
-    [record] = report.rewrites
-    return record, report
 
 
 def feeds_for(model, sizes, scale, rng):
@@ -127,3 +108,8 @@ def test_right_rewrite_raises_no_alarm(family):
         record, report = propose(old, new, inputs=inputs, seed=seed)
         assert record.verdict == "verified", (scale, record.reason)
         assert report.model_check, (scale, report.model_check.reason)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_generated_mutants_are_caught(seed):
+    assert outcomes(30, seed).keys() == {("rejected", "sampled")}

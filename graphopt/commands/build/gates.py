@@ -6,7 +6,7 @@ from typing import Any
 
 from graphopt import api
 from graphopt.base.units import counted, format_size, parse_size
-from graphopt.check.outcome import Verdict
+from graphopt.check.evidence import Verdict
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.hooks import hookimpl
 from graphopt.report.wording import format_operators

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from graphopt.base.options import Options
 from graphopt.base.units import counted, format_size
 from graphopt.check.evaluation import Evaluator
+from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.lab import Lab
-from graphopt.check.outcome import Outcome, Verdict
 from graphopt.files import walk
 from graphopt.files.load import load
 from graphopt.files.ports import is_fixed, required_inputs
@@ -48,7 +48,7 @@ def _rehearsal(model: ir.Model) -> Iterator[Advice]:
     editor, lab = Editor(load(model)), Lab("cpu", options.seed)
     try:
         rewriter = Rewriter(editor, plan.target, options, Evaluator(editor, lab))
-        driver = Driver(editor, rewriter, lambda *_: Outcome(Verdict.VERIFIED), Restrictions())
+        driver = Driver(editor, rewriter, lambda *_: Evidence(Verdict.VERIFIED), Restrictions())
         driver.run(plan.passes)
     finally:
         lab.scratch.close()

@@ -10,7 +10,7 @@ from graphopt.graph.shapes.facts import MAX_ELEMENTS, Facts, combined, says_the_
 from graphopt.graph.shapes.failures import path_to_failure
 from graphopt.graph.shapes.scope import Scope
 from graphopt.graph.shapes.size import Dim
-from graphopt.graph.shapes.symbols import Symbols
+from graphopt.graph.shapes.symbols import Aliases, Symbols
 
 _FIRST_LOOK = 400
 _MAX_LEARNING_ROUNDS = 3
@@ -23,9 +23,9 @@ class Shapes:
     including the outputs of nodes that are not in the model yet.
     """
 
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
-        self._symbols = Symbols()
+    def __init__(self, model: ir.Model, aliases: Aliases | None = None) -> None:
+        self._model, self.aliases = model, aliases or {}
+        self._symbols = Symbols(self.aliases)
         self._derived: Scope | None = None
 
     @property

@@ -1,5 +1,6 @@
 """The symbols of one model, and the least value that each can take."""
 
+from collections.abc import Mapping
 from itertools import count
 
 import onnx_ir as ir
@@ -11,9 +12,13 @@ from graphopt.graph.shapes.size import Dim, Size
 _PLACEHOLDER_NAMES = {"", "-1", "None", "none", "unknown", "unk", "dynamic", "*"}
 _MAX_MINIMUM = 4096
 
+Aliases = Mapping[tuple[str, int], str]
+"""For an input and an axis, a symbol of its own, where its name stands for several sizes."""
+
 
 class Symbols:
-    def __init__(self) -> None:
+    def __init__(self, aliases: Aliases) -> None:
+        self._aliases = aliases
         # The least value of each size of the model's inputs.
         self.minimums: dict[str, int] = {}
         self._numbers = count(1)
@@ -37,6 +42,8 @@ class Symbols:
 
     def _input_size(self, value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Size:
         name, age = declared_name(dim), 0
+        if (alias := self._aliases.get((value.name or "", axis))) is not None:
+            name, age = alias, 1
         if name is None:
             if (value, axis) not in self._unnamed:
                 self._unnamed[value, axis] = next(self._numbers)

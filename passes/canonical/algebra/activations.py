@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt import DataType, Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import FLOATS
 
 from ...common.axes import operand
 from ...common.uses import require_unshared
 from .affine import affine_of
-from .casts import FLOATS
 
 _CLAMPS = ("Clip", "Relu", "Max", "Min")
 _SCALED = op("Mul", "Div")

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
+from graphopt.toolkit import FLOATS, feeds_a_step
 
 from ...common.axes import operand
-from .casts import FLOATS
 
 AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
 
+_LARGEST_SHIFT, _LARGEST_HALF_SHIFT = 256, 8
 _ONE, _ZERO = np.ones(()), np.zeros(())
 # Larger constants are tables, such as position embeddings, and are not worth reading.
 _MAX_CONSTANT_SIZE = 1 << 16
@@ -51,10 +52,13 @@ class Affine:
 
 
 def affine_of(rw: Rewriter, node: Node | None) -> Affine | None:
-    """What `node` does to floats, if it only scales and shifts them by finite constants."""
+    """What `node` does to floats, if it only scales and shifts them by finite constants.
+
+    None as well ahead of Floor and its kin, where another grouping would change a whole number.
+    """
     if node is None or rw.producer(node.outputs[0], *AFFINE) is None:
         return None
-    if rw.shapes.dtype(node.outputs[0]) not in FLOATS:
+    if rw.shapes.dtype(node.outputs[0]) not in FLOATS or feeds_a_step(node.outputs[0]):
         return None
     with np.errstate(all="ignore"):
         found = _batch_norm(rw, node) if node.op_type == "BatchNormalization" else _step(rw, node)
@@ -72,6 +76,14 @@ def stored(array: Array, dtype: DataType) -> Array:
     if not (peak == 0 or float(limits.smallest_normal) * 16 <= peak <= float(limits.max)):
         raise Decline(f"the folded constants do not fit {result.dtype}")
     return result
+
+
+def require_no_cancellation(shift: Array, dtype: DataType) -> None:
+    """A shift that centres large data must come before whatever rounds at the data's size."""
+    if not np.abs(shift).max(initial=0) <= (
+        _LARGEST_HALF_SHIFT if dtype.bitwidth <= 16 else _LARGEST_SHIFT
+    ):
+        raise Decline("a large shift would cancel after rounding, or overflow")
 
 
 def _step(rw: Rewriter, node: Node) -> Affine | None:

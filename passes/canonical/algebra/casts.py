@@ -3,10 +3,10 @@
 import numpy as np
 
 from graphopt import DataType, Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import FLOATS
 
 from ...common.uses import require_data
 
-FLOATS = (DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE)
 _INTEGERS = (
     *(DataType.INT8, DataType.INT16, DataType.INT32, DataType.INT64),
     *(DataType.UINT8, DataType.UINT16, DataType.UINT32, DataType.UINT64),

@@ -6,7 +6,7 @@ from graphopt import Array, DataType, Decline, Node, Replacement, Rewriter, Valu
 
 from ...common.axes import operand
 from ...common.uses import is_free_to_change, require_data, require_unshared
-from .affine import AFFINE, Affine, stored
+from .affine import AFFINE, Affine, require_no_cancellation, stored
 from .fused import movable_affine
 
 # Shifts that cancel by more than this round `x`, which may be their purpose: (x + 2**23) - 2**23.
@@ -24,7 +24,7 @@ def merge_steps(rw: Rewriter, last: Node) -> Replacement:
         if node is None or (step := movable_affine(rw, node)) is None:
             break
         nodes.append(node)
-        merged = _composed(step, merged)
+        merged = _composed(step, merged, rw.dtype(step.x))
         if norms := [node for node in nodes if node.op_type == "BatchNormalization"]:
             result = _as_batch_norm(rw, merged, rw.dtype(operand(norms[0], 1)))
         elif merged.scales + merged.shifts < len(nodes):
@@ -55,11 +55,13 @@ def _as_batch_norm(rw: Rewriter, step: Affine, dtype: DataType) -> Value:
     )
 
 
-def _composed(first: Affine, second: Affine) -> Affine:
+def _composed(first: Affine, second: Affine, dtype: DataType) -> Affine:
     constants = (first.scale, first.shift, second.scale, second.shift)
     size = np.prod(np.broadcast_shapes(*(constant.shape for constant in constants)))
     if size > max(constant.size for constant in constants):
         raise Decline("the merged constants would be larger")
+    if second.scales:
+        require_no_cancellation(first.shift * second.scale, dtype)
     merged = second.after(first)
     if abs(second.shift).max() > _MAX_CANCELLATION * abs(merged.shift).max():
         raise Decline("two shifts cancel")

@@ -18,17 +18,18 @@ from graphopt import (
     op,
     rule,
 )
+from graphopt.toolkit import PRODUCTS, VIEWS
 
 from ...common.axes import operand
-from ...common.operators import VIEWS
 from ...common.uses import is_free_to_change
 from .affine import Affine, stored
 from .fused import movable_affine
-from .linear import PRODUCTS, WEIGHTED, linear_of
+from .linear import WEIGHTED, linear_of
 
 # f(k x) = k f(x), for every number k or for positive ones.
 _ANY_FACTOR = (*VIEWS, "Transpose", "Slice", "Gather", "AveragePool", "GlobalAveragePool")
 _POSITIVE_FACTOR = ("Relu", "LeakyRelu", "MaxPool", "GlobalMaxPool")
+_SUMS = ("Add", "Sub", "AveragePool", "GlobalAveragePool")
 _SCALING = ("Mul", "Div", "Neg")
 _LONGEST_PATH = 8
 
@@ -129,6 +130,8 @@ def _linear_inputs(rw: Rewriter, node: Node) -> list[int]:
 
 def _commutes(rw: Rewriter, path: _Path, step: Affine) -> bool:
     op_types = {node.op_type for node, _ in path.steps}
+    if rw.dtype(step.x) == DataType.FLOAT16 and not op_types.isdisjoint(_SUMS):
+        return False  # The scale may be what keeps the sum in range.
     if step.scale.min() < 0 and not op_types.isdisjoint(_POSITIVE_FACTOR):
         return False
     return step.scale.ndim == 0 or op_types <= {"Add", "Sub", "Relu", "LeakyRelu"}

@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, const, op, rule
+from graphopt.toolkit import BROADCASTING, FLOATS
 
 from ...common.axes import operand, reduced_axes
-from ...common.operators import BROADCASTING
-from ...common.uses import require_data, require_unshared
+from ...common.uses import require_data, require_free_rounding, require_unshared
 from .affine import affine_of
-from .casts import FLOATS
 
 
 @rule(op.Where(op.Not("condition"), "a", "b"))
@@ -31,6 +30,7 @@ def negation_into_sum(rw: Rewriter, a: Value, b: Value, neg: Node, node: Node) -
 @rule(op.Mul("x", op.Reciprocal("y", name="inverse") | op.Div(1, "y", name="inverse")))
 def divide_directly(rw: Rewriter, x: Value, y: Value, inverse: Node) -> Replacement:
     require_unshared(rw, inverse)
+    require_free_rounding(inverse.outputs[0])
     return rw.op.Div(x, y) if rw.dtype(y) in FLOATS else None
 
 
@@ -61,6 +61,7 @@ def sum_to_mean(rw: Rewriter, x: Value, total: Node, scaling: Node) -> Replaceme
 def factor_gated_residual(rw: Rewriter, x: Value, gate: Node, product: Node) -> Replacement:
     """x + x g = x (g + 1), which goes over `x` once instead of twice where g is small."""
     require_unshared(rw, product)
+    require_free_rounding(product.outputs[0])
     (g,) = gate.outputs
     if rw.shape(g).count(1) <= rw.shape(x).count(1):
         return Decline("the gate is as large as what it gates")

@@ -7,7 +7,7 @@ import numpy as np
 from graphopt import Array, Decline, Node, Rewriter, Value
 
 from ...common.axes import operand
-from .affine import Affine, stored
+from .affine import Affine, require_no_cancellation, stored
 
 
 class Linear(ABC):
@@ -50,7 +50,11 @@ class Linear(ABC):
         )
         if not (step.shifts or self.bias):
             return self._draft(self.x, weight, None)
-        return self._draft(self.x, weight, self._bias() * step.scale + step.shift)
+        earlier = self._bias() * step.scale
+        bias = earlier + step.shift
+        # Shifts that cancel may be there to round, as in (x + 2**23) - 2**23.
+        require_no_cancellation(np.maximum(abs(earlier) - 2 * abs(bias), 0), self.tensor.dtype)
+        return self._draft(self.x, weight, bias)
 
     def with_inputs(self, step: Affine) -> Value:
         """Draft `self(step(x))` as one node."""
@@ -63,7 +67,10 @@ class Linear(ABC):
             raise Decline("the shift would also reach the padding")
         summed = self.tensor.numpy().reshape(self.layout).sum(axis=3, dtype=np.float64)
         matrices = summed if self.outputs_first else summed.swapaxes(1, 2)
-        response = (matrices @ step.shift.reshape(groups, inputs, 1)).ravel()
+        shift = step.shift.reshape(groups, inputs, 1)
+        for amount in (shift, self._gain() * np.sqrt(matrices**2 @ shift**2)):
+            require_no_cancellation(amount, self.tensor.dtype)
+        response = (matrices @ shift).ravel()
         return self._draft(step.x, weight, self._bias() + self._gain() * response)
 
     def _channels(self) -> tuple[int, int, int]:
@@ -217,7 +224,6 @@ _KINDS: dict[str, type[Linear]] = {
     "LayerNormalization": _Normalization,
     "RMSNormalization": _Normalization,
 }
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 WEIGHTED = tuple(_KINDS)
 
 

@@ -15,13 +15,12 @@ from graphopt import (
     optional,
     rule,
 )
+from graphopt.toolkit import FLOATS, VIEWS
 
 from ...common.axes import operand
-from ...common.operators import VIEWS
 from ...common.permutation import perm_of
-from ...common.uses import is_free_to_change, require_unshared
+from ...common.uses import is_free_to_change, require_free_rounding, require_unshared
 from .affine import stored
-from .casts import FLOATS
 
 
 @rule(op.Add(op("MatMul", "Gemm")("a", "b", name="product"), "bias"))
@@ -29,6 +28,7 @@ def add_into_gemm(rw: Rewriter, a: Value, b: Value, bias: Value, product: Node) 
     _require_float_matrices(rw, a, b)
     require_unshared(rw, product)
     result = product.outputs[0]
+    require_free_rounding(result)
     if bias is result or not _broadcasts_to(rw.shape(bias), rw.shape(result)):
         return Decline("the addend is larger than the product")
     if product.op_type == "Gemm":
@@ -110,6 +110,7 @@ def merge_pointwise_conv(
 ) -> Replacement:
     """A Conv and a 1x1 Conv are one Conv, which pays unless the channels between are few."""
     require_unshared(rw, first)
+    require_free_rounding(second.outputs[0])
     if not _is_pointwise(rw, second):
         return Decline("the second Conv looks at several positions")
     weights = [operand(first, 1), operand(second, 1)]

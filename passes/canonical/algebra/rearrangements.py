@@ -1,34 +1,18 @@
-"""Chains of Transposes and views, as one Transpose with a view on either side where needed.
-
-Axes are cut into factors until every view in the chain only regroups them. The whole chain is then
-one permutation of those factors.
-"""
+"""Chains of Transposes and views, as one Transpose with a view on either side where needed."""
 
 import contextlib
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import VIEWS, IndexMap
 
 from ...common.axes import operand
-from ...common.operators import VIEWS
-from ...common.permutation import inverse, is_quick, perm_of, permute, transposed
+from ...common.permutation import inverse, is_quick, perm_of, permute, transposed, undone
+from ...common.reshaping import viewed_as
 from ...common.uses import require_data
-from .views import viewed_as
 
 _REARRANGING = (*VIEWS, "Transpose")
 _LONGEST_CHAIN = 8
-
-
-@dataclass(eq=False)
-class _Factor:
-    size: Dim
-    halves: list["_Factor"] = field(default_factory=list)
-
-
-_Axes: TypeAlias = list[list[_Factor]]
 
 
 @rule(op(*_REARRANGING)(op(*_REARRANGING), ..., name="last"))
@@ -58,18 +42,11 @@ def _chain_to(rw: Rewriter, last: Node) -> list[Node]:
 
 def _shortened(rw: Rewriter, chain: list[Node]) -> Value:
     x, result = operand(chain[0]), rw.shape(chain[-1].outputs[0])
-    source = axes = [[] if size == 1 else [_Factor(size)] for size in rw.shape(x)]
-    for node in chain:
-        if node.op_type == "Transpose":
-            axes = list(permute(axes, perm_of(rw, node)))
-        else:
-            axes = _regrouped(_factors(axes), rw.shape(node.outputs[0]))
-    if (perm := _ordering(source, axes)) is not None:
-        shape = rw.shape(x)
-    elif (perm := _ordering(axes, source)) is not None:
+    try:
+        shape, perm = rw.shape(x), _permutation(_composed(rw, chain, backwards=True), result)
+    except Decline:
+        perm = _permutation(_composed(rw, chain, backwards=False), rw.shape(x))
         shape, perm = permute(result, perm), inverse(perm)
-    else:
-        raise Decline("it needs a view on both sides")
     views = (shape != rw.shape(x)) + (permute(shape, perm) != result)
     if 1 + views >= len(chain):
         raise Decline("no node would be saved")
@@ -79,50 +56,19 @@ def _shortened(rw: Rewriter, chain: list[Node]) -> Value:
     return viewed_as(rw, transposed(rw, viewed_as(rw, x, shape), perm), result)
 
 
-def _factors(axes: _Axes) -> list[_Factor]:
-    """The factors of `axes` in order, as finely as they have been cut by now."""
-    factors = []
-    for factor in (factor for axis in axes for factor in axis):
-        factors += _factors([factor.halves]) if factor.halves else [factor]
-    return factors
+def _composed(rw: Rewriter, chain: list[Node], *, backwards: bool) -> IndexMap:
+    """Where the elements at one end of `chain` lie at the other."""
+    view = IndexMap.of(rw.shape(chain[-1].outputs[0] if backwards else operand(chain[0])))
+    for node in chain[::-1] if backwards else chain:
+        view = undone(rw, node, view) if backwards else view.after(rw, node)
+    return view
 
 
-def _regrouped(factors: list[_Factor], shape: Sequence[Dim]) -> _Axes:
-    axes: _Axes = []
-    for size in shape:
-        axes.append([])
-        while (have := math.prod(factor.size for factor in axes[-1])) != size:
-            if not factors:
-                raise Decline("the sizes are not known to match")
-            needed, factor = _quotient(size, have), factors.pop(0)
-            if not _divides(factor.size, needed):
-                factor.halves = [_Factor(needed), _Factor(_quotient(factor.size, needed))]
-                factor, rest = factor.halves
-                factors.insert(0, rest)
-            axes[-1].append(factor)
-    if factors:
-        raise Decline("the sizes are not known to match")
-    return axes
-
-
-def _divides(divisor: Dim, size: Dim) -> bool:
-    return divisor != 0 and size != 0 and size // divisor * divisor == size
-
-
-def _quotient(size: Dim, divisor: Dim) -> Dim:
-    if not _divides(divisor, size):
-        raise Decline("a view cuts across the axes")
-    return size // divisor
-
-
-def _ordering(axes: _Axes, wanted: _Axes) -> tuple[int, ...] | None:
-    """The permutation of `axes` that has the factors in the order of `wanted`, if there is one."""
-    order = _factors(wanted)
-    units = [position for position, axis in enumerate(axes) if not axis]
-    others = [position for position, axis in enumerate(axes) if axis]
-    others.sort(key=lambda position: order.index(_factors([axes[position]])[0]))
-    if _factors([axes[position] for position in others]) != order:
-        return None
-    # Unit axes can go anywhere. Where `wanted` has its own, no view is needed afterwards.
-    fits = len(wanted) == len(axes) and sum(not axis for axis in wanted) == len(units)
-    return tuple((others if axis else units).pop(0) for axis in (wanted if fits else axes))
+def _permutation(view: IndexMap, source: Sequence[Dim]) -> tuple[int, ...]:
+    """The one that puts the axes of `view` in the order of its source."""
+    others, units = view.nesting(), [axis for axis, size in enumerate(view.shape) if size == 1]
+    # Unit axes can go anywhere. Where the source has its own, no view is needed afterwards.
+    fits = len(source) == len(view.shape) and source.count(1) == len(units)
+    return tuple(
+        (units if size == 1 else others).pop(0) for size in (source if fits else view.shape)
+    )

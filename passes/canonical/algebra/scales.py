@@ -1,18 +1,18 @@
 """Constant scales and shifts, folded into the weights right before or after them."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
-from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt import Array, Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import PRODUCTS, VIEWS, IndexMap
 
 from ...common.axes import operand
-from ...common.operators import VIEWS
-from ...common.permutation import perm_of
+from ...common.permutation import undone
 from ...common.uses import is_free_to_change, readers, require_unshared
-from .affine import AFFINE, Affine, affine_of
+from .affine import AFFINE, Affine, affine_of, stored
 from .fused import movable_affine
-from .linear import PRODUCTS, WEIGHTED, Linear, linear_of
+from .linear import WEIGHTED, Linear, linear_of
 
 _LONGEST_CHAIN = 3
 _WEIGHTED = op(*WEIGHTED)(name="before")
@@ -68,7 +68,7 @@ def _scale_alike(linear: Linear, step: Affine, other: Linear, other_step: Affine
 
 @rule(op(*AFFINE)(name="node"))
 def into_weights_before_views(rw: Rewriter, node: Node) -> Replacement:
-    """Across views and Transposes that keep the channels on one axis."""
+    """Across views and Transposes that move the channels to another axis, or split them."""
     if (step := affine_of(rw, node)) is None:
         return None
     chain: list[Node] = []
@@ -76,34 +76,52 @@ def into_weights_before_views(rw: Rewriter, node: Node) -> Replacement:
     while len(chain) < _LONGEST_CHAIN and (view := rw.producer(value, *VIEWS, "Transpose")):
         chain.insert(0, view)
         value = operand(view)
-    if not chain or (before := rw.producer(value, *WEIGHTED)) is None:
+    added = rw.producer(value, "Add") if chain else None
+    bias = affine_of(rw, added)
+    if not chain or (before := rw.producer(bias.x if bias else value, *WEIGHTED)) is None:
         return None
-    require_unshared(rw, before, *chain)
-    linear = linear_of(rw, before)
-    if rw.shape(node.outputs[0]) != rw.shape(step.x) or rw.rank(value) < -linear.axis:
+    require_unshared(rw, before, *chain, *filter(None, [added]))
+    linear, result = linear_of(rw, before), before.outputs[0]
+    if rw.shape(node.outputs[0]) != rw.shape(step.x) or rw.shape(value) != rw.shape(result):
         return Decline("the constant broadcasts the result")
     if step.scales and not is_free_to_change(rw, linear.weight):
         return Decline("a shared weight would have to be stored twice")
-    axis = linear.axis
-    for view in chain:
-        axis = _axis_after(rw, view, axis)
-    step = step.along(axis, max(step.scale.size, step.shift.size))
-    shape = (-1, *[1] * (-1 - linear.axis))
-    value = linear.with_outputs(Affine(value, step.scale.reshape(shape), step.shift.reshape(shape)))
+    scale, shift = (_by_channel(rw, c, chain, linear.axis) for c in (step.scale, step.shift))
+    step = Affine(result, scale, shift).after(bias) if bias else Affine(result, scale, shift)
+    if (
+        before.op_type == "MatMul"
+        and rw.rank(result) != 2
+        and step.shifts
+        and (bias or step.scales)
+    ):
+        value = linear.with_outputs(replace(step, shift=np.zeros(())))
+        value = rw.op.Add(value, stored(step.shift, rw.dtype(result)))
+    else:
+        value = linear.with_outputs(step)
     for view in chain:
         value = rw.copy(view, value).outputs[0]
     return value
 
 
-def _axis_after(rw: Rewriter, view: Node, axis: int) -> int:
-    """Where `view` puts an axis of its input. Both are counted from the end."""
-    source, result = rw.shape(operand(view)), rw.shape(view.outputs[0])
-    if view.op_type == "Transpose":
-        return perm_of(rw, view).index(axis + len(source)) - len(source)
-    for moved in range(-len(result), 0):
-        if result[moved] == source[axis] and math.prod(result[moved:]) == math.prod(source[axis:]):
-            return moved
-    raise Decline("a view merges or splits the channels")
+def _by_channel(rw: Rewriter, constant: Array, chain: list[Node], axis: int) -> Array:
+    """`constant`, which broadcasts after `chain`, for the channels on `axis` before it."""
+    source, result = rw.shape(operand(chain[0])), rw.shape(chain[-1].outputs[0])
+    if constant.size == 1:
+        return constant.reshape(())
+    # Walk back with the map of the constant's own elements.
+    picks = IndexMap.of(constant.shape).repeated(result)
+    for view in reversed(chain):
+        picks = undone(rw, view, picks)
+    axes = picks.axes()
+    if len(source) < -axis or not isinstance(source[axis], int):
+        raise Decline("the number of channels is not known")
+    loops = axes.pop(axis)
+    if any(loop.stride != 0 for others in axes for loop in others):
+        raise Decline("the constant varies along another axis than the channels")
+    places = np.zeros(1, int)
+    for size, stride in np.array(loops, int):
+        places = np.add.outer(places, np.arange(size) * stride)
+    return np.asarray(constant.ravel()[places]).reshape(-1, *[1] * (-1 - axis))
 
 
 @rule(op(*PRODUCTS)(op(*AFFINE)(name="before"), ..., name="after"))

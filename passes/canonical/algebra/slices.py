@@ -7,9 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from graphopt import Array, Decline, Node, Replacement, Rewriter, Value, const, op, rule
+from graphopt.toolkit import VIEWS
 
 from ...common.axes import axis_of, operand, sliced_axes
-from ...common.operators import VIEWS
 from ...common.uses import is_free_to_change, require_data, require_unshared
 
 _END = 2**63 - 1

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, graph_rule
+from graphopt.toolkit import VIEWS
 
 from ...common.axes import axis_of, operand
-from ...common.operators import VIEWS
 from ...common.uses import require_data
 from .slices import single_window
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Replacement, Rewriter, Value, const, op, rule
+from graphopt.toolkit import BROADCASTING, UNARY
 
 from ...common.axes import operand
-from ...common.operators import BROADCASTING, UNARY
 from ...common.uses import is_free_to_change, readers, require_unshared
 
 _ELEMENTWISE = tuple(name for name in (*UNARY, *BROADCASTING) if name != "Cast")
@@ -32,7 +32,12 @@ def one_hot_product_to_gather(
         return Decline("it is not a one-hot encoding")
     if not (is_free_to_change(rw, operand(product, 1)) and np.isfinite(table).all()):
         return Decline("the table is shared, or a row that is not picked would still give NaN")
-    index = rw.op.Clip(rw.op.Squeeze(x, axes=[-1]), min=-1, max=count)
+    index = rw.op.Squeeze(x, axes=[-1])
+    if rw.dtype(x) == DataType.INT32:
+        index = rw.op.Clip(index, min=-1, max=count)
+    else:  # ONNX Runtime's Clip misreads an int64 that is beyond the range of int32.
+        clipped = rw.op.Clip(rw.op.Cast(index, to=DataType.DOUBLE), min=-1, max=count)
+        index = rw.op.Cast(clipped, to=DataType.INT64)
     return rw.op.Gather(np.pad(table, [(0, 1), (0, 0)]), index)
 
 

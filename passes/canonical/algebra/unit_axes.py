@@ -6,12 +6,12 @@ Attention with a single head is exported so.
 import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import BROADCASTING, UNARY, VIEWS
 
 from ...common.axes import axis_of, operand
-from ...common.operators import BROADCASTING, UNARY, VIEWS
 from ...common.permutation import perm_of, transposed
+from ...common.reshaping import viewed_as
 from ...common.uses import is_free_to_change, require_data, require_unshared
-from .views import viewed_as
 
 _INDIFFERENT = (*UNARY, *BROADCASTING, "MatMul", "Softmax", "Transpose")
 _DEEPEST = 8

@@ -1,22 +1,14 @@
 """Chains of Reshape, Flatten, Squeeze and Unsqueeze, which only give data another shape."""
 
-from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
+from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import BROADCASTING, REDUCTIONS, UNARY, VIEWS
 
 from ...common.axes import operand, padding, reduced_axes
-from ...common.dims import without_ones
-from ...common.operators import BROADCASTING, REDUCTIONS, UNARY, VIEWS
 from ...common.permutation import perm_of
+from ...common.reshaping import viewed_as, without_ones
 from ...common.uses import require_data, require_unshared
-from ..shapes.bounds import reshaped, with_unit_axes
 
 _VIEW_OR_TRANSPOSE = op(*VIEWS, "Transpose")
-
-
-def viewed_as(rw: Rewriter, x: Value, shape: tuple[Dim, ...]) -> Value:
-    """Draft `x` under `shape` with at most one node, or decline."""
-    if rw.shape(x) == shape:
-        return x
-    return with_unit_axes(rw, x, shape) or reshaped(rw, x, shape)
 
 
 def _is_view(rw: Rewriter, node: Node) -> bool:

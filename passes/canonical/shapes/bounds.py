@@ -1,67 +1,17 @@
 """Computed targets and bounds that a constant can stand for at every size."""
 
-import math
-
 import numpy as np
 
-from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, at_least, op, rule
+from graphopt import Decline, Node, Replacement, Rewriter, Value, at_least, op, rule
+
+from ...common.reshaping import with_constant_target
 
 
 @rule(op.Reshape("x", "target", name="node"))
 def constant_reshape_target(rw: Rewriter, node: Node, x: Value, target: Value) -> Replacement:
     if rw.tensor(target) is not None:
         return None
-    return reshaped(rw, x, rw.shape(node.outputs[0]))
-
-
-def reshaped(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Value:
-    """Draft one node that gives `x` the shape `result` without computing a size, or decline."""
-    source = rw.shapes.shape(x) or ()
-    if 0 in result and all(isinstance(dim, int) for dim in result) and rw.opset >= 14:
-        return rw.op.Reshape(x, np.array(result, np.int64), allowzero=1)
-    entries = [_target_entry(dim, source[axis : axis + 1]) for axis, dim in enumerate(result)]
-    others = (dim for dim, entry in zip(result, entries, strict=True) if entry != -1)
-    # Beside a size that may be 0, -1 has no meaning.
-    if -1 not in entries or (entries.count(-1) == 1 and all(at_least(dim, 1) for dim in others)):
-        return rw.op.Reshape(x, np.array(entries, np.int64))
-    return with_unit_axes(rw, x, result) or _flattened(rw, x, result)
-
-
-def with_unit_axes(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Value | None:
-    """Draft the Unsqueeze or Squeeze that gives `x` the shape `result`, if there is one."""
-    source = rw.shape(x)
-    if axes := _extra_ones(result, source):
-        return rw.op.Unsqueeze(x, axes=axes)
-    if axes := _extra_ones(source, result):
-        return rw.op.Squeeze(x, axes=axes)
-    return None
-
-
-def _flattened(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Value:
-    source = rw.shape(x)
-    for axis in range(len(source) + 1):
-        if rw.opset >= 9 and result == (math.prod(source[:axis]), math.prod(source[axis:])):
-            return rw.op.Flatten(x, axis=axis)
-    raise Decline("no constant target is right at every size")
-
-
-def _extra_ones(longer: tuple[Dim, ...], shorter: tuple[Dim, ...]) -> list[int] | None:
-    """The axes of length 1 without which `longer` is `shorter`."""
-    rest, extra = list(shorter), []
-    for axis, dim in enumerate(longer):
-        if rest and rest[0] == dim:
-            del rest[0]
-        elif dim == 1:
-            extra.append(axis)
-        else:
-            return None
-    return None if rest else extra
-
-
-def _target_entry(dim: Dim, same_axis: tuple[Dim, ...]) -> int:
-    if isinstance(dim, int) and dim > 0:
-        return dim
-    return 0 if dim in same_axis else -1
+    return with_constant_target(rw, x, rw.shape(node.outputs[0]))
 
 
 @rule(op.Expand("x", "target", name="node"))

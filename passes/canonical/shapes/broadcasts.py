@@ -3,8 +3,7 @@
 import numpy as np
 
 from graphopt import Node, Replacement, Rewriter, Value, op, rule
-
-from ...common.operators import BROADCASTING
+from graphopt.toolkit import BROADCASTING
 
 
 @rule(op.Expand(op.Expand("x", "_"), "target", name="node"))

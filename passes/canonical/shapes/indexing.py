@@ -8,10 +8,10 @@ import math
 import numpy as np
 
 from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import VIEWS
 
-from ...common.operators import VIEWS
-from .bounds import reshaped, with_unit_axes
-from .grids import counting, grid_of
+from ...common.reshaping import viewed_as
+from .grids import grid_of, is_uniform
 
 # The first index and the number of indices along one axis.
 Span = tuple[Dim, Dim]
@@ -21,7 +21,7 @@ Span = tuple[Dim, Dim]
 def gather_of_everything(rw: Rewriter, node: Node, x: Value, indices: Value) -> Replacement:
     shape = rw.shape(indices)
     is_whole = math.prod(shape) == rw.shape(x)[rw.attribute(node, "axis")]
-    if not is_whole or rw.shapes.contents(x) is not None or grid_of(rw, indices) != counting(shape):
+    if not is_whole or rw.shapes.contents(x) is not None or not grid_of(rw, indices).is_in_order:
         return None
     return _viewed(rw, x, rw.shape(node.outputs[0]))
 
@@ -66,11 +66,9 @@ def _spans(rw: Rewriter, coordinates: Node) -> list[Span]:
     for coordinate in coordinates.inputs:
         grid = grid_of(rw, coordinate)
         count: Dim = 1
-        if not grid.is_uniform:
+        if not is_uniform(grid):
             axis = long_axes.pop(0) if long_axes else None
-            if axis is None or grid.strides != tuple(
-                int(at == axis) for at in range(len(shape) + 1)
-            ):
+            if axis is None or grid.strides() != [int(at == axis) for at in range(len(shape) + 1)]:
                 raise Decline("the coordinates do not walk through a block in order")
             count = shape[axis]
         spans.append((grid.offset, count))
@@ -94,7 +92,7 @@ def _viewed(rw: Rewriter, x: Value, shape: tuple[Dim, ...]) -> Value:
         return x
     if (view := rw.producer(x, *VIEWS)) and view.inputs[0] is not None:
         return _viewed(rw, view.inputs[0], shape)
-    return with_unit_axes(rw, x, shape) or reshaped(rw, x, shape)
+    return viewed_as(rw, x, shape)
 
 
 RULES = [gather_of_everything, gather_nd_of_everything, scatter_into_a_slab]

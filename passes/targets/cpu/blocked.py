@@ -64,11 +64,12 @@ def is_dense(rw: Rewriter, conv: Node) -> bool:
     return rw.attribute(conv, "group") == 1 and all(step == 1 for step in steps)
 
 
-def spread_along_width(rw: Rewriter, groups: Value, pixels: int, channels: int) -> Value:
+def spread_along_width(rw: Rewriter, groups: Value, pixels: int) -> Value:
     """Turn [N, pixels * channels, H, W] into [N, H, W * pixels, channels].
 
-    ONNX Runtime merges the Transpose into its copy out of the blocked layout, so this is free.
+    ONNX Runtime merges the Transpose into its copy out of the blocked layout, so this is free. It
+    would turn a Concat of the sizes into a target with -1, which an empty batch cannot take.
     """
-    width = rw.op.Mul(rw.op.Gather(rw.op.Shape(groups), [3]), [pixels])
-    shape = rw.op.Concat([0, 0], width, [channels], axis=0)
-    return rw.op.Reshape(rw.op.Transpose(groups, perm=TO_CHANNELS_LAST), shape)
+    last = rw.op.Transpose(groups, perm=TO_CHANNELS_LAST)
+    wider = rw.op.Mul(rw.op.Shape(last), [1, 1, pixels, 1])
+    return rw.op.Reshape(last, rw.op.Div(wider, [1, 1, 1, pixels]))

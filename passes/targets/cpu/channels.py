@@ -61,7 +61,7 @@ def several_pixels_at_once(rw: Rewriter, x: Value, conv: Node) -> Replacement:
         pads=explicit_pads(rw, conv, 2),
         strides=[1, pixels],
     )
-    return rw.op.Transpose(spread_along_width(rw, groups, pixels, outputs), perm=TO_CHANNELS_FIRST)
+    return rw.op.Transpose(spread_along_width(rw, groups, pixels), perm=TO_CHANNELS_FIRST)
 
 
 FILL_BLOCKS = Pass(

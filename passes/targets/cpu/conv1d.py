@@ -78,7 +78,7 @@ def conv_transpose_as_conv(rw: Rewriter, x: Value, deconv: Node) -> Replacement:
         None if bias is None else np.tile(bias, stride),
         pads=[0, taps - 1, 0, taps - 1],
     )
-    frames = spread_along_width(rw, phases, stride, outputs)
+    frames = spread_along_width(rw, phases, stride)
     if front or back:
         frames = rw.op.Slice(frames, starts=[front], ends=[-back or 2**63 - 1], axes=[2])
     return rw.op.Squeeze(rw.op.Transpose(frames, perm=TO_CHANNELS_FIRST), axes=_HEIGHT)

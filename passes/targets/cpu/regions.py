@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from graphopt import Decline, Node, Replacement, Rewrite, Rewriter, Value
+from graphopt.toolkit import UNARY
 
 from ...common.axes import operand
-from ...common.operators import UNARY
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _LONGEST_ACTIVATION = 6

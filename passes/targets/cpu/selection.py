@@ -7,9 +7,9 @@ attention but the keys and values, is needed for this token only.
 from collections.abc import Callable, Sequence
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, at_least, op, rule
+from graphopt.toolkit import BROADCASTING, UNARY
 
 from ...common.axes import axis_of, operand, sliced_axes
-from ...common.operators import BROADCASTING, UNARY
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _COSTLY = ("MatMul", "Attention")

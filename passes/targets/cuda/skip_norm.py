@@ -13,8 +13,7 @@ from graphopt import (
     optional,
     rule,
 )
-
-from ...common.operators import ORT_DOMAIN
+from graphopt.toolkit import ORT_DOMAIN
 
 _SUM = op.Add("x", "skip", name="add")
 

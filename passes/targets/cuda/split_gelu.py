@@ -1,9 +1,9 @@
 """The gate of a diffusion transformer's feed-forward layer: left * Gelu(right) of two halves."""
 
 from graphopt import Decline, Pass, Phase, Replacement, Rewriter, Value, const, op, rule
+from graphopt.toolkit import ORT_DOMAIN
 
 from ...common.axes import axis_of, operand
-from ...common.operators import ORT_DOMAIN
 
 
 @rule(op.Mul("left", op.Gelu("right", approximate="none")))

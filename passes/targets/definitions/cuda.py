@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt import Builder, DataType, Decline, Node, Value, definition
+from graphopt.toolkit import ORT_DOMAIN
 
-from ...common.operators import ORT_DOMAIN
+from .standard import in_groups
 
 
 @definition("NhwcConv", domain=ORT_DOMAIN, providers=("cuda",))
@@ -68,7 +69,7 @@ def _normalized(rw: Builder, node: Node, x: Value) -> Value:
     _require_launchable(rw, node, x, groups)
     planes = rw.op.Transpose(rw.op.Cast(x, to=DataType.FLOAT), perm=[0, 3, 1, 2])
     rows = rw.op.InstanceNormalization(
-        rw.op.Reshape(planes, [0, groups, -1]),
+        in_groups(rw, planes, groups),
         np.ones(groups),
         np.zeros(groups),
         epsilon=rw.attribute(node, "epsilon", 1e-5),

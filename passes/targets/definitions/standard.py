@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt import Builder, DataType, Decline, Node, Value, definition
+from graphopt import Builder, DataType, Decline, Dim, Node, Value, definition
 
 from ...common.axes import operand
 
@@ -20,11 +20,17 @@ def group_normalization(rw: Builder, node: Node) -> Sequence[Value]:
     if rw.opset < 21:
         raise Decline("before opset 21, its scale and bias are per group")
     x, scale, bias = (_single(rw, operand(node, at)) for at in range(3))
-    grouped = rw.op.Reshape(x, [0, rw.attribute(node, "num_groups"), -1])
+    grouped = in_groups(rw, x, rw.attribute(node, "num_groups"))
     unit = _standardized(rw, grouped, [2], rw.attribute(node, "epsilon"))
     per_channel = [-1, *[1] * (rw.rank(x) - 2)]
     scaled = rw.op.Mul(rw.op.Reshape(unit, rw.op.Shape(x)), rw.op.Reshape(scale, per_channel))
     return [_as_result(rw, node, rw.op.Add(scaled, rw.op.Reshape(bias, per_channel)))]
+
+
+def in_groups(rw: Builder, x: Value, groups: int) -> Value:
+    """`x` as [batch, groups, the rest], with no -1, which an empty batch cannot take."""
+    count = rw.op.ReduceProd(rw.op.Slice(rw.op.Shape(x), starts=[1], ends=[rw.rank(x)], axes=[0]))
+    return rw.op.Reshape(x, rw.op.Concat([0, groups], rw.op.Div(count, [groups]), axis=0))
 
 
 @definition("LayerNormalization")
@@ -148,14 +154,19 @@ def _for_each_head(rw: Builder, shared: Value, query: Value) -> Value:
 def _split_heads(rw: Builder, x: Value, heads: int | None) -> Value:
     if rw.rank(x) == 4 or heads is None:
         return _single(rw, x)
-    split = rw.op.Reshape(_single(rw, x), [0, 0, heads, -1])
+    split = rw.op.Reshape(_single(rw, x), [0, 0, heads, _fixed(rw.shape(x)[-1] // heads)])
     return rw.op.Transpose(split, perm=_SWAP_HEADS_AND_LENGTH)
 
 
 def _merge_heads(rw: Builder, node: Node, y: Value) -> Value:
     if rw.rank(operand(node)) == 3:
-        y = rw.op.Reshape(rw.op.Transpose(y, perm=_SWAP_HEADS_AND_LENGTH), [0, 0, -1])
+        width = _fixed(rw.shape(y)[1] * rw.shape(y)[3])
+        y = rw.op.Reshape(rw.op.Transpose(y, perm=_SWAP_HEADS_AND_LENGTH), [0, 0, width])
     return _as_result(rw, node, y)
+
+
+def _fixed(size: Dim) -> int:
+    return size if isinstance(size, int) else -1
 
 
 def _standardized(rw: Builder, x: Value, axes: list[int], epsilon: float) -> Value:

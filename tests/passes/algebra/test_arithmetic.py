@@ -84,8 +84,8 @@ def test_a_gated_residual_goes_over_the_image_once():
 def test_a_one_hot_product_is_a_look_up_that_gives_zeros_outside_the_table():
     body = """u = Unsqueeze(x, [-1]); e = Equal(u, [0,1,2]); c = Cast<to=1>(e); m = MatMul(c, w3x4);
               a = Add(m, w4); t = Tanh(a); y = Mul(a, t)"""
-    feeds = {"x": np.array([[-4, -1, 0], [2, 3, 99]])}
-    assert left_of(graph("int64[N,3] x", body), feeds) == "Clip Gather"
+    feeds = {"x": np.array([[-4, -1, 0], [2, 3, 2**32 + 1]])}
+    assert left_of(graph("int64[N,3] x", body), feeds) == "Cast Cast Clip Gather"
 
 
 def test_a_table_is_not_stored_twice():

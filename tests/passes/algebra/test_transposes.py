@@ -101,7 +101,7 @@ def test_a_tensorflow_block_keeps_only_its_outer_transposes():
         (f"{TO_FIRST}; r = Softmax<axis=2>(t); {TO_LAST}", 11),
         (f"{TO_FIRST}; a = ReduceMean<axes=[3]>(t); r = Sub(t, a); {TO_LAST}", 13),
         (f'{TO_FIRST}; r = Resize<mode="cubic">(t, "", [1.,1.,2.,2.]); {TO_LAST}', 17),
-        (f"{TO_FIRST}; a = Reshape(t, [0,2,6,4]); y = Transpose<perm=[0,1,3,2]>(a)", 17),
+        (f"{TO_FIRST}; a = Reshape(t, [0,3,2,8]); y = Transpose<perm=[0,1,3,2]>(a)", 17),
         (
             "a = Reshape(x, [0,2,2,12]); t = Transpose<perm=[0,2,1,3]>(a); y = Flatten(t)",
             17,

@@ -127,11 +127,14 @@ def in_half(softmax_type, core_type):
         already_split=already_split(),
         softcap=attend(op.Tanh(product() / 30.0) * 20.0),
         single_softmax=in_half(FLOAT, HALF),
-        single_core=in_half(FLOAT, FLOAT),
     ),
 )
 def test_spellings(y):
     assert fused(y) == ONE_NODE
+
+
+def test_a_core_in_single_precision_stays_so():
+    assert fused(in_half(FLOAT, FLOAT))["Cast"] == 4
 
 
 @pytest.mark.skipif(
@@ -277,7 +280,7 @@ def causal_spellings():
     square = op.Shape(scores, start=2)
     count = op.Range(0, op.Gather(square, 0), 1)
     rows, columns = op.Unsqueeze(count, [1]), op.Unsqueeze(count, [0])
-    hidden = op.Expand(np.float32(-np.inf), square)
+    hidden = op.Expand(np.float32(-np.inf), op.Gather(square, [0, 0]))
     fixed = [split(given(name, "B", 5, 24)) for name in "qkv"]
     yield attend(scores + op.Trilu(hidden, 1), v), True
     yield attend(op.Where(op.LessOrEqual(columns, rows), scores, LOWEST), v), True

@@ -47,7 +47,6 @@ def test_an_older_opset_gets_a_hint_with_the_flag():
 def test_portable_says_that_the_cpu_kernel_is_worse():
     notes = graphopt.optimize(torch_export(), opset=21).report.notes
     assert any("half the speed" in note for note in notes)
-    assert any("less accurate than its definition" in note for note in notes)
 
 
 def test_ort_cpu_keeps_the_pattern_and_says_why():

@@ -1,0 +1,80 @@
+"""The checker. Every claim comes here, and leaves with its evidence."""
+
+from dataclasses import replace
+
+from graphopt.check import programs
+from graphopt.check.claim import Claim, Equal, Side, Within
+from graphopt.check.evidence import Evidence, Method, Verdict
+from graphopt.check.lab import Lab, digest
+from graphopt.check.measuring import measure
+from graphopt.check.sampling import Sampling
+from graphopt.check.sizing import EVEN, ODD
+from graphopt.check.writer import Unwritable, Writer
+from graphopt.ort.jobs import run_each
+from graphopt.ort.placement import find_placement
+from graphopt.ort.session import Program, RunError
+from graphopt.ort.worker import WorkerError
+
+
+class Checker:
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self._regions: dict[bytes, Evidence] = {}
+
+    def check(self, claim: Claim) -> Evidence:
+        try:
+            if isinstance(claim.relation, Within):
+                evidence = replace(measure(claim, claim.relation, self.lab), method=Method.MEASURED)
+            else:
+                check = self._check_model if claim.old.path else self._check_region
+                evidence = check(claim, claim.relation)
+        except RunError as error:
+            evidence = Evidence(Verdict.UNCHECKED, reason=f"the old nodes do not run: {error}")
+        except (Unwritable, WorkerError) as error:
+            evidence = Evidence(Verdict.UNCHECKED, reason=str(error))
+        return replace(evidence, provider=self.lab.provider, device=self.lab.device)
+
+    def _check_region(self, claim: Claim, relation: Equal) -> Evidence:
+        """Regions with the same nodes, constants and shapes share one verdict."""
+        sampling, sizing = Sampling(claim, relation, self.lab), relation.sizing
+        layouts = [sizing.shapes(sizing.ladder(rungs)) for rungs in (ODD, EVEN)]
+        sides = sampling.plain.old, sampling.plain.new, sampling.plain.growth
+        key = digest((sides, relation.domains, layouts, relation.known))
+        if key not in self._regions or self._regions[key].verdict is Verdict.REJECTED:
+            self._regions[key] = sampling.evidence()
+        return self._regions[key]
+
+    def _check_model(self, claim: Claim, relation: Equal) -> Evidence:
+        if failure := self._refused_by_the_runtime(claim):
+            return Evidence(Verdict.REJECTED, reason=f"ONNX Runtime cannot load it: {failure}")
+        if not relation.known:
+            return Evidence(Verdict.UNCHECKED)
+        sampling = Sampling(claim, relation, self.lab)
+        evidence = sampling.evidence()
+        if not evidence or self.lab.provider == "cpu":
+            return evidence
+        program = programs.deployed(claim.new, self.lab)
+        feeds = program.named(sampling.findings[0].sample.probe.feeds(relation.domains))
+        return replace(
+            evidence, placement=self.lab.call(find_placement, program, self.lab.backend(), feeds)
+        )
+
+    def _refused_by_the_runtime(self, claim: Claim) -> str | None:
+        """Why the new file does not load although the old one does, where no run will tell."""
+        assert isinstance(claim.relation, Equal)
+        stand_ins = self.lab.definitions.names(claim.new.nodes)
+        if claim.relation.known and not (stand_ins or claim.new.seeds):
+            return None
+        failure = self.load_failure(claim.new)
+        if failure is None or any(name.rpartition("::")[2] in failure for name in stand_ins):
+            return None
+        return None if self.load_failure(claim.old) else failure
+
+    def load_failure(self, side: Side) -> str | None:
+        """Why ONNX Runtime refuses `side`: its file if it has one, and else without its weights."""
+        try:
+            program = Program(str(side.path)) if side.path else Writer(side, self.lab).program()
+            self.lab.call(run_each, program, self.lab.backend(), [], self.lab.arrays)
+        except (RunError, Unwritable, WorkerError) as error:
+            return str(error)
+        return None

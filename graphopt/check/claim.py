@@ -1,0 +1,126 @@
+"""The one question that the engine asks: does the new side give what the old side gives?"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.check.jobs import Sample
+from graphopt.check.probes import Domain, Probe
+from graphopt.check.sizing import Sizing
+from graphopt.files.standins import restore_map
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import is_random, nested
+from graphopt.graph.shapes import Shapes
+from graphopt.ort.arrays import Feeds
+
+
+@dataclass(frozen=True)
+class Side:
+    """`nodes` of `model`, from the named `inputs` to `outputs`.
+
+    path: the file, if the side is a whole model. That is then what runs.
+    measured: values whose shapes make one more output.
+    seeds: one for each random node.
+    stands_for: new values, and the old ones in whose place later nodes read them.
+    """
+
+    model: ir.Model
+    shapes: Shapes
+    inputs: Mapping[str, ir.Value]
+    types: Sequence[onnx.TypeProto]
+    nodes: Sequence[ir.Node]
+    outputs: Sequence[ir.Value]
+    path: Path | None = None
+    measured: Sequence[ir.Value] = ()
+    seeds: Mapping[ir.Node, int] = field(default_factory=dict)
+    stands_for: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
+
+    @staticmethod
+    def whole(model: ir.Model, shapes: Shapes, path: Path | None = None) -> "Side":
+        graph = model.graph
+        inputs = {value.name or "": value for value in graph.inputs}
+        nodes = [node for node in graph if constant_tensor(node.outputs[0]) is None]
+        types = list(map(declared_type, inputs.values()))
+        return Side(model, shapes, inputs, types, nodes, list(graph.outputs), path).seeded()
+
+    def seeded(self, like: Mapping[ir.Node, int] | None = None) -> "Side":
+        """With a seed for each random node: that of its counterpart in `like`, or one of its own.
+
+        Counterparts are the same node, or have the same output, or name, or else the same turn.
+        """
+        known = dict(like or {})
+        calls = (node for function in self.model.functions.values() for node in function)
+        nodes = [node for node in nested([*self.nodes, *calls]) if is_random(node)]
+        seeds = {node: known.pop(node) for node in nodes if node in known}
+        for label in (_output_name, _node_name, _operator):
+            # A node that is in the graph already is a draw of its own, and nobody's counterpart.
+            for node in (n for n in nodes if n not in seeds and (self.path or n.graph is None)):
+                if twin := next((o for o in known if label(o) and label(o) == label(node)), None):
+                    seeds[node] = known.pop(twin)
+        spare = enumerate(nodes, len(like or ()) + 1)
+        return replace(self, seeds={node: seeds.get(node, seed) for seed, node in spare})
+
+
+@dataclass(frozen=True)
+class Equal:
+    """The same up to rounding.
+
+    known: what the old side gave on real inputs, or else those inputs, yet to be run.
+    capture: real values that take a run to get, and so are asked for only when they are needed.
+    effort: the work that may go into further probes, in the units of `Work`.
+    is_composed: the new side came of rewrites that were each verified.
+    """
+
+    sizing: Sizing
+    domains: Mapping[str, Domain]
+    known: Sequence[Sample] | Sequence[Probe]
+    capture: Callable[[], Sequence[Probe]] = list
+    effort: float = float("inf")
+    is_composed: bool = False
+
+
+@dataclass(frozen=True)
+class Within:
+    """Close on real `samples`: by an SQNR in each output, or else by a root mean square."""
+
+    samples: Sequence[Feeds]
+    source: str = "inputs"
+    min_sqnr: float | None = None
+    rms: float = 0.0
+
+
+@dataclass(frozen=True)
+class Claim:
+    old: Side
+    new: Side
+    relation: Equal | Within
+
+
+def tensor_type(dtype: ir.DataType) -> onnx.TypeProto:
+    proto = onnx.TypeProto()
+    proto.tensor_type.elem_type = int(dtype)
+    return proto
+
+
+def declared_type(value: ir.Value) -> onnx.TypeProto:
+    """The type of an input, without its sizes."""
+    proto = onnx.TypeProto()
+    if value.type is not None:
+        ir.serde.serialize_type_into(proto, value.type)
+        restore_map(proto)
+    return proto
+
+
+def _output_name(node: ir.Node) -> str | None:
+    return node.outputs[0].name
+
+
+def _node_name(node: ir.Node) -> str | None:
+    return node.name
+
+
+def _operator(node: ir.Node) -> str | None:
+    return node.op_type

@@ -1,0 +1,128 @@
+"""Running the two sides of a claim on the same probes, and judging what they give."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import onnx_ir as ir
+
+from graphopt.check import jobs, programs
+from graphopt.check.claim import Claim, Equal
+from graphopt.check.instruments import Shaken, is_noisy
+from graphopt.check.jobs import Finding, Refusal, Sample, Setup
+from graphopt.check.lab import Lab
+from graphopt.check.probes import Domain, Quest
+from graphopt.graph.dataflow import nested
+from graphopt.graph.likeness import common_nodes
+from graphopt.graph.rounding import rounding_growth, rounds
+from graphopt.ort.session import Backend, Program, RunError
+
+log = logging.getLogger("graphopt")
+
+
+class Comparer:
+    """Runs both sides of a claim in one `form`, and measures rounding where they are not close."""
+
+    def __init__(
+        self, claim: Claim, lab: Lab, form: Callable[..., Program], *, defined: bool = False
+    ) -> None:
+        self.form = form
+        self._claim, self._lab, self._defined = claim, lab, defined
+
+    @cached_property
+    def old(self) -> Program:
+        return self.form(self._claim.old, self._lab, defined=self._defined)
+
+    @cached_property
+    def new(self) -> Program:
+        return self.form(self._claim.new, self._lab, defined=self._defined)
+
+    @cached_property
+    def _exact(self) -> Collection[ir.Node]:
+        """What both sides compute alike rounds alike, unless a runtime has its say."""
+        old, new = self._claim.old, self._claim.new
+        if self.form is programs.deployed or not self._backend.is_repeatable:
+            return ()
+        return common_nodes(old.nodes, new.nodes, old.inputs, new.inputs, old.model.opset_imports)
+
+    @cached_property
+    def growth(self) -> float:
+        old = self._claim.old
+        own = [node for node in old.nodes if node not in self._exact]
+        rounding = [node for node in nested(own) if rounds(node)]
+        is_exact = rounding and not any(map(is_noisy, rounding))
+        return 0.0 if is_exact else rounding_growth(own, old.shapes)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return replace(
+            self._lab.backend_for(self._claim.old), optimized=self.form is programs.deployed
+        )
+
+    def answer(
+        self, domains: Mapping[str, Domain], quests: Sequence[Quest]
+    ) -> list[Sample | Refusal]:
+        return answers(self._lab, self.old, self._setup(domains), quests) if quests else []
+
+    def compare(
+        self, domains: Mapping[str, Domain], items: Sequence[Any], *, apart: bool = False
+    ) -> list[Finding | Refusal]:
+        """`items` are samples, or quests. With `apart`, the two sides are never open together."""
+        if not items:
+            return []
+        lab, setup = self._lab, self._setup(domains)
+
+        def after_crash(item: Any, cause: str) -> Finding | Refusal:
+            [sample] = [item] if isinstance(item, Sample) else answers(lab, self.old, setup, [item])
+            return Finding(sample, cause) if isinstance(sample, Sample) else sample
+
+        if isinstance(items[0], Sample) or apart:
+            found: list[Any] = self.answer(domains, items) if apart else list(items)
+            samples = [each for each in found if isinstance(each, Sample)]
+            judged = iter(
+                lab.survive(
+                    partial(jobs.compare, self.new), setup, samples, after_crash, self._stage
+                )
+            )
+            found = [next(judged) if isinstance(each, Sample) else each for each in found]
+        else:
+            found = lab.survive(
+                partial(jobs.answer_and_compare, self.old, self.new), setup, items, after_crash
+            )
+        findings = [each for each in found if isinstance(each, Finding)]
+        if self.growth and any(finding.actual for finding in findings):
+            measured = iter(self._with_rounding(findings, setup))
+            found = [next(measured) if isinstance(each, Finding) else each for each in found]
+        return found
+
+    def _with_rounding(self, findings: list[Finding], setup: Setup) -> list[Finding]:
+        old = replace(self._claim.old, measured=())
+        shaken = Shaken(old, self._lab, set(nested(self._exact)), defined=self._defined).program()
+        plainly = replace(setup, backend=replace(setup.backend, optimized=False))
+        try:
+            return self._lab.call(jobs.measure_rounding, shaken, plainly, findings)
+        except RunError as error:
+            log.debug("rounding could not be measured: %s", error)
+            return findings
+
+    @property
+    def _stage(self) -> str:
+        stage = "as deployed" if self.form is programs.deployed else "with no optimizations"
+        return f"comparing {stage}" if self._claim.old.path else ""
+
+    def _setup(self, domains: Mapping[str, Domain]) -> Setup:
+        outputs = len(self._claim.new.outputs)
+        is_composed = isinstance(self._claim.relation, Equal) and self._claim.relation.is_composed
+        return Setup(self._backend, domains, outputs, self._lab.arrays, self.growth, is_composed)
+
+
+def answers(
+    lab: Lab, old: Program, setup: Setup, quests: Sequence[Quest]
+) -> list[Sample | Refusal]:
+    """What the old side gives for each quest. A crash refuses only the quest that met it."""
+    stage = "running the original" if old.input_names is None else ""
+    return lab.survive(
+        partial(jobs.answer, old), setup, quests, lambda q, why: Refusal(q[0], why), stage
+    )

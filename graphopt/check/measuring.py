@@ -1,0 +1,103 @@
+"""Checking a claim of closeness, on real samples. Probes would leave the fitted ranges."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphopt.base.errors import CheckError, UncheckedError
+from graphopt.check import programs
+from graphopt.check.accuracy import Accuracy, AccuracyMeter
+from graphopt.check.claim import Claim, Within
+from graphopt.check.evidence import Difference, Evidence, Verdict
+from graphopt.check.lab import Lab
+from graphopt.check.trial import SampleError, Trial
+from graphopt.ort.arrays import fetch
+
+# A prediction holds on average; a sample of a few elements scatters around it.
+_SLACK = 2.0
+_CAVEATS = {
+    "synthetic": "accuracy was measured on synthetic inputs only; real ones may fare worse",
+    "calibration": "there is one calibration sample, so accuracy was measured on what was fitted",
+}
+
+
+def measure(claim: Claim, within: Within, lab: Lab) -> Evidence:
+    """A whole model runs as it is deployed, against the original with no optimizations."""
+    is_whole, samples = claim.new.path is not None, within.samples
+    new = (programs.deployed if is_whole else programs.plain)(claim.new, lab)
+    meter = AccuracyMeter([value.name or "" for value in claim.new.outputs])
+    errors = []
+    with (
+        Trial(lab, programs.plain(claim.old, lab), samples, deployed=False) as before,
+        Trial(lab, new, samples, deployed=is_whole) as after,
+    ):
+        for number in range(len(samples)):
+            expected = before.run(number)[: len(claim.new.outputs)]
+            try:
+                actual = after.run(number)
+            except (CheckError, SampleError) as error:
+                cause = getattr(error, "cause", error)
+                return _rejection(f"it fails where the original runs: {cause}", samples[number])
+            except UncheckedError as error:
+                return Evidence(Verdict.UNCHECKED, reason=str(error))
+            if within.min_sqnr is None:
+                errors.append(max(map(_deviation, expected, actual)))
+            else:
+                meter.add(expected, actual)
+    if within.min_sqnr is not None:
+        return _by_budget(Accuracy(within.min_sqnr, within.source, len(samples), meter.outputs()))
+    rms, relative = max(errors)
+    if rms <= _SLACK * within.rms:
+        return Evidence(Verdict.VERIFIED, samples=len(samples), error=relative)
+    reason = f"its error is {rms:.3g} (root mean square), not at most {within.rms:.3g}"
+    return _rejection(reason, samples[errors.index(max(errors))])
+
+
+def _by_budget(accuracy: Accuracy) -> Evidence:
+    notes = [_CAVEATS[accuracy.source]] if accuracy.source in _CAVEATS else []
+    notes += [
+        f"the budget does not bound output '{output.name}', which is not a float; "
+        f"{output.agreement:.1%} of its elements agree"
+        for output in accuracy.outputs
+        if output.sqnr is None and output.agreement not in (None, 1)
+    ]
+    given = accuracy.samples * (accuracy.source == "inputs")
+    evidence = Evidence(
+        Verdict.VERIFIED,
+        samples=accuracy.samples,
+        given_samples=given,
+        notes=tuple(notes),
+        accuracy=accuracy,
+    )
+    if (worst := accuracy.worst) and not accuracy.is_met:
+        reason = (
+            f"output '{worst.name}' reaches {worst.sqnr:.1f} dB, short of {accuracy.min_sqnr:g} dB"
+        )
+        return replace(evidence, verdict=Verdict.REJECTED, reason=reason)
+    if worst is None and any(output.agreement != 1 for output in accuracy.outputs):
+        reason = "the outputs differ, and none is a float that a budget could bound"
+        return replace(evidence, verdict=Verdict.REJECTED, reason=reason)
+    return evidence
+
+
+def _rejection(reason: str, sample: Any) -> Evidence:
+    inputs = {name: fetch(stored) for name, stored in sample.items()}
+    difference = Difference("", None, "a close result", "none", None, "given", inputs)
+    return Evidence(Verdict.REJECTED, reason=reason, difference=difference)
+
+
+def _deviation(exact: Sequence[Any], lossy: Sequence[Any]) -> tuple[float, float]:
+    """The root mean square difference, and the largest one over the output's scale."""
+    expected, actual = np.asarray(exact), np.asarray(lossy)
+    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return math.inf, math.inf
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+        return math.inf, math.inf
+    wide = expected[finite].astype(np.float64)
+    errors = np.abs(wide - actual[finite])
+    rms = math.sqrt(errors @ errors / max(len(errors), 1))
+    return rms, float(errors.max(initial=0) / (np.abs(wide).max(initial=0) or 1))

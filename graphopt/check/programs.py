@@ -1,0 +1,82 @@
+"""The forms in which a side runs. A whole model runs from its own file wherever it can."""
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.check.claim import Side
+from graphopt.check.instruments import AsOnACard, computes_in_half
+from graphopt.check.lab import Lab
+from graphopt.check.writer import Writer, add_shapes_output, set_seed
+from graphopt.files import walk, wire
+from graphopt.files.formats import read_model_file
+from graphopt.ort.arrays import Feeds
+from graphopt.ort.session import Program
+
+
+def plain(side: Side, lab: Lab, *, defined: bool = False) -> Program:
+    """As the standard says that it computes. It is meant to run with no optimizations."""
+    if lab.provider == "cpu" and computes_in_half(side):
+        return AsOnACard(side, lab, defined=defined).program()
+    return _from_file(side, lab, defined) or Writer(side, lab, defined=defined).program()
+
+
+def deployed(side: Side, lab: Lab, *, defined: bool = False) -> Program:
+    """As a user's session gets it."""
+    return _from_file(side, lab, defined) or (
+        Writer(side, lab, weights="constant", defined=defined).program()
+    )
+
+
+def standalone(side: Side, lab: Lab, feeds: Feeds) -> onnx.ModelProto:
+    """A region with its weights inside, for inputs of the shapes of `feeds`."""
+    writer = Writer(side, lab, weights="inside")
+    writer.program()
+    graph = writer.proto.graph
+    for info in graph.input:
+        if info.type.HasField("tensor_type"):
+            dtype = info.type.tensor_type.elem_type
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, feeds[info.name].shape))
+    for position, (info, value) in enumerate(zip(graph.output, side.outputs, strict=True)):
+        graph.node.add(op_type="Identity", input=[info.name], output=[f"y{position}"])
+        info.name = f"y{position}"
+        if (element_type := side.shapes.dtype(value)) is not None:
+            shape = side.shapes.shape(value)
+            sizes = None if shape is None else [None] * len(shape)
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(element_type, sizes))
+    return writer.proto
+
+
+def _from_file(side: Side, lab: Lab, defined: bool) -> Program | None:
+    """The file, if its operators have kernels. Seeds and `measured` are added to it in memory."""
+    if side.path is None or lab.definitions.names(side.nodes, stand_in=not defined):
+        return None
+    if not (side.seeds or side.measured):
+        return Program(str(side.path))
+    proto, _ = read_model_file(side.path)
+    for tensor in walk.tensor_protos(proto):
+        for entry in tensor.external_data:
+            if entry.value == wire.IN_MODEL_FILE:
+                entry.value = side.path.name
+    _seed(proto, side)
+    if side.measured:
+        add_shapes_output(proto.graph, [value.name or "" for value in side.measured])
+    return Program(
+        proto.SerializeToString(),
+        random=bool(side.seeds),
+        folder=str(side.path.parent),
+        notes_shapes=bool(side.measured),
+    )
+
+
+def _seed(proto: onnx.ModelProto, side: Side) -> None:
+    """Loading has renamed values only where they shared a name, and then the order is the same."""
+    in_order: list[ir.Node] = [node for graph in walk.graphs(side.model) for node in graph]
+    operators = {node.op_type for node in side.seeds}
+    loaded = [node for node in in_order if node.op_type in operators]
+    stored = [n for body in walk.body_protos(proto) for n in body.node if n.op_type in operators]
+    if {node.outputs[0].name for node in loaded} == {node.output[0] for node in stored}:
+        loaded.sort(key=lambda node: node.outputs[0].name or "")
+        stored.sort(key=lambda node: node.output[0])
+    for node, twin in zip(loaded, stored, strict=False):
+        if node in side.seeds:
+            set_seed(twin, side.seeds[node])

@@ -1,0 +1,244 @@
+"""Whether two outputs agree. Each element is judged by itself and by the elements like it.
+
+A float may differ by a few ulps of its scale, and by twice what rounding moves it on the old side.
+Anything else is exact, except where that rounding changes this very element.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphopt.base.types import Array
+from graphopt.ort.arrays import is_float, is_narrow
+
+ULPS = 4
+NOISE_FACTOR = 2
+# The largest of many elements is a few times their mean.
+_PEAK_OVER_MEAN, _SCATTER_OF_A_MEAN = 4, 2
+_UNLIKE_BINADES = 5
+_LEAST_PEERS = 4
+_FAINT = 1e-3
+_VISIBLE, _VISIBLE_IN_HALF, _VISIBLE_SHARE, _SMALLEST_VISIBLE_SCALE = 0.01, 0.06, 0.01, 0.01
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The place at which two outputs differ most."""
+
+    output: int
+    expected: str
+    actual: str
+    index: tuple[int, ...] | None = None
+    tolerance: float | None = None
+
+    def __str__(self) -> str:
+        place = "" if self.index is None else f" at {list(self.index)}"
+        allowed = "" if self.tolerance is None else f" (tolerance {self.tolerance:.3g})"
+        return f"{self.actual} instead of {self.expected}{place}{allowed}"
+
+
+class Judge:
+    """Compares `actual` with `expected`, under a tolerance that `widen` may raise.
+
+    growth: how many times rounding adds up on the old side. At 0, every bit must agree.
+    may_overflow: whether to skip the elements at which the old side has left the range of floats.
+    """
+
+    def __init__(
+        self, expected: Sequence[Any], actual: Sequence[Any], growth: float, may_overflow: bool
+    ) -> None:
+        self._gaps: dict[tuple[int, int], _Gap | _OtherForm] = {}
+        for at, (old, new) in enumerate(zip(expected, actual, strict=True)):
+            if _form(old) != _form(new):
+                self._gaps[at, 0] = _OtherForm(old, new)
+                continue
+            for part, (a, b) in enumerate(zip(_arrays(old), _arrays(new), strict=True)):
+                if a.size and not np.array_equal(a, b):
+                    self._gaps[at, part] = _Gap(a, b, growth, may_overflow)
+        self.error = max((gap.error for gap in self._gaps.values()), default=0.0)
+        self.overflowed = any(gap.overflowed for gap in self._gaps.values())
+
+    def widen(self, shaken: Sequence[Any]) -> None:
+        """Take note of another run of the old side, in which it rounded differently."""
+        for (at, part), gap in self._gaps.items():
+            if not gap.agrees:
+                gap.widen(shaken[at], part)
+
+    @property
+    def agrees(self) -> bool:
+        return all(gap.agrees for gap in self._gaps.values())
+
+    @property
+    def is_faint(self) -> bool:
+        """Whether even the largest difference is far from visible."""
+        return all(gap.agrees or gap.is_faint for gap in self._gaps.values())
+
+    @property
+    def is_visible(self) -> bool:
+        """Whether a user would see the difference, whatever its cause."""
+        return any(gap.is_visible for gap in self._gaps.values())
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        wrong = (gap.describe(at) for (at, _), gap in self._gaps.items() if not gap.agrees)
+        return next(wrong, None)
+
+    @property
+    def noise(self) -> float:
+        return max((gap.noise for gap in self._gaps.values()), default=0.0)
+
+
+class _Gap:
+    """The difference between two arrays of one type and shape."""
+
+    def __init__(self, expected: Array, actual: Array, growth: float, may_overflow: bool) -> None:
+        self._expected, self._actual = expected, actual
+        self._apart = _distance(expected, actual)
+        self._moved = self._base = self._scale = np.zeros((), self._apart.dtype)
+        self._largest, self._peers, self.overflowed = 0.0, None, False
+        if is_float(expected):
+            finite, limits = np.isfinite(expected), np.finfo(expected.dtype)
+            sizes = np.abs(expected, dtype=self._apart.dtype)
+            if not finite.all():
+                sizes = np.where(finite, sizes, 0)
+                if may_overflow and not (expected < np.inf).all():
+                    self.overflowed = bool(self._apart[~finite].any())
+                    self._apart = np.where(finite, self._apart, 0)
+            self._peers = _Peers(sizes)
+            self._scale = self._peers.level(sizes)
+            self._largest = float(sizes.max(where=sizes < huge(expected.dtype), initial=0))
+            # Half-precision kernels sum in single precision, so the length of a sum does not show.
+            ulps = ULPS * (growth if limits.bits > 16 else min(growth, 1))
+            floor = limits.tiny if limits.bits > 16 else limits.smallest_subnormal
+            self._base = ulps * (float(limits.eps) * self._scale + float(floor))
+        self._tolerance = self._base
+        self.agrees = bool((self._apart <= self._base).all())
+        self.error = self._relative(self._apart)
+
+    def widen(self, shaken: Any, part: int) -> None:
+        arrays = list(_arrays(shaken))
+        if part < len(arrays) and arrays[part].shape == self._expected.shape:
+            self._moved = np.maximum(self._moved, _distance(self._expected, arrays[part]))
+            noise = self._moved
+            if self._peers is not None:
+                ordinary = np.where(np.isfinite(noise), noise, 0)
+                noise = np.maximum(noise, self._peers.level(ordinary) / 2)
+            self._tolerance = self._base + NOISE_FACTOR * noise
+            self.agrees = bool((self._apart <= self._tolerance).all())
+
+    @property
+    def is_visible(self) -> bool:
+        share = _VISIBLE if self._expected.itemsize > 2 else _VISIBLE_IN_HALF
+        return bool(self._exceeds(share).mean() > _VISIBLE_SHARE)
+
+    @property
+    def is_faint(self) -> bool:
+        return not self._exceeds(_FAINT).any()
+
+    def _exceeds(self, share: float) -> Array:
+        least = _SMALLEST_VISIBLE_SCALE * min(self._largest or 1, 1)
+        return np.asarray(self._apart > share * np.maximum(self._scale, least))
+
+    @property
+    def noise(self) -> float:
+        return self._relative(self._moved)
+
+    def describe(self, output: int) -> Mismatch:
+        excess = np.where(self._apart > self._tolerance, self._apart, -1)
+        index = tuple(map(int, np.unravel_index(np.argmax(excess), excess.shape)))
+        is_number = self._peers is not None and np.isfinite(self._apart[index])
+        allowed = float(self._tolerance[index]) if is_number else None
+        return Mismatch(
+            output, str(self._expected[index]), str(self._actual[index]), index, allowed
+        )
+
+    def _relative(self, distances: Array) -> float:
+        """The largest of `distances`, over the largest element. A mask's values do not count."""
+        if not self._largest:
+            return 0.0
+        counts = (distances < np.inf) & (np.abs(self._expected) <= self._largest)
+        return float(np.where(counts, distances, 0).max()) / self._largest
+
+
+class _Peers:
+    """Elements are alike if they share a place on an axis, and no gap parts their magnitudes."""
+
+    def __init__(self, sizes: Array) -> None:
+        single = np.asarray(sizes, np.float32)
+        binades = (single.view(np.uint32) >> 23).astype(np.uint8)
+        present = np.flatnonzero(np.bincount(binades.ravel()))
+        clusters = np.zeros(256, np.uint8)
+        clusters[present] = np.cumsum(np.diff(present, prepend=present[0]) > _UNLIKE_BINADES)
+        self._cluster = clusters[binades] if clusters.any() else None
+
+    def level(self, values: Array) -> Array:
+        """For each element, the peak of `values` among its peers: at least its own."""
+        level = values.mean(dtype=np.float64)
+        if self._cluster is not None:
+            flat = self._cluster.ravel()
+            level = (np.bincount(flat, values.ravel()) / np.bincount(flat))[self._cluster]
+        for axis, length in enumerate(values.shape):
+            if length > 1 and values.size >= _LEAST_PEERS * length:
+                others = tuple(other for other in range(values.ndim) if other != axis)
+                level = np.minimum(level, _SCATTER_OF_A_MEAN * values.mean(others, keepdims=True))
+        return np.asarray(np.maximum(values, (_PEAK_OVER_MEAN * level).astype(values.dtype)))
+
+
+class _OtherForm:
+    """Outputs of other shapes. Rounding excuses that only if it changes the size by as much."""
+
+    error, noise, overflowed, is_visible, is_faint = 0.0, 0.0, False, True, False
+
+    def __init__(self, expected: Any, actual: Any) -> None:
+        self._sides = expected, actual
+        self.agrees = False
+
+    def widen(self, shaken: Any, _: int) -> None:
+        old, new, moved = (
+            sum(array.size for array in _arrays(side)) for side in (*self._sides, shaken)
+        )
+        self.agrees = 0 < abs(new - old) <= abs(moved - old)
+
+    def describe(self, output: int) -> Mismatch:
+        return Mismatch(output, *map(_form, self._sides))  # type: ignore[arg-type]
+
+
+def huge(dtype: np.dtype[Any]) -> float:
+    """From here on a float is a mask's value, and no result of arithmetic."""
+    return 6e4 if dtype.itemsize == 2 else 1e30
+
+
+def _distance(expected: Array, actual: Array) -> Array:
+    """Element by element. Infinite where they differ and are not both finite floats."""
+    if not is_float(expected):
+        return np.where(expected != actual, np.float32(math.inf), np.float32(0))
+    apart = np.asarray(np.abs(np.subtract(expected, actual, dtype=np.result_type(expected, "f"))))
+    if (undefined := np.isnan(apart)).any():
+        same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+        return np.where(undefined, np.where(same, 0, math.inf), apart).astype(apart.dtype)
+    return apart
+
+
+def _form(content: Any) -> str:
+    """All about an output but its elements."""
+    if isinstance(content, np.ndarray):
+        # In a Reshape's target a computed 0 copies a size, which leaves empty shapes to chance.
+        shape = list(content.shape) if content.size else f" of {content.ndim} axes, empty"
+        return f"{content.dtype.name}{shape}"
+    if isinstance(content, list):
+        return f"[{', '.join(map(_form, content))}]"
+    return f"a map with keys {sorted(content)}" if isinstance(content, dict) else "no value"
+
+
+def _arrays(content: Any) -> Iterator[Array]:
+    if isinstance(content, np.ndarray):
+        yield content.astype(np.float32) if is_narrow(content) else content
+    elif isinstance(content, list):
+        for item in content:
+            yield from _arrays(item)
+    elif isinstance(content, dict):
+        values = np.array([content[key] for key in sorted(content)])
+        yield values.astype(np.float32) if is_float(values) else values

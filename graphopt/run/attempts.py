@@ -1,0 +1,140 @@
+"""Running the passes until the whole model is right, and bisecting where it is not."""
+
+import bisect
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphopt.base.errors import CheckError
+from graphopt.base.options import Options
+from graphopt.check.claim import Side
+from graphopt.check.evaluation import Evaluator
+from graphopt.check.evidence import Evidence, Verdict
+from graphopt.check.reference import ROUTINE_EFFORT, Reference
+from graphopt.check.reproducer import Reproducers
+from graphopt.check.rewrites import RewriteChecks
+from graphopt.check.structure import structural_fault
+from graphopt.files.load import copy_of
+from graphopt.files.save import save
+from graphopt.files.scratch import Scratch
+from graphopt.graph.editor import Editor
+from graphopt.plugins.plan import Plan
+from graphopt.plugins.registry import Registry
+from graphopt.rewrite.driver import Driver, Restrictions, Unsettled
+from graphopt.rewrite.journal import Identity, Journal
+from graphopt.rewrite.rewriter import Rewriter
+from graphopt.rewrite.rule import Pass, Phase
+
+log = logging.getLogger("graphopt")
+
+_MAX_CULPRITS = 20
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The model after one go of the passes on `start`, saved at `path`."""
+
+    start: ir.Model
+    model: ir.Model
+    path: Path
+    driver: Driver
+    checks: RewriteChecks
+
+    @property
+    def journal(self) -> Journal:
+        return self.driver.journal
+
+
+class WrongStart(Exception):
+    """The model differs from the reference before any rewrite."""
+
+
+class Attempts:
+    """`stopped` says, for each pass that had to be left out, why."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        options: Options,
+        registry: Registry,
+        plan: Plan,
+        staging: Scratch,
+    ) -> None:
+        self.stopped: dict[str, str] = {}
+        self._reference, self._options, self._registry = reference, options, registry
+        self._plan, self._staging = plan, staging
+        self._reproducers = Reproducers(options.reproducers)
+        self._banned: dict[Identity, Evidence] = {}
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [found for found in self._plan.passes if found.name not in self.stopped]
+
+    def settled(self, start: ir.Model) -> Attempt:
+        while True:
+            try:
+                return self._attempt(start, None)
+            except Unsettled as unsettled:
+                strangers = [n for n in unsettled.suspects if not self._registry.is_builtin(n)]
+                culprit = (strangers or unsettled.suspects)[0]
+                self.stopped[culprit] = "never settles, so the run was repeated without it"
+
+    def first_right(self, attempt: Attempt) -> tuple[Attempt, Evidence]:
+        """`attempt`, or the first replay of it in which the whole model does not differ."""
+        for _ in range(_MAX_CULPRITS):
+            log.info("checking the whole model")
+            comparison = self._compare(attempt)
+            if comparison.verdict is not Verdict.REJECTED:
+                return attempt, comparison
+            log.info("the whole model differs (%s); looking for the cause", comparison.reason)
+            self._ban_culprit(attempt, comparison)
+            attempt = self.settled(attempt.start)
+        raise CheckError(
+            f"the result still differs from the original after {_MAX_CULPRITS} rewrites were "
+            f"taken back ({comparison.reason}); skip the pass {list(self._banned)[-1][0]}"
+        )
+
+    def _attempt(self, start: ir.Model, limit: int | None) -> Attempt:
+        reference, options = self._reference, self._options
+        editor = Editor(copy_of(start), options.keep, reference.side.shapes.aliases)
+        checks = RewriteChecks(editor, reference, self._reproducers)
+        rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, reference.lab))
+        driver = Driver(editor, rewriter, checks.check, Restrictions(self._banned, limit))
+        waiting = Phase.QUANTIZE if options.is_lossy else None
+        driver.run([found for found in self.passes if found.phase is not waiting])
+        editor.finish()
+        path = self._staging.file(".onnx")
+        save(editor.model, path)
+        return Attempt(start, editor.model, path, driver, checks)
+
+    def _compare(self, attempt: Attempt) -> Evidence:
+        if fault := structural_fault(self._reference.model, attempt.model, attempt.path):
+            return Evidence(Verdict.REJECTED, self._reference.lab.provider, fault)
+        side = Side.whole(attempt.model, attempt.driver.editor.shapes, attempt.path)
+        landed = [record for record in attempt.journal.records if record.committed]
+        is_composed = all(record.verdict is Verdict.VERIFIED for record in landed)
+        return self._reference.compare(side, ROUTINE_EFFORT, is_composed=is_composed)
+
+    def _ban_culprit(self, attempt: Attempt, comparison: Evidence) -> None:
+        """Find the first commit after which the whole model differs."""
+        commits = attempt.journal.commits
+        wrong = {len(commits): comparison}
+
+        def differs(limit: int) -> bool:
+            partial = self._attempt(attempt.start, limit)
+            wrong[limit] = self._compare(partial)
+            self._staging.discard(partial.path)
+            return wrong[limit].verdict is Verdict.REJECTED
+
+        self._staging.discard(attempt.path)
+        count = bisect.bisect_left(range(len(commits)), True, key=differs)
+        if count == 0:
+            raise WrongStart(wrong[0].reason)
+        culprit, difference = commits[count - 1], wrong[count].difference
+        reason = f"with it, the whole model is wrong: {wrong[count].reason}"
+        sides = self._reference.model, self._attempt(attempt.start, count).model
+        inputs = difference.inputs if difference else {}
+        folder = self._reproducers.write("/".join(culprit[:2]), reason, sides, inputs)
+        self._banned[culprit] = Evidence(Verdict.REJECTED, reason=reason, reproducer=folder)

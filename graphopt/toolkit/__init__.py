@@ -1,0 +1,33 @@
+"""What the built-in rules are written with, beyond patterns. Plugins may use it too."""
+
+from graphopt.graph.index_map import REARRANGEMENTS, IndexMap, Loop
+from graphopt.graph.operators import (
+    BROADCASTING,
+    COMMUTATIVE,
+    ELEMENTWISE,
+    FLOATS,
+    ORT_DOMAIN,
+    PRODUCTS,
+    REDUCTIONS,
+    UNARY,
+    VIEWS,
+)
+from graphopt.graph.rounding import feeds_a_step
+from graphopt.graph.shapes import exact_quotient
+
+__all__ = [
+    "BROADCASTING",
+    "COMMUTATIVE",
+    "ELEMENTWISE",
+    "FLOATS",
+    "ORT_DOMAIN",
+    "PRODUCTS",
+    "REARRANGEMENTS",
+    "REDUCTIONS",
+    "UNARY",
+    "VIEWS",
+    "IndexMap",
+    "Loop",
+    "exact_quotient",
+    "feeds_a_step",
+]
