@@ -14,6 +14,8 @@ from .layout import CHANNELS_LAST
 from .precision import INT8
 from .targets import TARGETS
 from .targets.cpu import CPU_PASSES
+from .targets.cuda.biases import BIASES, SPLIT_CONV_BIAS
+from .targets.cuda.copies import AVOID_COPIES
 from .targets.cuda.skip_norm import SKIP_NORM
 from .targets.cuda.split_gelu import SPLIT_GELU
 from .targets.definitions.cuda import CUDA_DEFINITIONS
@@ -39,6 +41,9 @@ def graphopt_passes() -> list[Pass]:
         CHANNELS_LAST,
         SKIP_NORM,
         SPLIT_GELU,
+        BIASES,
+        SPLIT_CONV_BIAS,
+        AVOID_COPIES,
         INT8,
         ONNXSIM,
     ]

@@ -214,12 +214,22 @@ def _differing_rows(lookups: Sequence[ir.Node]) -> Iterator[Array]:
 
 
 def tests_for_nonfinite(sides: Sequence[Side]) -> bool:
-    return any(
-        node.op_type in ("IsInf", "IsNaN")
-        or (node.op_type == "Equal" and len(set(node.inputs)) == 1)
+    """A test of a Softmax's result is for wholly masked rows, which the probes of masks cover."""
+    tests = (
+        node
         for side in sides
         for node in nested(side.nodes)
+        if node.op_type in ("IsInf", "IsNaN")
+        or (node.op_type == "Equal" and len(set(node.inputs)) == 1)
     )
+    return not all(_follows_softmax(node.inputs[0]) for node in tests)
+
+
+def _follows_softmax(value: ir.Value | None) -> bool:
+    node = value.producer() if value else None
+    if node is not None and node.op_type == "Cast":
+        return _follows_softmax(node.inputs[0])
+    return node is not None and node.op_type == "Softmax"
 
 
 def size_marks(sides: Sequence[Side], symbols: Sequence[str]) -> dict[str, set[int]]:

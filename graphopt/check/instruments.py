@@ -195,8 +195,8 @@ class Shaken(AsOnACard):
         count = self.emit(graph, "Cast", count, to=int(_SINGLE))
         one, few, block = (self._number(np.float32(n)) for n in (1, FEW_TERMS, BLOCK_OF_TERMS))
         short = self.emit(graph, "Div", self.emit(graph, "Min", count, block), few)
-        square = self.emit(graph, "Max", one, short, self.emit(graph, "Div", count, block))
-        return self.emit(graph, "Sqrt", square)
+        long = self.emit(graph, "Div", count, block)
+        return self.emit(graph, "Sqrt", self.emit(graph, "Max", one, short, long))
 
     def _number(self, number: np.generic | np.ndarray) -> str:
         return self.read(ir.Value(const_value=ir.tensor(np.asarray(number))))

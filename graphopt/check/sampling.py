@@ -1,6 +1,7 @@
 """Checking a claim of equality by running both sides."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.check import programs
-from graphopt.check.claim import Claim, Equal
+from graphopt.check.claim import Claim, Equal, Side
 from graphopt.check.comparing import Comparer
 from graphopt.check.evidence import Difference, Evidence, Verdict
 from graphopt.check.exceptions import Exemption
@@ -17,6 +18,7 @@ from graphopt.check.lab import Lab
 from graphopt.check.planning import Planner
 from graphopt.check.probes import ORDINARY, REAL, Domain, Probe, Quest
 from graphopt.check.writer import Unwritable
+from graphopt.files.ports import name_of
 from graphopt.ort.arrays import fetch, is_float
 from graphopt.ort.session import RunError
 
@@ -32,7 +34,7 @@ class Sampling:
         self.exemptions: set[Exemption] = set()
         self._claim, self._relation, self._lab = claim, relation, lab
         self._domains = relation.domains
-        self.plain = Comparer(claim, lab, programs.plain)
+        self.plain = _like_for_like(claim, lab)
 
     def evidence(self) -> Evidence:
         claim, relation = self._claim, self._relation
@@ -80,6 +82,7 @@ class Sampling:
         self._run(self.plain, samples)
         if not self._failure:
             usual = [s for s in samples if s.probe.kind in ORDINARY and s.probe.cautious]
+            usual = [s for s in usual if _may_be_deployed(s.probe, self._claim.old)]
             deployed = Comparer(self._claim, self._lab, programs.deployed)
             self._run(deployed, samples if self._claim.old.seeds else usual)
 
@@ -209,6 +212,29 @@ class Sampling:
             found = problem.index, problem.expected, problem.actual, problem.tolerance
             difference = Difference(name, *found, probe.kind, inputs)
         return replace(evidence, verdict=Verdict.REJECTED, reason=reason, difference=difference)
+
+
+def _like_for_like(claim: Claim, lab: Lab) -> Comparer:
+    """Where a definition stands in for a new node, it is not held to the errors of old kernels."""
+    if claim.old.path is None and lab.definitions.names(claim.new.nodes):
+        by_definition = Comparer(claim, lab, programs.plain, defined=True)
+        with suppress(Unwritable):
+            if by_definition.old and by_definition.new:
+                return by_definition
+    return Comparer(claim, lab, programs.plain)
+
+
+def _may_be_deployed(probe: Probe, side: Side) -> bool:
+    """ONNX Runtime shares buffers between sizes of one name, and not alike in every session. So
+    made-up sizes that differ under one name would fail by chance."""
+    sizes: dict[str, int] = {}
+    declared = (
+        (name, size)
+        for port, value in side.inputs.items()
+        for dim, size in zip(value.shape or (), probe.shapes.get(port, ()), strict=False)
+        if (name := name_of(dim))
+    )
+    return probe.kind == "given" or all(sizes.setdefault(n, size) == size for n, size in declared)
 
 
 def distinct_shapes(probes: Sequence[Probe]) -> list[dict[str, list[int]]]:

@@ -27,6 +27,9 @@ def bench(
     ] = "cpu",
     threads: Annotated[int, typer.Option(metavar="N", help="ONNX Runtime's threads.")] = 1,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 3.0,
+    cuda_graph: Annotated[
+        bool, typer.Option("--cuda-graph", help="Capture each model, and time its replay.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Compare the latency, load time and size of models."""
@@ -41,6 +44,7 @@ def bench(
         provider=provider,
         threads=threads,
         seconds=seconds,
+        cuda_graph=cuda_graph,
     )
     if json:
         print_json(asdict(result))

@@ -23,7 +23,7 @@ def upgrade_opset(model: ir.Model, version: int) -> ir.Model:
     A local function stays one, unless its new spelling would differ from call to call.
     """
     current = model.opset_imports.get("", version)
-    _check_range(current, version)
+    _check_range(version)
     upgraded = load(model)
     upgrade = Upgrade(model, upgraded, version)
     try:
@@ -40,13 +40,8 @@ def upgrade_opset(model: ir.Model, version: int) -> ir.Model:
     return load(upgraded) if upgrade.added_nodes else upgraded
 
 
-def _check_range(current: int, version: int) -> None:
+def _check_range(version: int) -> None:
     newest = onnx.defs.onnx_opset_version()
-    if version < current:
-        raise InputError(
-            f"--opset {version} is below the model's opset {current}, and graphopt only upgrades; "
-            "leave --opset out, or export the model at the lower opset"
-        )
     if version > newest:
         raise InputError(
             f"--opset {version} is newer than onnx {onnx.__version__} knows; "

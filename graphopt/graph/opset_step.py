@@ -1,4 +1,4 @@
-"""The edits with which an adapter brings one node to a newer opset."""
+"""The edits with which an adapter brings one node to another opset."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -29,7 +29,9 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
-def select_provider(provider: str, options: Any, *, tf32: bool) -> list[Any] | None:
+def select_provider(
+    provider: str, options: Any, *, tf32: bool, timed: bool = False, captured: bool = False
+) -> list[Any] | None:
     """A session's `providers`, or None for a plugin, which is added to its `options` instead.
 
     ONNX Runtime adds the CPU by itself, for the nodes that the provider lacks.
@@ -37,10 +39,16 @@ def select_provider(provider: str, options: Any, *, tf32: bool) -> list[Any] | N
     if provider == "webgpu":
         options.add_provider_for_devices([_webgpu_device()], {})
         return None
-    if provider == "cuda":
-        _preload_cuda()
-        return [("CUDAExecutionProvider", {"use_tf32": str(int(tf32))})]
-    return [CPU_PROVIDER]
+    if provider != "cuda":
+        return [CPU_PROVIDER]
+    _preload_cuda()
+    settings = {"use_tf32": f"{tf32:d}"}
+    if not timed:
+        # By default cuDNN times every algorithm for each new shape, and each probe has new shapes.
+        settings["cudnn_conv_algo_search"] = "HEURISTIC"
+    if captured:
+        settings["enable_cuda_graph"] = "1"
+    return [("CUDAExecutionProvider", settings)]
 
 
 def is_device_fault(message: str) -> bool:

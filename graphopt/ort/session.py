@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ class Backend:
 
     `profile` is the start of the path of a file in which to note each kernel that runs.
     `lanes` is how many runs may go on at once, each with up to `threads` threads.
+    `captured` runs are replayed as a CUDA graph.
     """
 
     provider: str = "cpu"
@@ -46,6 +47,7 @@ class Backend:
     spinning: bool = True
     libraries: tuple[str, ...] = ()
     lanes: int = 1
+    captured: bool = False
 
     @property
     def is_repeatable(self) -> bool:
@@ -119,6 +121,25 @@ class Session:
         except Exception as error:
             raise _explained(error, RunError) from None
 
+    def bound(self, feeds: Feeds, device: str) -> Callable[[], None]:
+        """A run whose tensors stay on `device`, at the same addresses each time."""
+        binding, on_device = self._session.io_binding(), onnxruntime().OrtValue.ortvalue_from_numpy
+
+        def run() -> None:
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+
+        try:
+            for name, stored in feeds.items():
+                binding.bind_ortvalue_input(name, on_device(fetch(stored), device))
+            # The first run allocates the outputs, and later ones write into them.
+            for output in self._session.get_outputs():
+                binding.bind_output(output.name, device)
+            run()
+        except Exception as error:
+            raise _explained(error, RunError) from None
+        return run
+
     def rewind(self) -> None:
         """Make random operators start their sequences again."""
         if self.program.random:
@@ -186,7 +207,11 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
         options.add_external_initializers(list(program.constants), constants)
     try:
         providers = select_provider(
-            backend.provider, options, tf32=backend.deployed or backend.optimized
+            backend.provider,
+            options,
+            tf32=backend.deployed or backend.optimized,
+            timed=backend.deployed,
+            captured=backend.captured,
         )
         return ort.InferenceSession(program.model, options, providers, enable_fallback=False)
     except Exception as error:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from graphopt.ort.arrays import Stored, fetch
 from graphopt.ort.session import Backend, Program, RunError, Session
@@ -28,14 +29,15 @@ class Timings:
 
 class _Contender:
     def __init__(self, entry: Entry, backend: Backend) -> None:
-        self._feeds = {name: fetch(stored) for name, stored in entry.feeds.items()}
+        feeds = {name: fetch(stored) for name, stored in entry.feeds.items()}
         self._repeats = 1
         try:
             start = time.perf_counter()
-            self._session = Session(Program(entry.path), backend)
+            session = Session(Program(entry.path), backend)
             self.timings = Timings(time.perf_counter() - start, [])
-            # The first runs plan memory and pick kernels.
-            self._session.run(self._feeds)
+            is_bound = backend.provider == "cuda"
+            self._run = session.bound(feeds, "cuda") if is_bound else partial(session.run, feeds)
+            self._run()  # The first runs plan memory and pick kernels.
         except RunError as error:
             raise RunError(f"{entry.label} ({error})") from None
         self._repeats = math.ceil(_SAMPLE_SECONDS / self._fastest_run())
@@ -53,7 +55,7 @@ class _Contender:
     def _time(self) -> float:
         start = time.perf_counter()
         for _ in range(self._repeats):
-            self._session.run(self._feeds)
+            self._run()
         return (time.perf_counter() - start) / self._repeats
 
 

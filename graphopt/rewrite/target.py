@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from graphopt.graph.builder import Builder
 
 Limit: TypeAlias = Callable[["Builder", "ir.Node"], str | None]
+Review: TypeAlias = Callable[["Builder"], Iterable[str]]
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
@@ -33,6 +34,11 @@ class Target:
     avoids: standard operators that are not written, each with the reason.
     layouts: the values of `--layout` that it has kernels for. The first is the default.
     notes: what the report says when an operator is written.
+    last_opsets: operators that lose their kernel in newer opsets, each with the last that has one.
+        A result that holds one is made at that opset, unless the user names another.
+    unshared: operators of which equal nodes are never merged into one.
+    screen: what the runtime would refuse in the finished model. Each answer is a problem.
+    describe: what else the report says about the finished model.
     """
 
     name: str
@@ -45,6 +51,10 @@ class Target:
     avoids: Mapping[str, str] = field(default_factory=dict)
     layouts: Sequence[str] = ("nchw",)
     notes: Mapping[str, str] = field(default_factory=dict)
+    last_opsets: Mapping[str, int] = field(default_factory=dict)
+    unshared: Sequence[str] = ()
+    screen: Review | None = None
+    describe: Review | None = None
 
     def writes(self, operator: str) -> bool:
         """Whether some nodes of `operator` may be written."""

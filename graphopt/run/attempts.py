@@ -66,6 +66,7 @@ class Attempts:
         self._reference, self._options, self._registry = reference, options, registry
         self._plan, self._staging = plan, staging
         self._reproducers = Reproducers(options.reproducers)
+        self.definitions = registry.definitions
         self._banned: dict[Identity, Evidence] = {}
 
     @property

@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -58,13 +58,17 @@ def bench(
     threads: int = 1,
     seconds: float = 3.0,
     custom_ops: Sequence[StrPath] = (),
+    cuda_graph: bool = False,
 ) -> Benchmark:
     """Time model files in turn, under ONNX Runtime's default optimizations.
 
     They run on the first sample of `inputs`, or else on made-up values at the sizes that `dim` and
-    `shape` give. `seconds` is the time to spend; slow models take longer.
+    `shape` give. `seconds` is the time to spend; slow models take longer. On CUDA the tensors
+    stay on the device, and with `cuda_graph` each run is replayed as a CUDA graph.
     """
     _validate(models, threads, seconds, has_two_sources=inputs is not None and bool(dim or shape))
+    if cuda_graph and provider != "cuda":
+        raise InputError("--cuda-graph works only on CUDA; add --provider cuda")
     loaded = [load(path) for path in models]
     lab = Lab(provider, seed=0, custom_ops=custom_ops)
     try:
@@ -76,11 +80,8 @@ def bench(
             Entry(os.fspath(path), str(_runnable_file(model, lab)), given)
             for path, model, given in zip(models, loaded, feeds, strict=True)
         ]
-        timings = _time(
-            entries,
-            Backend(lab.provider, threads=threads, deployed=True, libraries=lab.libraries),
-            seconds,
-        )
+        backend = Backend(lab.provider, threads=threads, deployed=True, libraries=lab.libraries)
+        timings = _time(entries, replace(backend, captured=cuda_graph), seconds)
     finally:
         lab.scratch.close()
     rows = [
@@ -158,6 +159,8 @@ def _time(entries: list[Entry], backend: Backend, seconds: float) -> list[Timing
         return WORKER.call(limit, time_models, entries, backend, seconds, MIN_ROUNDS)
     except RunError as error:
         remedy = "give --inputs on which it runs, or a --provider that has its operators"
+        if backend.captured and "graph capture" in str(error):
+            remedy = "leave out --cuda-graph; `optimize --target ort-cuda` names what is in the way"
         raise InputError(f"ONNX Runtime cannot run {error}; {remedy}") from None
     except WorkerError as error:
         raise UncheckedError(f"the models could not be timed: {error}") from None

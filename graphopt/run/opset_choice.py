@@ -1,34 +1,69 @@
 """The opset at which a run rewrites the model: its own, the user's, or the target's."""
 
+from collections.abc import Sequence
+
 import onnx
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
 from graphopt.check.claim import Side
+from graphopt.check.definitions import Definition
 from graphopt.check.reference import Reference
+from graphopt.graph.dataflow import nested
 from graphopt.graph.opset import upgrade_opset
 from graphopt.graph.shapes import Shapes
 from graphopt.ort.providers import require_opset
 from graphopt.plugins.plan import Plan
+from graphopt.rewrite.lowering import lower_opset
 from graphopt.rewrite.rule import Phase
 from graphopt.run.attempts import Attempt, Attempts
 
 
-def at_requested_opset(model: ir.Model, version: int | None) -> ir.Model:
-    if version is None or version == model.opset_imports.get(""):
+def at_requested_opset(
+    model: ir.Model, version: int | None, definitions: Sequence[Definition]
+) -> ir.Model:
+    current = model.opset_imports.get("")
+    if version is None or version == current:
         return model
+    if current and version < current:
+        return lower_opset(model, version, definitions)
     upgraded = upgrade_opset(model, version)
     require_opset(version)
     return upgraded
 
 
 def at_best_opset(attempts: Attempts, reference: Reference, plan: Plan) -> tuple[Attempt, str]:
-    """The passes' result at the target's opset, unless they do as much at the least they need."""
+    """The passes' result at an opset in which every operator left in it has a kernel."""
+    attempt, note = _at_most(attempts, reference, plan, plan.target.opset)
+    limits, reached = plan.target.last_opsets, attempt.model.opset_imports.get("", 0)
+    left = {node.op_type for node in nested(attempt.model.graph) if not node.domain}
+    lost = sorted(name for name in left if limits.get(name, reached) < reached)
+    if not lost:
+        return attempt, note
+    ceiling = min(limits[name] for name in lost)
+    cause = f"{plan.target.name} has no kernel for {' or '.join(lost)} after opset {ceiling}"
+    if ceiling >= reference.model.opset_imports[""]:
+        attempt, _ = _at_most(attempts, reference, plan, ceiling)
+    else:
+        try:
+            attempt = attempts.settled(lower_opset(reference.model, ceiling, attempts.definitions))
+        except InputError as error:
+            return attempt, f"{cause}, but {error}"
+    attempt.journal.hints = [
+        hint for hint in attempt.journal.hints if "--opset" not in hint.message
+    ]
+    return attempt, f"the opset is {attempt.model.opset_imports['']}, because {cause}"
+
+
+def _at_most(
+    attempts: Attempts, reference: Reference, plan: Plan, wanted: int | None
+) -> tuple[Attempt, str]:
+    """The passes' result at `wanted`, unless they do as much at the least that they need."""
     least, note = _raised(reference, plan.needed_opset)
     current = least.opset_imports.get("", 0)
-    if (plan.target.opset or 0) <= current:
+    if (wanted or 0) <= current:
         return attempts.settled(least), note
-    highest, higher_note = _raised(reference, plan.target.opset)
+    highest, higher_note = _raised(reference, wanted)
     higher = attempts.settled(highest)
     written = {
         name for record in higher.journal.records if record.committed for name in record.added

@@ -17,6 +17,7 @@ from graphopt.files.own_file import own_file
 from graphopt.files.samples import read_samples
 from graphopt.files.save import data_path_of, size_on_disk
 from graphopt.files.scratch import Scratch
+from graphopt.graph.builder import Builder
 from graphopt.graph.interface import fix_sizes, keep_outputs
 from graphopt.graph.io_layout import set_io_layout
 from graphopt.plugins.plan import make_plan
@@ -53,7 +54,7 @@ class Pipeline:
             lossy = LossyStage(self.options, self.original) if self.options.is_lossy else None
             if lossy and lossy.samples and not given:
                 given = [dict(lossy.samples[0])]
-            start = at_requested_opset(self.original, self.options.opset)
+            start = at_requested_opset(self.original, self.options.opset, self.registry.definitions)
             log.info("running the original")
             path = own_file(
                 None if self._narrowed else self._source, self.original, self.lab.scratch
@@ -116,7 +117,7 @@ class Pipeline:
                     f"at opset {asked} the model differs from the original: {wrong}; "
                     "choose another opset, or leave out --opset"
                 ) from None
-            self._notes.append(f"the opset stays {self.before.opset}: raised, {wrong}")
+            self._notes.append(f"the opset stays {self.before.opset}: at another, {wrong}")
             self.options = replace(self.options, opset=self.before.opset)
             return self._first_right_attempt(self.original)
 
@@ -127,15 +128,20 @@ class Pipeline:
         records, notes = journal.records, [*self._notes, *journal.notes]
         if after.opset != self.before.opset and attempt.start is not self.original:
             step = f"opset {self.before.opset} to {after.opset}"
-            upgrade = RewriteRecord(0, "upgrade-opset", step, comparison.verdict, committed=True)
+            is_raised = (after.opset or 0) > (self.before.opset or 0)
+            name, verb = ("upgrade-opset", "raised") if is_raised else ("lower-opset", "lowered")
+            upgrade = RewriteRecord(0, name, step, comparison.verdict, committed=True)
             records = [replace(r, id=r.id + 1) for r in (upgrade, *records)]
-            notes.append(f"the model was raised from {step}")
+            notes.append(f"the model was {verb} from {step}")
         problems = [
             f"pass {name} ({self.registry.origin(name)}) {problem}"
             for name, problem in (self._attempts.stopped | journal.problems).items()
         ]
+        target, result = self.plan.target, Builder(attempt.model, attempt.driver.editor.shapes)
+        problems += target.screen(result) if target.screen else ()
+        notes += target.describe(result) if target.describe else ()
         return Report(
-            target=self.plan.target.name,
+            target=target.name,
             provider=self.lab.provider,
             device=self.lab.device,
             passes=[found.name for found in self.plan.passes],

@@ -111,7 +111,7 @@ def _computation(rw: Rewriter, node: Node, inputs: Sequence[Value | None]) -> Ha
                 return None
             setting = setting.dtype, setting.shape.numpy(), setting.tobytes()
         settings.append((name, repr(setting)))
-    if not rw.is_deterministic(node):
+    if not rw.is_deterministic(node) or node.op_type in rw.target.unshared:
         return None
     commutes = node.op_type in COMMUTATIVE and len(inputs) == 2
     operands = frozenset(inputs) if commutes else tuple(inputs)

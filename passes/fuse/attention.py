@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphopt import DataType, Decline, Node, Pass, Replacement, Rewriter, Value, op, rule
-from graphopt.toolkit import REARRANGEMENTS, IndexMap, exact_quotient
+from graphopt.toolkit import ORT_DOMAIN, REARRANGEMENTS, IndexMap, exact_quotient
 
 from ..common.axes import axis_of, operand
 from ..common.permutation import inverse, permute
@@ -17,7 +17,7 @@ from ..common.uses import readers
 from .causal import is_causal
 from .cores import FUSED_TYPES, data_readers, is_measurement, next_node
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
-from .masks import draft_mask, require_expressible
+from .masks import draft_bias, draft_mask, leaves_rows_to_zero, require_expressible
 from .permission import propose, require_operator
 from .scores import Core, find_core
 
@@ -53,6 +53,16 @@ class _Plan:
         operands = (self.query, self.key.new, self.value.new)
         return [*(held.ancestor.value for held in operands), *self.pasts]
 
+    def operands(self, rw: Rewriter) -> list[Value]:
+        held = (self.query, self.key.new, self.value.new)
+        return [each.draft(rw, self.form, self.sized) for each in held]
+
+    def score_sizes(self, rw: Rewriter, core: Core) -> Shape:
+        return (*self.query.sizes[:3], core.key.shape(rw)[-2])
+
+    def scale(self, core: Core) -> float:
+        return core.scores.scale * self.query.ancestor.factor * self.key.factor
+
 
 @rule(op.Softmax("_", name="softmax"))
 def attention(rw: Rewriter, softmax: Node) -> Replacement:
@@ -61,9 +71,7 @@ def attention(rw: Rewriter, softmax: Node) -> Replacement:
     plans = sorted(_plans(rw, core), key=lambda plan: plan.cost)
     if not plans:
         return Decline("its operands do not come as batches of heads of one type")
-    require_operator(rw, "Attention")
-    for plan in plans:
-        fused = _draft(rw, core, plan)
+    for plan, fused in _drafts(rw, core, plans):  # noqa: B007
         if not rw.target.objection(rw, fused):
             break
     replace = {plan.result: reshaped(rw, fused.outputs[0], rw.shape(plan.result), plan.sized)}
@@ -71,6 +79,44 @@ def attention(rw: Rewriter, softmax: Node) -> Replacement:
         if keys.cache:
             replace[keys.cache.outputs[0]] = present
     return propose(rw, fused, replace | _measured_elsewhere(rw, core, plan))
+
+
+def _drafts(rw: Rewriter, core: Core, plans: list[_Plan]) -> Iterator[tuple[_Plan, Node]]:
+    """The ways to write it, the fastest first."""
+    if rw.target.writes(f"{ORT_DOMAIN}::MultiHeadAttention"):
+        suited = (plan for plan in plans if _suits_multi_head(rw, core, plan, plans[0]))
+        yield from ((plan, _draft_multi_head(rw, core, plan)) for plan in suited)
+    require_operator(rw, "Attention")
+    yield from ((plan, _draft(rw, core, plan)) for plan in plans)
+
+
+def _suits_multi_head(rw: Rewriter, core: Core, plan: _Plan, best: _Plan) -> bool:
+    """It has no cap, no shared heads and no zeros for NaN. The standard one is left to do caches
+    and causal masks, and operands that would have to be rearranged first."""
+    is_plain = not (core.scores.softcap or plan.pasts or leaves_rows_to_zero(rw, core))
+    if plan.form != PACKED or not is_plain or plan.query.sizes[1] != plan.key.new.sizes[1]:
+        return False
+    if not all(isinstance(held.sizes[3], int) for held in (plan.query, plan.value.new)):
+        return False
+    is_better_served = plan.cost > best.cost or best.pasts or _is_causal(rw, core, plan)
+    return rw.opset < 23 or not is_better_served
+
+
+def _draft_multi_head(rw: Rewriter, core: Core, plan: _Plan) -> Node:
+    return rw.node(
+        "MultiHeadAttention",
+        *plan.operands(rw),
+        None,
+        None,
+        draft_bias(rw, core, plan.score_sizes(rw, core), plan.sized),
+        domain=ORT_DOMAIN,
+        num_heads=plan.query.sizes[1],
+        scale=float(plan.scale(core)),
+    )
+
+
+def _is_causal(rw: Rewriter, core: Core, plan: _Plan) -> bool:
+    return not plan.pasts and is_causal(rw, core.scores.masks, plan.score_sizes(rw, core))
 
 
 def _plans(rw: Rewriter, core: Core) -> Iterator[_Plan]:
@@ -168,18 +214,17 @@ def _belong_together(key: _Keys, value: _Keys) -> bool:
 
 def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
     scores, pasts, sized = core.scores, plan.pasts, plan.sized
-    sizes: Shape = (*plan.query.sizes[:3], core.key.shape(rw)[-2])
-    causal = not pasts and is_causal(rw, scores.masks, sizes)
+    sizes, causal = plan.score_sizes(rw, core), _is_causal(rw, core, plan)
     is_packed, precision = plan.form == PACKED, rw.dtype(core.weights[0])
     return rw.node(
         "Attention",
-        *(held.draft(rw, plan.form, sized) for held in (plan.query, plan.key.new, plan.value.new)),
+        *plan.operands(rw),
         None if causal else draft_mask(rw, core, sizes, sized),
         *pasts,
         outputs=1 + len(pasts),
         q_num_heads=plan.query.sizes[1] if is_packed else None,
         kv_num_heads=plan.key.new.sizes[1] if is_packed else None,
-        scale=scores.scale * plan.query.ancestor.factor * plan.key.factor,
+        scale=plan.scale(core),
         softcap=scores.softcap or None,
         is_causal=1 if causal else None,
         softmax_precision=None if precision == rw.dtype(plan.result) else int(precision),

@@ -3,8 +3,11 @@
 They must agree on a row of scores that is wholly masked, as in a batch padded on the left:
 
     the row holds         Softmax gives    Attention gives
-    the lowest float      equal weights    zeros
+    -1e30 or lower        equal weights    zeros
     minus infinity        NaN              zeros
+
+That bound is CUDA's; the CPU's kernel gives zeros only for the lowest float. ONNX Runtime's own
+attention operators add their bias as it is, and agree with Softmax.
 """
 
 import math
@@ -12,7 +15,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphopt import Array, DataType, Decline, Rewriter, Value
+from graphopt import DataType, Decline, Rewriter, Value
 from graphopt.toolkit import REARRANGEMENTS
 
 from ..common.axes import operand
@@ -23,6 +26,7 @@ from .scores import Bias, Core, Fill, Scores
 # A float32 score vanishes when it is added to this.
 MASKED = -1e30
 
+_LIFTED = -(2.0**96)  # Above MASKED, and it swallows a score just as well.
 _HARMLESS_IN_HALF = 16
 _MAX_DEPTH = 8
 # By operator: the inputs that bound its output, and how.
@@ -46,7 +50,36 @@ def require_expressible(rw: Rewriter, scores: Scores) -> None:
 
 
 def draft_mask(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
-    """One mask for scores of `sizes`: batch, heads, queries and keys."""
+    """Attention's mask for scores of `sizes`: batch, heads, queries and keys."""
+    total = _total(rw, core, sizes, sized)
+    # The kernels broadcast a mask over batch and heads only.
+    return total and expanded(rw, _with_same_hidden_rows(rw, core, total), sizes[-2:], sized)
+
+
+def draft_bias(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
+    """The same for MultiHeadAttention, which wants all four axes."""
+    if (total := _total(rw, core, sizes, sized)) is None:
+        return None
+    if core.scores.floored:
+        total = rw.op.Max(total, float(rw.dtype(total).min))
+    elif _would_round_scores(rw, total):
+        total = rw.op.Sub(total, _row_maximum(rw, total))
+    total = reshaped(rw, total, padded(rw.shape(total), len(sizes)), sized)
+    return expanded(rw, total, sizes[-2:], sized)
+
+
+def leaves_rows_to_zero(rw: Rewriter, core: Core) -> bool:
+    """Whether Softmax may give NaN for a row, which the model then replaces by zeros."""
+    hiding = [
+        mask.factor == -math.inf
+        if isinstance(mask, Fill)
+        else mask.factor != 1 or _may_hide_rows(rw, mask.value)
+        for mask in core.scores.masks
+    ]
+    return core.zeroes_nan and (any(hiding) or len(hiding) > 1)
+
+
+def _total(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
     total = None
     for mask in core.scores.masks:
         if isinstance(mask, Fill):
@@ -55,26 +88,39 @@ def draft_mask(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -
             value = _aligned(rw, mask, sizes, sized)
             value = value if mask.factor == 1 else rw.op.Mul(value, mask.factor)
             total = value if total is None else rw.op.Add(total, value)
-    # The kernels broadcast a mask over batch and heads only.
-    return total and expanded(rw, _with_same_hidden_rows(rw, core, total), sizes[-2:], sized)
+    return total
 
 
 def _with_same_hidden_rows(rw: Rewriter, core: Core, mask: Value) -> Value:
     """A mask with which Attention gives for wholly masked rows what `core` gives with `mask`."""
-    dtype = rw.dtype(mask)
+    lowest = float(rw.dtype(mask).min)
     if core.scores.floored:
-        return rw.op.Max(mask, _above_lowest(dtype))
+        return _lifted(rw, mask, lowest) or _with_rows_raised(rw, rw.op.Max(mask, lowest), False)
     if core.zeroes_nan and (condition := _as_boolean(rw, mask)):
         return condition
-    if dtype == DataType.FLOAT16 and _magnitude(rw, mask) > _HARMLESS_IN_HALF:
-        # No float16 is low enough to swallow a score. The kernel would round the scores away.
-        peak = _row_maximum(rw, mask)
-        return rw.op.Sub(mask, rw.op.Max(peak, float(dtype.min)) if core.zeroes_nan else peak)
-    if core.zeroes_nan or not _may_hide_rows(rw, mask):
-        return _lifted(rw, mask)
-    # Softmax does not notice a shift of a whole row. This one raises a row of the lowest float by
-    # a rounding error, and turns a row of minus infinity into NaN.
-    return rw.op.Sub(mask, rw.op.Mul(_row_maximum(rw, mask), float(dtype.eps)))
+    if rw.dtype(mask) == DataType.FLOAT16:
+        is_harmless = not _would_round_scores(rw, mask)
+        return mask if is_harmless else rw.op.Sub(mask, _peak(rw, mask, core.zeroes_nan))
+    if (core.zeroes_nan or not _may_hide_rows(rw, mask)) and (lifted := _lifted(rw, mask)):
+        return lifted
+    return _with_rows_raised(rw, mask, core.zeroes_nan)
+
+
+def _would_round_scores(rw: Rewriter, mask: Value) -> bool:
+    """No float16 is low enough to swallow a score. A kernel would round the scores away."""
+    return rw.dtype(mask) == DataType.FLOAT16 and _magnitude(rw, mask) > _HARMLESS_IN_HALF
+
+
+def _with_rows_raised(rw: Rewriter, mask: Value, keeps_hidden: bool) -> Value:
+    """Softmax does not notice a shift of a whole row. A row of minus infinity becomes NaN, unless
+    it is to be kept."""
+    peak = _peak(rw, mask, keeps_hidden)
+    return rw.op.Add(rw.op.Sub(mask, peak), rw.op.Max(peak, _LIFTED))
+
+
+def _peak(rw: Rewriter, mask: Value, finite: bool) -> Value:
+    peak = _row_maximum(rw, mask)
+    return rw.op.Max(peak, float(rw.dtype(mask).min)) if finite else peak
 
 
 def _aligned(rw: Rewriter, mask: Bias | Fill, sizes: Shape, sized: Sequence[Value]) -> Value:
@@ -108,22 +154,26 @@ def _as_boolean(rw: Rewriter, mask: Value) -> Value | None:
     return rw.op.Not(condition) if branches == [-math.inf, 0] else None
 
 
-def _lifted(rw: Rewriter, mask: Value) -> Value:
-    """`mask` with the lowest float replaced by its neighbour, which masks just as well."""
-    dtype = rw.dtype(mask)
-    if _magnitude(rw, mask) < float(dtype.max):
+def _lifted(rw: Rewriter, mask: Value, floor: float = -math.inf) -> Value | None:
+    """`mask` with `_LIFTED` for its masking number, if it chooses among constants with just one."""
+    if _magnitude(rw, mask) < -MASKED:
         return mask
-    lowest, neighbour = np.array(dtype.min, dtype.numpy()), _above_lowest(dtype)
-    if (array := rw.constant(mask)) is not None:
-        return rw.value(np.where(array == lowest, neighbour, array)) if lowest in array else mask
-    if where := source_node(rw, mask, "Where"):
-        return rw.op.Where(operand(where), *(_lifted(rw, operand(where, at)) for at in (1, 2)))
-    return rw.op.Where(rw.op.Equal(mask, lowest), neighbour, mask)
+    levels: set[float] = set()
 
+    def lift(value: Value) -> Value | None:
+        if (array := rw.constant(value)) is not None:
+            floored = np.maximum(array.astype(np.float32), floor)
+            is_low = (floored <= _LIFTED) & np.isfinite(floored)
+            levels.update(np.unique(floored[is_low]).tolist())
+            lifted = np.where(is_low, _LIFTED, floored).astype(array.dtype)
+            return rw.value(lifted) if is_low.any() else value
+        if (where := source_node(rw, value, "Where")) is None:
+            return None
+        branches = [lift(operand(where, at)) for at in (1, 2)]
+        return rw.op.Where(operand(where), *branches) if all(branches) else None
 
-def _above_lowest(dtype: DataType) -> Array:
-    lowest, zero = np.array([dtype.min, 0], dtype.numpy())
-    return np.asarray(np.nextafter(lowest, zero))
+    result = lift(mask)
+    return result if len(levels) <= 1 else None
 
 
 def _may_hide_rows(rw: Rewriter, mask: Value) -> bool:

@@ -12,6 +12,7 @@ _OPERATORS = {
     "InstanceNormalization": ("InstanceNorm", 6),
     "LayerNormalization": ("LayerNorm", 17),
     "Mish": ("Mish", 18),
+    "MultiHeadAttention": ("attention", 1),
     "RMSNormalization": ("RMSNorm", 23),
     "RotaryEmbedding": ("rotary embedding", 23),
     "Softmax": ("softmax", 1),

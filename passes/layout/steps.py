@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from graphopt import Decline, Node, Rewriter, Value
+from graphopt import DataType, Decline, Node, Rewriter, Value
 
 from ..common.axes import from_front, operand, reduced_axes
 from ..common.permutation import Perm, inverse, is_identity, passage, perm_of, permute, transposed
@@ -100,10 +100,15 @@ def _sum_by_axis(rw: Rewriter, node: Node, op_type: str, axes: Sequence[int]) ->
     moved = sorted(axis - 1 for axis in axes)
     is_short = isinstance(terms, int) and terms <= _TERMS_IN_A_SHORT_SUM
 
+    dtype = rw.dtype(operand(node))
+
     def draft(x: Value) -> list[Value]:
+        # CUDA's pooling sums in float32, but its reductions overflow in float16.
+        is_widened = dtype == DataType.FLOAT16 and node.op_type != op_type
+        x = rw.op.Cast(x, to=DataType.FLOAT) if is_widened else x
         for group in [moved] if is_short else [[axis] for axis in reversed(moved)]:
             x = rw.node(op_type, x, axes=group, keepdims=keepdims).outputs[0]
-        return [x]
+        return [rw.op.Cast(x, to=dtype) if is_widened else x]
 
     return Step([node], draft, restores=rw.rank(node.outputs[0]) < 3, long_sum=not is_short)
 

@@ -2,8 +2,11 @@
 
 from graphopt import Target
 
+from .cuda.kernels import last_opsets
 from .cuda.limits import CUDA_OPERATORS
-from .limits import SINGLE_OR_HALF, at_most_inputs, input_rank, opset_up_to
+from .cuda.placement import describe_placement
+from .limits import opset_up_to
+from .tensorrt import TENSORRT_OPERATORS, screen
 
 _EVERYWHERE = (
     "inline-branches",
@@ -40,6 +43,14 @@ _FASTER_ON_CPUS = (
     "linear-as-conv",
 )
 
+_FASTER_ON_CUDA = (
+    "channels-last",
+    "fuse-skip-norm",
+    "fuse-split-gelu",
+    "fuse-biases",
+    "avoid-copies",
+)
+
 _SLOW_GROUP_NORM = (
     "ONNX Runtime's CPU provider runs GroupNormalization at under half the speed of the "
     "InstanceNormalization pattern"
@@ -70,23 +81,24 @@ ORT_CPU = Target(
 ORT_CUDA = Target(
     "ort-cuda",
     "The fused kernels of ONNX Runtime's CUDA provider",
-    (*_EVERYWHERE, "inline-functions", "channels-last", "fuse-skip-norm", "fuse-split-gelu"),
+    (*_EVERYWHERE, "inline-functions", *_FASTER_ON_CUDA),
     opset=23,
+    tunable=(*_FASTER_ON_CUDA, "split-conv-bias"),
     operators=CUDA_OPERATORS,
     avoids={"QuantizeLinear": "ONNX Runtime's CUDA provider has almost no int8 kernels"},
     layouts=("nhwc", "nchw"),
+    last_opsets=last_opsets(),
+    describe=describe_placement,
 )
 
-# The limits are those of docs/operators.md in onnx-tensorrt, for TensorRT 10.15.
 TENSORRT = Target(
     "tensorrt",
     "Standard operators that TensorRT's parser supports",
-    _EVERYWHERE,
-    operators={
-        "Attention": [input_rank(4), at_most_inputs(4, "Attention takes no key-value cache")],
-        "Mish": [SINGLE_OR_HALF],
-        "RotaryEmbedding": [SINGLE_OR_HALF],
-    },
+    # It fuses spelled-out attention itself, and fails on an Attention that no kernel fits.
+    tuple(name for name in _EVERYWHERE if name != "fuse-attention"),
+    operators=TENSORRT_OPERATORS,
+    unshared=("QuantizeLinear", "DequantizeLinear"),
+    screen=screen,
     avoids={"DynamicQuantizeLinear": "TensorRT needs the range of each activation in advance"},
 )
 

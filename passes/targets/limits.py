@@ -1,10 +1,22 @@
 """Limits that targets put on the operators that are written for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from graphopt import Builder, DataType, Node
+from graphopt import Builder, DataType, Node, Value
 
 Limit = Callable[[Builder, Node], str | None]
+
+_NAMED = 5
+
+
+def operator_of(node: Node) -> str:
+    """As a target's tables name it."""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def listed(items: Sequence[Node | Value]) -> str:
+    names = [item.name or getattr(item, "op_type", "?") for item in items[:_NAMED]]
+    return ", ".join(names) + (f" and {len(items) - _NAMED} more" if len(items) > _NAMED else "")
 
 
 def element_types(*dtypes: DataType) -> Limit:
@@ -39,3 +51,30 @@ def at_most_inputs(count: int, reason: str) -> Limit:
 
 def opset_up_to(opset: int, reason: str) -> Limit:
     return lambda rw, _: reason if rw.opset > opset else None
+
+
+def attribute_is(name: str, *allowed: object) -> Limit:
+    """The attribute is absent, or has one of these values."""
+
+    def limit(_: Builder, node: Node) -> str | None:
+        given = node.attributes.get(name)
+        if given is None or given.is_ref():
+            return None
+        settings = given.value if isinstance(given.value, list | tuple) else [given.value]
+        fits = all(setting in allowed for setting in settings)
+        return None if fits else f"{node.op_type} does not take {name}={given.value}"
+
+    return limit
+
+
+def constant_input(position: int, name: str) -> Limit:
+    def limit(rw: Builder, node: Node) -> str | None:
+        is_computed = any(v and rw.tensor(v) is None for v in node.inputs[position : position + 1])
+        return f"{node.op_type} needs its {name} as a constant" if is_computed else None
+
+    return limit
+
+
+def one_output(_: Builder, node: Node) -> str | None:
+    is_more = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+    return f"{node.op_type} gives only its first output" if is_more else None

@@ -146,7 +146,6 @@ def test_weights_stay_in_their_file_and_the_argument_is_unchanged(make_model, tm
 @pytest.mark.parametrize(
     ("opset", "body", "version", "message"),
     [
-        (13, "y = Relu(x)", 11, "only upgrades"),
         (13, "y = Relu(x)", 999, "newer than onnx"),
         (6, "y = Add(x, x)", 13, "too old"),
         (7, "d, y = Dropout(x)", 13, "Dropout node 'd' cannot be brought to opset 13"),

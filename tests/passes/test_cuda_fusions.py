@@ -132,9 +132,7 @@ def test_a_residual_sum_joins_its_normalization(norm, fused):
     assert (counts[fused], counts["Add"]) == (1, 0)
 
 
-@pytest.mark.parametrize(
-    "settings", [{"sizes": "n,h,w,8"}, {"skip": "n,1,8"}, {"dtype": "float16"}]
-)
+@pytest.mark.parametrize("settings", [{"sizes": "n,h,w,8"}, {"skip": "n,1,8"}])
 def test_a_residual_sum_beyond_the_kernel_stays(settings):
     model = residual("y = LayerNormalization(total, k, b)", **settings)
     assert operators(optimized_for_cuda(model).model) == {"Add": 1, "LayerNormalization": 1}
@@ -158,3 +156,22 @@ def test_bias_split_gelu(width, halves, approximate, fused):
     }}"""
     model = parse(graph, 20, bias=normal(width))
     assert operators(optimized_for_cuda(model).model)["BiasSplitGelu"] == fused
+
+
+def test_a_float16_residual_sum_joins_its_normalization():
+    model = residual("y = LayerNormalization(total, k, b)", dtype="float16")
+    assert operators(optimized_for_cuda(model).model) == {"SkipLayerNormalization": 1}
+
+
+def test_the_bias_leaves_a_convolution_when_asked():
+    model = parse(
+        "g (float[n,4,h,w] x) => (float[n,4,h,w] y) { c = Conv(x, k, b) y = Relu(c) }",
+        opset=23,
+        k=normal(4, 4, 1, 1),
+        b=normal(4),
+    )
+    result = graphopt.optimize(
+        model, target="ort-cuda", provider="cpu", enable="split-conv-bias", strict=True
+    )
+    [conv] = [node for node in result.model.graph.node if node.op_type == "NhwcConv"]
+    assert (len(conv.input), operators(result.model)["Add"]) == (2, 1)

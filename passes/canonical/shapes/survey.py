@@ -104,6 +104,8 @@ def _is_arithmetic(rw: Rewriter, found: Survey, node: Node) -> bool:
     sizes = [item for items in outputs for item in items or () if isinstance(item, Size)]
     if not sizes or None in outputs or rw.is_kept(node) or node.op_type in ("If", "Loop", "Scan"):
         return False
+    if node.op_type == "Range":
+        return False  # It may be there to carry a size to the device.
     if node.op_type in _ARITHMETIC and not node.domain:
         _note_formulas(rw, found, node)
     return all(size in found.origins for size in sizes)

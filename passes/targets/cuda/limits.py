@@ -11,7 +11,7 @@ from ...common.axes import operand
 from ..limits import SINGLE_OR_HALF, Limit, element_types, input_rank, opset_up_to
 
 _MOST_CHANNELS_IN_A_GROUP = 512
-_SPLIT_GELU_WIDTHS = (2560, 5120, 10240)
+_SPLIT_GELU_WIDTHS = (2560, 5120, 6144, 10240, 12288)
 
 
 def _outside_functions(rw: Builder, node: Node) -> str | None:
@@ -53,13 +53,6 @@ def _rows(rw: Builder, norm: Node) -> str | None:
     return None if rw.rank(operand(norm)) in (2, 3) else f"{norm.op_type} takes 2 or 3 axes"
 
 
-def _summed_in_float32(rw: Builder, norm: Node) -> str | None:
-    """contrib_ops/cuda/bert/skip_layer_norm_impl.cu sums squares in the type of the data."""
-    if rw.dtype(operand(norm)) == DataType.FLOAT:
-        return None
-    return f"{norm.op_type} sums in the type of its data, and is safe only in float32"
-
-
 def _split_gelu_width(rw: Builder, node: Node) -> str | None:
     """LaunchBiasSplitGeluKernel in contrib_ops/cuda/diffusion/bias_split_gelu_impl.cu"""
     if rw.shape(operand(node))[-1] in _SPLIT_GELU_WIDTHS:
@@ -74,7 +67,7 @@ def _positive_scale(rw: Builder, attention: Node) -> str | None:
 
 # contrib_ops/cuda/diffusion/group_norm.cc registers the types and requires four axes.
 _GROUP_NORM = [_outside_functions, SINGLE_OR_HALF, input_rank(4), _group_width]
-_SKIP_NORM = [_summed_in_float32, _rows]
+_SKIP_NORM = [SINGLE_OR_HALF, _rows]
 
 CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
     # core/providers/cuda/llm/attention.cc registers these types, for opsets 23 and 24.
@@ -92,7 +85,11 @@ CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
         input_rank(3),
         _split_gelu_width,
     ],
+    "com.microsoft::Attention": [SINGLE_OR_HALF],
+    "com.microsoft::BiasGelu": [SINGLE_OR_HALF],
+    "com.microsoft::FastGelu": [SINGLE_OR_HALF],
     "com.microsoft::GroupNorm": _GROUP_NORM,
+    "com.microsoft::MultiHeadAttention": [SINGLE_OR_HALF],
     # contrib_ops/cuda/diffusion/nhwc_conv.cc registers the types; the schema is that of images.
     "com.microsoft::NhwcConv": [
         _outside_functions,

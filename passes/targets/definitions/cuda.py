@@ -12,7 +12,7 @@ import numpy as np
 from graphopt import Builder, DataType, Decline, Node, Value, definition
 from graphopt.toolkit import ORT_DOMAIN
 
-from .standard import in_groups
+from .standard import in_groups, standardized
 
 
 @definition("NhwcConv", domain=ORT_DOMAIN, providers=("cuda",))
@@ -62,18 +62,14 @@ def bias_split_gelu(rw: Builder, node: Node) -> Sequence[Value]:
 def _normalized(rw: Builder, node: Node, x: Value) -> Value:
     """group_norm_impl_kernel.cuh: channel c is in group c / (C / groups); all is in float32.
 
-    The kernel's variance is E[x^2] - mean^2. InstanceNormalization subtracts the mean first.
+    The kernel's variance is E[x^2] - mean^2. This one subtracts the mean first.
     """
     _, gamma, beta, *_ = node.inputs
     groups = rw.attribute(node, "groups")
     _require_launchable(rw, node, x, groups)
     planes = rw.op.Transpose(rw.op.Cast(x, to=DataType.FLOAT), perm=[0, 3, 1, 2])
-    rows = rw.op.InstanceNormalization(
-        in_groups(rw, planes, groups),
-        np.ones(groups),
-        np.zeros(groups),
-        epsilon=rw.attribute(node, "epsilon", 1e-5),
-    )
+    epsilon = rw.attribute(node, "epsilon", 1e-5)
+    rows = standardized(rw, in_groups(rw, planes, groups), [2], epsilon)
     unit = rw.op.Transpose(rw.op.Reshape(rows, rw.op.Shape(planes)), perm=[0, 2, 3, 1])
     y = rw.op.Add(rw.op.Mul(unit, gamma), beta)
     if rw.attribute(node, "activation") == 1:

@@ -1,4 +1,4 @@
-"""The standard fused operators, written out from the ONNX specification.
+"""The fused operators that every provider has, written out from their specifications.
 
 These share no code with the passes that write the operators, so that no mistake cancels itself.
 """
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt import Builder, DataType, Decline, Dim, Node, Value, definition
+from graphopt.toolkit import ORT_DOMAIN
 
 from ...common.axes import operand
 
@@ -21,7 +22,7 @@ def group_normalization(rw: Builder, node: Node) -> Sequence[Value]:
         raise Decline("before opset 21, its scale and bias are per group")
     x, scale, bias = (_single(rw, operand(node, at)) for at in range(3))
     grouped = in_groups(rw, x, rw.attribute(node, "num_groups"))
-    unit = _standardized(rw, grouped, [2], rw.attribute(node, "epsilon"))
+    unit = standardized(rw, grouped, [2], rw.attribute(node, "epsilon"))
     per_channel = [-1, *[1] * (rw.rank(x) - 2)]
     scaled = rw.op.Mul(rw.op.Reshape(unit, rw.op.Shape(x)), rw.op.Reshape(scale, per_channel))
     return [_as_result(rw, node, rw.op.Add(scaled, rw.op.Reshape(bias, per_channel)))]
@@ -38,7 +39,7 @@ def layer_normalization(rw: Builder, node: Node) -> Sequence[Value]:
     if any(output.name for output in node.outputs[1:]):
         raise Decline("its statistics are outputs")
     x, scale, *bias = (_single(rw, value) for value in node.inputs if value is not None)
-    unit = _standardized(rw, x, _trailing_axes(rw, node), rw.attribute(node, "epsilon"))
+    unit = standardized(rw, x, _trailing_axes(rw, node), rw.attribute(node, "epsilon"))
     return [_as_result(rw, node, rw.op.Sum(rw.op.Mul(unit, scale), *bias))]
 
 
@@ -116,6 +117,36 @@ def attention(rw: Builder, node: Node) -> Sequence[Value]:
     return [y, _as_result(rw, node, key), _as_result(rw, node, value)][: len(node.outputs)]
 
 
+@definition("MultiHeadAttention", domain=ORT_DOMAIN)
+def multi_head_attention(rw: Builder, node: Node) -> Sequence[Value]:
+    if any(node.inputs[3:5]) or not all([*node.inputs, None, None][:3]):
+        raise Decline("it takes a bias, a padding mask or packed operands")
+    return [_biased_attention(rw, node, [operand(node, at) for at in range(3)])]
+
+
+@definition("Attention", domain=ORT_DOMAIN)
+def projected_attention(rw: Builder, node: Node) -> Sequence[Value]:
+    if any(node.inputs[3:5]) or not all([*node.inputs, None][:3]):
+        raise Decline("it takes a padding mask or a cache, or no bias")
+    x, weight, bias = (_single(rw, operand(node, at)) for at in range(3))
+    width = _fixed(rw.shape(bias)[0] // 3)
+    packed = rw.op.Add(rw.op.MatMul(x, weight), bias)
+    parts = rw.node("Split", packed, outputs=3, axis=2, split=[width] * 3).outputs
+    return [_biased_attention(rw, node, parts)]
+
+
+def _biased_attention(rw: Builder, node: Node, operands: Sequence[Value]) -> Value:
+    """ONNX Runtime's own operators add their sixth input to the scores, and do no more."""
+    is_more = set(node.attributes) - {"num_heads", "scale"} or any(node.inputs[6:])
+    if is_more or len(node.outputs) > 1 or any(rw.rank(x) != 3 for x in operands):
+        raise Decline("it has a cache, or further settings")
+    query, key, value = (_split_heads(rw, x, rw.attribute(node, "num_heads")) for x in operands)
+    scores = _scores(rw, node, query, key)
+    if any(node.inputs[5:]):
+        scores = rw.op.Add(scores, _single(rw, operand(node, 5)))
+    return _merge_heads(rw, node, rw.op.MatMul(rw.op.Softmax(scores, axis=3), value))
+
+
 def _scores(rw: Builder, node: Node, query: Value, key: Value) -> Value:
     if not isinstance(depth := rw.shape(query)[-1], int):
         raise Decline("the size of a head is not fixed")
@@ -169,7 +200,7 @@ def _fixed(size: Dim) -> int:
     return size if isinstance(size, int) else -1
 
 
-def _standardized(rw: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
+def standardized(rw: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
     """In two passes, since E[x^2] - E[x]^2 cancels where the mean is large."""
     return _over_root_mean_square(rw, rw.op.Sub(x, rw.op.ReduceMean(x, axes=axes)), axes, epsilon)
 
@@ -203,4 +234,6 @@ STANDARD_DEFINITIONS = [
     mish,
     rotary_embedding,
     attention,
+    multi_head_attention,
+    projected_attention,
 ]

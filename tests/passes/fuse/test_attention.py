@@ -187,7 +187,8 @@ def test_a_mask_whose_length_has_a_name_of_its_own():
 
 
 def test_tensorrt_gets_four_axes_and_no_cache():
-    result = optimized(with_cache(), target="tensorrt")
+    assert "Attention" not in operators(optimized(with_cache(), target="tensorrt"))
+    result = optimized(with_cache(), target="tensorrt", enable="fuse-attention")
     node, attributes = node_of(result, "Attention")
     assert (len(node.input), len(node.output)) == (3, 1)
     assert "q_num_heads" not in attributes
@@ -316,3 +317,10 @@ def near_misses():
 def test_near_misses(outputs):
     feeds = sized_feeds(model(*outputs), B=2, S=3, T=5, C=2)
     assert "Attention" not in fused(*outputs, feeds=feeds)
+
+
+@pytest.mark.parametrize("y", [attend(product()), attend(product() + PADDING)])
+def test_cuda_gets_multi_head_attention_across_two_sequences(y):
+    result = graphopt.optimize(model(y), target="ort-cuda", provider="cpu", strict=True)
+    assert operators(result.model)["MultiHeadAttention"] == 1
+    assert_same_outputs(model(y), result.model, random_feeds(model(y)))

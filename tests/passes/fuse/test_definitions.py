@@ -22,7 +22,9 @@ class Spelling:
 
     @graphopt.hookimpl
     def graphopt_passes(self):
-        functions = {known.op_type: known.function for known in STANDARD_DEFINITIONS}
+        functions = {
+            known.op_type: known.function for known in STANDARD_DEFINITIONS if not known.domain
+        }
 
         @graphopt.rule(graphopt.op(*functions)(name="node"))
         def spell(rw, node):
