@@ -1,7 +1,7 @@
 """`optimize` and `verify`."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,8 @@ from typing import Any
 import onnx
 
 from graphopt.base.errors import CheckError, GraphoptError, UncheckedError
-from graphopt.base.options import Options, Samples, StrPath, layout_named, require_budget
+from graphopt.base.options import Options, StrPath
+from graphopt.check.budget import Budget
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side, Within
 from graphopt.check.evidence import Evidence, Verdict
@@ -25,13 +26,19 @@ from graphopt.files.samples import read_samples
 from graphopt.files.save import check_destination, data_path_of, save, to_proto
 from graphopt.files.scratch import Scratch
 from graphopt.graph.interface import calling_differences
-from graphopt.graph.io_layout import set_io_layout
 from graphopt.graph.shapes import Shapes
 from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
+from graphopt.run.interface import edit_interface
 from graphopt.run.pipeline import Pipeline
 from graphopt.run.tuning import tune
+
+_VERIFY_OPTIONS = {
+    *("inputs", "provider", "seed", "plugins", "custom_ops"),
+    *("min_sqnr", "max_kl", "metric", "max_metric"),
+    *("dim", "shape", "outputs", "io_layout", "io_type"),
+}
 
 
 class Result:
@@ -91,40 +98,33 @@ def optimize(model: ModelSource, **options: Any) -> Result:
 
 
 @_few_collections()
-def verify(
-    a: ModelSource,
-    b: ModelSource,
-    *,
-    inputs: Samples | None = None,
-    io_layout: str | None = None,
-    min_sqnr: float | None = None,
-    provider: str = "auto",
-    seed: int = 0,
-    plugins: Sequence[object] = (),
-    custom_ops: Sequence[StrPath] = (),
-) -> Evidence:
+def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
     """Check that `b` computes what `a` does. The answer is true only if that was verified.
 
-    With `min_sqnr`, each float output has to reach that many decibels, and need not be equal.
-    With `io_layout`, `b` is compared with `a` as it would be with its images in that layout.
+    The options are those of `graphopt verify`. With a budget, such as `min_sqnr`, the outputs have
+    to meet that, and need not be equal. With options that change the interface, `b` is compared
+    with `a` as `optimize` would present it.
     """
-    require_budget(min_sqnr)
+    if strangers := sorted(set(options) - _VERIFY_OPTIONS):
+        raise TypeError(f"verify() got an unexpected keyword argument {strangers[0]!r}")
+    settings = Options(**options)
     WORKER.start()
     original, other = load(a), load(b)
-    permuted = io_layout and set_io_layout(original, layout_named(io_layout, "io-layout"))
-    given = [] if inputs is None else read_samples(inputs, original)
-    registry = load_registry(plugins)
-    lab = Lab(provider, seed, registry.definitions, custom_ops)
+    registry = load_registry(settings.plugins)
+    is_edited = edit_interface(original, settings) is not None
+    budget = Budget.of(settings, [value.name or "" for value in original.graph.outputs])
+    given = [] if settings.inputs is None else read_samples(settings.inputs, original)
+    lab = Lab(settings.provider, settings.seed, registry.definitions, settings.custom_ops)
     try:
         if differences := calling_differences(original, other):
             return Evidence(Verdict.REJECTED, lab.provider, "; ".join(differences))
-        path = own_file(None if permuted else a, original, lab.scratch)
+        path = own_file(None if is_edited else a, original, lab.scratch)
         reference = Reference(original, path, given, Checker(lab))
         side = Side.whole(other, Shapes(other), own_file(b, other, lab.scratch))
-        if min_sqnr is None:
+        if not settings.is_lossy:
             comparison = reference.compare(side)
         else:
-            comparison = reference.measure(side, Within(*reference.samples_at_hand(), min_sqnr))
+            comparison = reference.measure(side, Within(*reference.samples_at_hand(), budget))
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
     finally:
         lab.scratch.close()
@@ -133,7 +133,7 @@ def verify(
 def _strict_error(report: Report) -> GraphoptError | None:
     remedy = "skip that pass, or leave out --strict"
     if report.problems:
-        return CheckError(f"{report.problems[0]}; mend or remove it, or leave out --strict")
+        return CheckError(f"{report.problems[0]}; mend that, or leave out --strict")
     for verdict, kind in ((Verdict.REJECTED, CheckError), (Verdict.UNCHECKED, UncheckedError)):
         for record in report.rewrites:
             if record.verdict is verdict and record.reason:

@@ -12,6 +12,8 @@ from .canonical.shapes import DROP_INDEX_GRIDS, FOLD_SHAPES, SHARE_SIZES
 from .fuse import FUSIONS
 from .layout import CHANNELS_LAST
 from .precision import INT8
+from .precision.float16 import FLOAT16
+from .precision.int4 import INT4
 from .targets import TARGETS
 from .targets.cpu import CPU_PASSES
 from .targets.cuda.biases import BIASES, SPLIT_CONV_BIAS
@@ -45,6 +47,8 @@ def graphopt_passes() -> list[Pass]:
         SPLIT_CONV_BIAS,
         AVOID_COPIES,
         INT8,
+        INT4,
+        FLOAT16,
         ONNXSIM,
     ]
 

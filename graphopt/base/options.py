@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from graphopt.base.errors import InputError
@@ -11,6 +12,10 @@ from graphopt.base.errors import InputError
 LAYOUTS = ("nchw", "nhwc")
 
 StrPath = str | os.PathLike[str]
+Limits = float | Mapping[str, float]
+"""One for every output, or one for each glob of output names."""
+Metric = Callable[[dict[str, Any], dict[str, Any]], float]
+"""The error on one sample, from the original's outputs and the result's, by name."""
 Samples = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 
@@ -31,7 +36,13 @@ class Options:
     io_layout: str | None = None
     int8: str | None = None
     calibration: Samples | None = None
-    min_sqnr: float | None = None
+    int4: bool = False
+    float16: bool = False
+    io_type: Mapping[str, str] = field(default_factory=dict)
+    min_sqnr: Limits | None = None
+    max_kl: Limits | None = None
+    metric: str | Metric | None = None
+    max_metric: float | None = None
     reduce_range: bool = False
     inputs: Samples | None = None
     provider: str = "auto"
@@ -56,7 +67,21 @@ class Options:
         for name in ("layout", "io_layout"):
             if (layout := getattr(self, name)) is not None:
                 object.__setattr__(self, name, layout_named(layout, name.replace("_", "-")))
-        require_budget(self.min_sqnr)
+        self._check_precision()
+
+    def _check_precision(self) -> None:
+        for limit in by_glob(self.min_sqnr).values():
+            if not (isinstance(limit, Real) and math.isfinite(limit)):
+                raise InputError(f"--min-sqnr {limit} is no budget; give decibels, such as 20")
+        for limit in by_glob(self.max_kl).values():
+            if not (isinstance(limit, Real) and 0 < float(limit) < math.inf):
+                raise InputError(f"--max-kl {limit} is no budget; give nats above 0, such as 0.05")
+        if (self.metric is None) != (self.max_metric is None):
+            raise InputError("--metric and --max-metric need each other; give both")
+        if self.max_metric is not None and not 0 <= self.max_metric < math.inf:
+            raise InputError(f"--max-metric {self.max_metric} is no budget; give 0 or more")
+        if self.int4 and self.int8:
+            raise InputError("--int4 gives sensitive weights 8 bits by itself; leave out --int8")
         if self.calibration is not None and not self.is_lossy:
             raise InputError("--calibration does nothing by itself; add --int8 auto")
         if self.reduce_range and self.int8 is None:
@@ -65,12 +90,14 @@ class Options:
     @property
     def is_lossy(self) -> bool:
         """Whether an accuracy budget is in force, so that lossy rewrites may land."""
-        return self.int8 is not None or self.min_sqnr is not None
+        terms = (self.int8, self.min_sqnr, self.max_kl, self.metric)
+        return self.int4 or self.float16 or any(term is not None for term in terms)
 
 
-def require_budget(min_sqnr: float | None) -> None:
-    if min_sqnr is not None and not math.isfinite(min_sqnr):
-        raise InputError(f"--min-sqnr {min_sqnr} is no budget; give decibels, such as 20")
+def by_glob(limits: Limits | None) -> dict[str, float]:
+    if limits is None:
+        return {}
+    return dict(limits) if isinstance(limits, Mapping) else {"*": limits}
 
 
 def layout_named(name: str, flag: str) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-DEFAULT_MIN_SQNR = 20.0
 # Equal outputs have an infinite ratio, which JSON cannot hold.
 SQNR_LIMIT = 200.0
+_AT_ONCE, _LEAST_SHARE = 1 << 18, 1e-12
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,25 @@ class OutputAccuracy:
     cosine: the cosine between the two sides. None unless it is a float.
     agreement: for a float, the share of rows whose largest element along the last axis is the
         same (None where that axis has one element); for other types, the share of equal elements.
+    kl: the mean divergence along the last axis, in nats, where the budget asks for it.
+    min_sqnr, max_kl: what the budget holds it to.
     """
 
     name: str
     sqnr: float | None
     cosine: float | None
     agreement: float | None
+    kl: float | None = None
+    min_sqnr: float | None = None
+    max_kl: float | None = None
+
+    @property
+    def shortfall(self) -> str | None:
+        if self.sqnr is not None and self.min_sqnr is not None and self.sqnr < self.min_sqnr:
+            return f"output '{self.name}' reaches {self.sqnr:.1f} dB, short of {self.min_sqnr:g} dB"
+        if self.kl is not None and self.max_kl is not None and self.kl > self.max_kl:
+            return f"output '{self.name}' diverges by {self.kl:.3g} nats, over {self.max_kl:g}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,8 @@ class Accuracy:
 
     source: "held-out" (calibration samples that nothing was fitted to), "calibration" (there was
         only one sample), "inputs" or "synthetic".
+    min_sqnr: the budget of the outputs that have none of their own.
+    metric: the mean of the user's own measure, which may reach `max_metric`.
     """
 
     min_sqnr: float
@@ -59,6 +74,8 @@ class Accuracy:
     samples: int
     outputs: list[OutputAccuracy]
     layers: list[LayerChoice] = field(default_factory=list)
+    metric: float | None = None
+    max_metric: float | None = None
 
     @property
     def worst(self) -> OutputAccuracy | None:
@@ -66,8 +83,17 @@ class Accuracy:
         return min(floats, key=lambda output: output.sqnr or 0.0, default=None)
 
     @property
+    def shortfall(self) -> str | None:
+        """How the budget is missed, if it is."""
+        if self.metric is not None and not self.metric <= (self.max_metric or 0):
+            return f"the metric is {self.metric:.3g}, over {self.max_metric:g}"
+        missed = (output for output in self.outputs if output.shortfall)
+        worst = min(missed, key=lambda output: output.sqnr or 0.0, default=None)
+        return worst.shortfall if worst else None
+
+    @property
     def is_met(self) -> bool:
-        return all(out.sqnr is None or out.sqnr >= self.min_sqnr for out in self.outputs)
+        return self.shortfall is None
 
 
 def decibels(noise: float) -> float:
@@ -75,6 +101,34 @@ def decibels(noise: float) -> float:
     if noise == 0:
         return SQNR_LIMIT
     return max(-SQNR_LIMIT, min(SQNR_LIMIT, -10 * math.log10(noise)))
+
+
+def divergence(expected: Any, actual: Any) -> tuple[float, int]:
+    """The sum of the KL divergences of the rows along the last axis, and how many there are.
+
+    Rows are logits, unless all those of `expected` are probabilities already.
+    """
+    exact, lossy = np.asarray(expected), np.asarray(actual)
+    if exact.shape != lossy.shape:
+        return math.inf, 1
+    if not exact.size or not exact.ndim:
+        return 0.0, 0
+    exact, lossy = (each.reshape(-1, exact.shape[-1]) for each in (exact, lossy))
+    are_shares = exact.min() >= 0 and np.allclose(exact.sum(1, np.float64), 1, atol=2e-3)
+    total = 0.0
+    with np.errstate(all="ignore"):
+        for rows in np.array_split(np.arange(len(exact)), -(-exact.size // _AT_ONCE)):
+            p, q = (_log_shares(each[rows], bool(are_shares)) for each in (exact, lossy))
+            total += float(np.sum(np.exp(p) * (p - q), where=p != -np.inf))
+    return math.inf if math.isnan(total) else max(total, 0.0), len(exact)
+
+
+def _log_shares(rows: NDArray[Any], are_shares: bool) -> NDArray[np.float64]:
+    logits = rows.astype(np.float64)
+    if are_shares:
+        logits = np.log(np.maximum(logits, _LEAST_SHARE))
+    logits -= logits.max(1, keepdims=True)
+    return np.asarray(logits - np.log(np.exp(logits).sum(1, keepdims=True)))
 
 
 class AccuracyMeter:

@@ -1,70 +1,57 @@
-"""The samples that lossy rewrites are fitted to, and those that they are judged on."""
+"""What a lossy rule has to work with: trials on samples, and the budget to hold them to."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from graphopt.base.errors import InputError
-from graphopt.check.accuracy import LayerChoice
+from graphopt.base.errors import CheckError
+from graphopt.base.types import Array
+from graphopt.check.accuracy import Accuracy, LayerChoice
+from graphopt.check.captures import Captures
+from graphopt.check.judging import Judge, Score, Step
 from graphopt.check.lab import Lab
-from graphopt.check.trial import Trial, open_trial
+from graphopt.check.split import Split
+from graphopt.check.trial import SampleError, Trial, open_trial
 from graphopt.graph.editor import Editor
-from graphopt.ort.arrays import Feeds
+from graphopt.ort.arrays import fetch, size_of
 
-_HOLD_OUT_EVERY = 4
-_MOST_HELD_OUT = 16
-
-
-@dataclass(frozen=True)
-class Split:
-    """Samples, and the numbers of those in each part. `source` is as in `Accuracy`."""
-
-    samples: Sequence[Feeds]
-    source: str
-    fitting: Sequence[int]
-    held_out: Sequence[int]
-
-    @classmethod
-    def of(cls, samples: Sequence[Feeds], source: str) -> "Split":
-        """Hold out every fourth sample, or fewer spread evenly. A lone sample serves twice."""
-        count = len(samples)
-        if count == 1:
-            return cls(samples, "calibration" if source == "held-out" else source, [0], [0])
-        every = min(count, max(_HOLD_OUT_EVERY, count // _MOST_HELD_OUT))
-        held_out = range(every - 1, count, every)[:_MOST_HELD_OUT]
-        return cls(samples, source, [at for at in range(count) if at not in held_out], held_out)
-
-
-def require_numbers(samples: Sequence[Feeds]) -> None:
-    """Minus infinity passes, since masks hold it."""
-    for number, feeds in enumerate(samples, 1):
-        for name, content in feeds.items():
-            is_float = isinstance(content, np.ndarray) and content.dtype.kind == "f"
-            if is_float and not (content < np.inf).all():
-                raise InputError(
-                    f"calibration sample {number} of {len(samples)} has NaN or infinity in "
-                    f"'{name}'; remove or repair that sample"
-                )
+_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES = 16, 64 << 20
+# Rewrites that follow may move a few roundings, so a search stays 0.2 dB inside the budget. A
+# divergence varies much from text to text, and gets more room for that.
+_MARGIN, _KL_SHARE = 0.955, 0.88
+_FAILING = 1e6
 
 
 class Calibration:
     """What a lossy rule has to work with: `rw.calibration`.
 
-    min_sqnr: the budget, in dB, that every float output must meet on the held-out samples.
+    min_sqnr: the budget, in dB, of the float outputs that have none of their own.
     fitting, held_out: the numbers of the samples. Nothing may be fitted to held-out ones.
     is_synthetic: the user gave no samples, so these say little about real inputs.
-    choices, notes: what the report will say. Rules append to them.
+    share: how much of the budget the pass that is running may leave used.
+    choices, notes, problems: what the report will say. Rules append to them.
     """
 
-    def __init__(self, editor: Editor, lab: Lab, split: Split, min_sqnr: float) -> None:
-        self.min_sqnr = min_sqnr
+    def __init__(self, editor: Editor, lab: Lab, split: Split, judge: Judge) -> None:
+        self.min_sqnr = judge.budget.default_sqnr
         self.fitting, self.held_out = split.fitting, split.held_out
         self.is_synthetic = split.source == "synthetic"
+        self.share = 1.0
         self.choices: list[LayerChoice] = []
         self.notes: list[str] = []
-        self._editor, self._lab, self._samples = editor, lab, split.samples
+        self.problems: list[str] = []
+        self._editor, self._lab, self._samples, self._judge = editor, lab, split.samples, judge
+        self._outputs = editor.model.graph.outputs
+        self._closest: tuple[float, str] = math.inf, ""
+        with self.trial(list(self._outputs)) as trial:
+            self._exact = {at: self._recorded(trial, at) for at in self.held_out}
+            size = sum(map(size_of, self._exact[self.held_out[0]][0].outputs))
+            count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(size, 1))
+            self._exact |= {at: self._recorded(trial, at) for at in self.fitting[::-1][:count]}
 
     def trial(
         self,
@@ -79,3 +66,81 @@ class Calibration:
             scalar of any.
         """
         return open_trial(self._editor, self._lab, self._samples, values, replace or {}, free)
+
+    def observe(self, graph: ir.Graph, values: Sequence[ir.Value]) -> Iterator[list[Any]]:
+        """Values of `graph`, or drafted on it, in each fitting sample that reaches it.
+
+        Those of a loop's body are from its first round.
+        """
+        if graph is self._editor.model.graph:
+            with self.trial(values) as trial:
+                yield from map(trial.run, self.fitting)
+            return
+        for sample in self.fitting:
+            captures = Captures(self._editor, self._lab, [self._samples[sample]])
+            self._editor.on_replace.pop()  # It is not kept up to date, and need not stay alive.
+            if captures.reaches(graph, 0) and (found := captures.values(values, 0)):
+                yield list(map(fetch, found))
+
+    def strain(self, replace: Mapping[ir.Value, ir.Value]) -> float:
+        """The share of the budget that the model would use, with a margin. Up to 1 will do.
+
+        The held-out samples decide in the end. They are few, so the others must agree.
+        """
+        held_out, pooled = Score(self._judge), Score(self._judge)
+        with self.trial(list(self._outputs), replace) as trial:
+            for sample, steps in self._exact.items():
+                scores = [pooled, held_out] if sample in self.held_out else [pooled]
+                try:
+                    self._judge.replay(partial(trial.run_on, sample=sample), steps, *scores)
+                except SampleError:
+                    return _FAILING
+        strain = float(max(each.strains(_KL_SHARE).max() for each in (held_out, pooled)))
+        if replace and strain < self._closest[0]:
+            self._closest = strain, _figure(held_out.accuracy("", 0))
+        return strain / (self.share * _MARGIN)
+
+    def out_of_reach(self, form: str) -> CheckError:
+        """The error for a form that could not change anything within the budget."""
+        figure = self._closest[1] or "no usable result"
+        return CheckError(
+            f"{form} cannot gain anything within the budget: the best that it reached is "
+            f"{figure}, so no model was written; loosen the budget, or leave out --{form}"
+        )
+
+    @contextmanager
+    def scoring(
+        self,
+        replace: Mapping[ir.Value, ir.Value],
+        free: Sequence[ir.Value],
+        samples: Sequence[int],
+    ) -> Iterator[Callable[[Mapping[ir.Value, Array]], Score]]:
+        """Yields a function that scores other data for the `free` constants against their own."""
+        with self.trial(list(self._outputs), replace, free) as trial:
+            recorded = {sample: self._recorded(trial, sample) for sample in samples}
+
+            def score_with(data: Mapping[ir.Value, Array]) -> Score:
+                score = Score(self._judge)
+                for sample, steps in recorded.items():
+                    run = partial(trial.run_on, sample=sample, free=data)
+                    try:
+                        self._judge.replay(run, steps, score)
+                    except SampleError:
+                        score.add(
+                            list(map(fetch, steps[0].outputs)), [[]] * len(self._outputs), False
+                        )
+                return score
+
+            yield score_with
+
+    def _recorded(self, trial: Trial, sample: int) -> list[Step]:
+        steps = self._judge.record(partial(trial.run_on, sample=sample), self._samples[sample])
+        return [Step(step.feeds, list(map(self._lab.store, step.outputs))) for step in steps]
+
+
+def _figure(accuracy: Accuracy) -> str:
+    divergences = [output.kl for output in accuracy.outputs if output.kl is not None]
+    figures = [f"{accuracy.worst.sqnr:.1f} dB"] if accuracy.worst else []
+    figures += [f"{max(divergences):.3g} nats"] if divergences else []
+    figures += [f"{accuracy.metric:.3g} by the metric"] if accuracy.metric is not None else []
+    return " and ".join(figures)

@@ -65,10 +65,14 @@ class Checker:
         stand_ins = self.lab.definitions.names(claim.new.nodes)
         if claim.relation.known and not (stand_ins or claim.new.seeds):
             return None
-        failure = self.load_failure(claim.new)
+        return self.refusal(claim.old, claim.new)
+
+    def refusal(self, old: Side, new: Side) -> str | None:
+        """Why `new` does not load although `old` does, unless for a kernel of another device."""
+        failure, stand_ins = self.load_failure(new), self.lab.definitions.names(new.nodes)
         if failure is None or any(name.rpartition("::")[2] in failure for name in stand_ins):
             return None
-        return None if self.load_failure(claim.old) else failure
+        return None if self.load_failure(old) else failure
 
     def load_failure(self, side: Side) -> str | None:
         """Why ONNX Runtime refuses `side`: its file if it has one, and else without its weights."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from graphopt.check.budget import Budget
 from graphopt.check.jobs import Sample
 from graphopt.check.probes import Domain, Probe
 from graphopt.check.sizing import Sizing
@@ -25,6 +26,7 @@ class Side:
     measured: values whose shapes make one more output.
     seeds: one for each random node.
     stands_for: new values, and the old ones in whose place later nodes read them.
+    bodies: the nodes that run in a body, where they are not its own.
     """
 
     model: ir.Model
@@ -37,6 +39,7 @@ class Side:
     measured: Sequence[ir.Value] = ()
     seeds: Mapping[ir.Node, int] = field(default_factory=dict)
     stands_for: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
+    bodies: Mapping[ir.Graph, Sequence[ir.Node]] = field(default_factory=dict)
 
     @staticmethod
     def whole(model: ir.Model, shapes: Shapes, path: Path | None = None) -> "Side":
@@ -84,11 +87,11 @@ class Equal:
 
 @dataclass(frozen=True)
 class Within:
-    """Close on real `samples`: by an SQNR in each output, or else by a root mean square."""
+    """Close on real `samples`: by a budget for the outputs, or else by a root mean square."""
 
     samples: Sequence[Feeds]
     source: str = "inputs"
-    min_sqnr: float | None = None
+    budget: Budget | None = None
     rms: float = 0.0
 
 

@@ -50,6 +50,12 @@ def computes_in_half(side: Side) -> bool:
     return any(side.shapes.dtype(value) is _HALF for value in results)
 
 
+def holds_half(side: Side) -> bool:
+    """Also where a value only passes through float16, which the CPU would skip."""
+    nodes = nested([*side.nodes, *(node for body in side.bodies.values() for node in body)])
+    return any(side.shapes.dtype(value) is _HALF for node in nodes for value in node.outputs)
+
+
 class AsOnACard(Writer):
     """Rounds each float16 result, where the CPU would run whole chains of nodes in float32."""
 

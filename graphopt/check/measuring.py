@@ -3,15 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.check import programs
-from graphopt.check.accuracy import Accuracy, AccuracyMeter
+from graphopt.check.accuracy import Accuracy
 from graphopt.check.claim import Claim, Within
+from graphopt.check.decoding import Decoder
 from graphopt.check.evidence import Difference, Evidence, Verdict
+from graphopt.check.judging import Judge, Score, Step
 from graphopt.check.lab import Lab
 from graphopt.check.trial import SampleError, Trial
 from graphopt.ort.arrays import fetch
@@ -26,29 +29,30 @@ _CAVEATS = {
 
 def measure(claim: Claim, within: Within, lab: Lab) -> Evidence:
     """A whole model runs as it is deployed, against the original with no optimizations."""
-    is_whole, samples = claim.new.path is not None, within.samples
-    new = (programs.deployed if is_whole else programs.plain)(claim.new, lab)
-    meter = AccuracyMeter([value.name or "" for value in claim.new.outputs])
-    errors = []
+    is_whole, samples, old = claim.new.path is not None, within.samples, claim.old
+    new = (programs.measured if is_whole else programs.plain)(claim.new, lab)
+    names = [value.name or "" for value in claim.new.outputs]
+    judge = within.budget and Judge(within.budget, names, Decoder.of(old.model, old.shapes))
+    score, errors = judge and Score(judge), []
     with (
-        Trial(lab, programs.plain(claim.old, lab), samples, deployed=False) as before,
+        Trial(lab, programs.plain(old, lab), samples, deployed=False) as before,
         Trial(lab, new, samples, deployed=is_whole) as after,
     ):
-        for number in range(len(samples)):
-            expected = before.run(number)[: len(claim.new.outputs)]
+        for number, feeds in enumerate(samples):
+            exact, lossy = (partial(trial.run_on, sample=number) for trial in (before, after))
+            steps = judge.record(exact, feeds) if judge else [Step(feeds, exact(feeds))]
             try:
-                actual = after.run(number)
+                if judge and score:
+                    judge.replay(lossy, steps, score)
+                else:
+                    errors.append(max(map(_deviation, steps[0].outputs, lossy(feeds))))
             except (CheckError, SampleError) as error:
                 cause = getattr(error, "cause", error)
-                return _rejection(f"it fails where the original runs: {cause}", samples[number])
+                return _rejection(f"it fails where the original runs: {cause}", feeds)
             except UncheckedError as error:
                 return Evidence(Verdict.UNCHECKED, reason=str(error))
-            if within.min_sqnr is None:
-                errors.append(max(map(_deviation, expected, actual)))
-            else:
-                meter.add(expected, actual)
-    if within.min_sqnr is not None:
-        return _by_budget(Accuracy(within.min_sqnr, within.source, len(samples), meter.outputs()))
+    if score:
+        return _by_budget(score.accuracy(within.source, len(samples)))
     rms, relative = max(errors)
     if rms <= _SLACK * within.rms:
         return Evidence(Verdict.VERIFIED, samples=len(samples), error=relative)
@@ -72,12 +76,10 @@ def _by_budget(accuracy: Accuracy) -> Evidence:
         notes=tuple(notes),
         accuracy=accuracy,
     )
-    if (worst := accuracy.worst) and not accuracy.is_met:
-        reason = (
-            f"output '{worst.name}' reaches {worst.sqnr:.1f} dB, short of {accuracy.min_sqnr:g} dB"
-        )
-        return replace(evidence, verdict=Verdict.REJECTED, reason=reason)
-    if worst is None and any(output.agreement != 1 for output in accuracy.outputs):
+    if shortfall := accuracy.shortfall:
+        return replace(evidence, verdict=Verdict.REJECTED, reason=shortfall)
+    is_bounded = accuracy.worst is not None or accuracy.metric is not None
+    if not is_bounded and any(output.agreement != 1 for output in accuracy.outputs):
         reason = "the outputs differ, and none is a float that a budget could bound"
         return replace(evidence, verdict=Verdict.REJECTED, reason=reason)
     return evidence

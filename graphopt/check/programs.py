@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.check.claim import Side
-from graphopt.check.instruments import AsOnACard, computes_in_half
+from graphopt.check.instruments import AsOnACard, computes_in_half, holds_half
 from graphopt.check.lab import Lab
 from graphopt.check.writer import Writer, add_shapes_output, set_seed
 from graphopt.files import walk, wire
@@ -25,6 +25,13 @@ def deployed(side: Side, lab: Lab, *, defined: bool = False) -> Program:
     return _from_file(side, lab, defined) or (
         Writer(side, lab, weights="constant", defined=defined).program()
     )
+
+
+def measured(side: Side, lab: Lab) -> Program:
+    """As deployed, but with the rounding of float16 that a card has and a CPU would hide."""
+    if lab.provider == "cpu" and holds_half(side):
+        return AsOnACard(side, lab, weights="constant").program()
+    return deployed(side, lab)
 
 
 def standalone(side: Side, lab: Lab, feeds: Feeds) -> onnx.ModelProto:

@@ -1,5 +1,6 @@
 """The claim that a change makes: its region, on the values and shapes of real runs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import Feeds, Shape
 
 _EFFORT = 1.5e9
+_MEASURED_RUNS = 2
 _GUESSED_SHAPES: list[Shape] = [(), (5,), (3, 4), (2, 3, 4), (2, 3, 4, 5)]
 
 
@@ -49,6 +51,8 @@ class RewriteChecks:
         self._fitting = Captures(self._editor, self._lab, samples)
 
     def check(self, change: Change, title: str) -> Evidence:
+        if change.error == math.inf and self._fitting is not None:
+            return Evidence(Verdict.VERIFIED, method=Method.MEASURED)  # The budget alone judges it.
         if is_proved(change, self._editor.model, self._shapes):
             return Evidence(Verdict.VERIFIED, method=Method.PROVED)
         region = self._regions.of(change)
@@ -82,9 +86,9 @@ class RewriteChecks:
         self, old: Side, new: Side, region: Region, rms: float, captures: Captures
     ) -> Evidence:
         # What replaces an output inherits its value, so later checks get unrounded inputs too.
-        found = (
-            captures.values([*region.inputs, *region.old_outputs], run) for run in captures.runs
-        )
+        graph = region.old_outputs[0].graph or self._editor.model.graph
+        runs = [run for run in captures.runs if captures.reaches(graph, run)][:_MEASURED_RUNS]
+        found = (captures.values([*region.inputs, *region.old_outputs], run) for run in runs)
         samples = [dict(zip(old.inputs, values, strict=False)) for values in found if values]
         if not samples:
             return Evidence(Verdict.UNCHECKED, reason="no sample reaches it")

@@ -13,6 +13,7 @@ from graphopt.base.types import Array
 from graphopt.check import programs
 from graphopt.check.claim import Side, declared_type
 from graphopt.check.lab import Lab
+from graphopt.graph.builder import detach
 from graphopt.graph.change import is_draft
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads, upstream
@@ -51,10 +52,16 @@ class Trial:
 
     def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
         """The values on one sample, with other data for any of the free constants."""
+        return self.run_on(self._samples[sample], sample, free)
+
+    def run_on(
+        self, feeds: Feeds, sample: int, free: Mapping[ir.Value, Array] | None = None
+    ) -> list[Any]:
+        """The same for `feeds` that follow from a sample."""
         others = {self._free[value]: array for value, array in (free or {}).items()}
-        feeds = self._program.named({**self._samples[sample], **others})
+        named = self._program.named({**feeds, **others})
         try:
-            return self._lab.call(jobs.run_open, self._key, self._program, self._backend, feeds)
+            return self._lab.call(jobs.run_open, self._key, self._program, self._backend, named)
         except LoadError as error:
             raise CheckError(f"ONNX Runtime cannot load the lossy model: {error}") from None
         except RunError as error:
@@ -79,16 +86,30 @@ def open_trial(
 ) -> Trial:
     whole, graph = Side.whole(editor.model, editor.shapes), editor.model.graph
     names = {value: f"graphopt.free{at}" for at, value in enumerate(free)}
+    replace = {old: _freshly_made(new) for old, new in replace.items()}
     stands_for = {new: old for old, new in replace.items()}
+
+    def nodes_of(body: ir.Graph, results: Sequence[ir.Value]) -> list[ir.Node]:
+        return _needed(_running_order(body, results, replace), results, stands_for)
+
     side = changed(
         whole,
         inputs={**whole.inputs, **{name: value for value, name in names.items()}},
         types=[*map(_ranked_type, graph.inputs), *map(_free_type, free)],
-        nodes=_needed(_running_order(graph, values, replace), values, stands_for),
+        nodes=nodes_of(graph, values),
+        bodies={body: nodes_of(body, body.outputs) for body in graph.subgraphs()},
         outputs=values,
         stands_for=stands_for,
     )
-    return Trial(lab, programs.deployed(side, lab), samples, free=names)
+    try:
+        return Trial(lab, programs.measured(side, lab), samples, free=names)
+    finally:
+        detach([node for new in replace.values() if (node := new.producer())])
+
+
+def _freshly_made(value: ir.Value) -> ir.Value:
+    """A node of its own, after which the replaced value is read under the new name."""
+    return ir.Node("", "Identity", [value]).outputs[0]
 
 
 def _running_order(
@@ -101,6 +122,7 @@ def _running_order(
         nodes, _ = upstream(results, lambda v: is_draft(v) and v.producer() not in order)
         order.update(dict.fromkeys(nodes))
 
+    add_drafts([replace[value] for value in graph.initializers.values() if value in replace])
     for node in graph:
         order[node] = None
         add_drafts([replace[value] for value in node.outputs if value in replace])

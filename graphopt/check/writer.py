@@ -218,7 +218,7 @@ class Writer:
                 ir.serde.serialize_type_into(info.type, value.type)
                 if value.shape is not None:
                     ir.serde.serialize_shape_into(info.type, value.shape)
-        self._nodes(proto, body)
+        self._nodes(proto, self.side.bodies.get(body, body))
         self._outputs(proto, body.outputs)
 
     def _foreign_body(self, proto: onnx.GraphProto, body: ir.Graph) -> None:

@@ -33,6 +33,15 @@ Reports = Annotated[
 ]
 Dims = Annotated[list[str] | None, flag("Fix a named size of the inputs.", "NAME=N", "--dim")]
 Shapes = Annotated[list[str] | None, flag("Fix an input's shape.", "INPUT=1,3,224,224", "--shape")]
+MinSqnr = Annotated[
+    list[str] | None, flag("The least SQNR of each float output, or of some.", "[OUTPUT=]DB")
+]
+MaxKl = Annotated[list[str] | None, flag("The largest KL divergence of logits.", "[OUTPUT=]NATS")]
+Metric = Annotated[str | None, flag("Your own measure of the error.", "FILE.py:FUNCTION")]
+MaxMetric = Annotated[float | None, flag("The largest mean of --metric.", "ERROR")]
+IoTypes = Annotated[
+    list[str] | None, flag("Change the type of inputs and outputs.", "GLOB=float16", "--io-type")
+]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
 Json = Annotated[bool, switch("--json", "Print JSON on standard output, and nothing else there.")]
 
@@ -43,11 +52,27 @@ def names(arguments: Iterable[str] | None) -> list[str]:
     return [part for part in parts if part]
 
 
-def pass_options(arguments: Iterable[str] | None) -> dict[str, str]:
-    settings = {}
+def pairs(name: str, form: str, arguments: Iterable[str] | None) -> dict[str, str]:
+    """The arguments of a flag that takes KEY=VALUE."""
+    settings: dict[str, str] = {}
     for argument in arguments or ():
         key, equals, setting = argument.partition("=")
-        if not equals:
-            raise InputError(f"cannot read --set {argument}; write PASS.OPTION=VALUE")
+        if not (equals and key.strip()):
+            raise InputError(f"cannot read {name} {argument}; write {form}")
         settings[key.strip()] = setting
     return settings
+
+
+def limits(name: str, arguments: Iterable[str] | None) -> dict[str, float] | float | None:
+    """The arguments of a flag that takes a number, for all outputs or as OUTPUT=NUMBER."""
+    found = {}
+    for argument in arguments or ():
+        glob, _, number = argument.rpartition("=")
+        try:
+            found[glob.strip() or "*"] = float(number)
+        except ValueError:
+            raise InputError(
+                f"cannot read {name} {argument}; write a number with a point for decimals, or "
+                "OUTPUT=NUMBER"
+            ) from None
+    return found["*"] if list(found) == ["*"] else found or None

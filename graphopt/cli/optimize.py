@@ -42,12 +42,18 @@ def optimize(
         str | None, flag("How much folding may grow the model, as in 1MB.", "SIZE")
     ] = None,
     int8: Annotated[str | None, flag("Quantize: auto, dynamic, static or weights.", "MODE")] = None,
+    int4: Annotated[
+        bool, switch("--int4", "Store weights in 4 bits, sensitive ones in 8.")
+    ] = False,
+    float16: Annotated[bool, switch("--float16", "Convert to float16 what can bear it.")] = False,
+    io_type: flags.IoTypes = None,
     calibration: Annotated[
-        Path | None, flag("Real samples for --int8, in the forms of --inputs.", "PATH")
+        Path | None, flag("Real samples for the budget, in the forms of --inputs.", "PATH")
     ] = None,
-    min_sqnr: Annotated[
-        float | None, flag("The accuracy that --int8 keeps in each output (default: 20).", "DB")
-    ] = None,
+    min_sqnr: flags.MinSqnr = None,
+    max_kl: flags.MaxKl = None,
+    metric: flags.Metric = None,
+    max_metric: flags.MaxMetric = None,
     reduce_range: Annotated[
         bool, switch("--reduce-range", "Use 7-bit weights, for x86 CPUs without VNNI.")
     ] = False,
@@ -91,7 +97,7 @@ def optimize(
                 enable=flags.names(enable),
                 skip=flags.names(skip),
                 keep=keep or (),
-                pass_options=flags.pass_options(settings),
+                pass_options=flags.pairs("--set", "PASS.OPTION=VALUE", settings),
                 dim=parse_dims(dim or ()),
                 shape=parse_shapes(shape or ()),
                 outputs=flags.names(outputs),
@@ -100,7 +106,13 @@ def optimize(
                 fold_limit=None if fold_limit is None else parse_size(fold_limit),
                 int8=int8,
                 calibration=calibration,
-                min_sqnr=min_sqnr,
+                int4=int4,
+                float16=float16,
+                min_sqnr=flags.limits("--min-sqnr", min_sqnr),
+                max_kl=flags.limits("--max-kl", max_kl),
+                metric=metric,
+                max_metric=max_metric,
+                io_type=flags.pairs("--io-type", "GLOB=float16", io_type),
                 reduce_range=reduce_range,
                 tune=tune,
                 threads=threads,

@@ -15,9 +15,11 @@ def verify(
     a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
     inputs: flags.Inputs = None,
-    min_sqnr: Annotated[
-        float | None, flags.flag("Ask for this SQNR in each float output, not equality.", "DB")
-    ] = None,
+    min_sqnr: flags.MinSqnr = None,
+    max_kl: flags.MaxKl = None,
+    metric: flags.Metric = None,
+    max_metric: flags.MaxMetric = None,
+    io_type: flags.IoTypes = None,
     io_layout: Annotated[
         str | None, flags.flag("B has its images in this layout: nhwc or nchw.", "LAYOUT")
     ] = None,
@@ -45,7 +47,11 @@ def verify(
             a,
             b,
             inputs=inputs,
-            min_sqnr=min_sqnr,
+            min_sqnr=flags.limits("--min-sqnr", min_sqnr),
+            max_kl=flags.limits("--max-kl", max_kl),
+            metric=metric,
+            max_metric=max_metric,
+            io_type=flags.pairs("--io-type", "GLOB=float16", io_type),
             io_layout=io_layout,
             provider=provider,
             seed=seed,

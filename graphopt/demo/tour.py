@@ -38,11 +38,13 @@ def tour(folder: Path, provider: str) -> Iterator[tuple[Stop, Report]]:
 
 def _stops() -> list[Stop]:
     quantized = {"int8": "static", "calibration": sample_images(8)}
+    half = {"float16": True, "min_sqnr": 40, "calibration": sample_images(8)}
     half_right = {"passes": [HALF_RIGHT.name], "plugins": [HALF_RIGHT]}
     return [
         Stop("portable", "--opset 23", {"opset": 23}),
         Stop("ort-cpu", "--target ort-cpu", {"target": "ort-cpu"}),
         Stop("ort-cuda", "--target ort-cuda", {"target": "ort-cuda"}),
         Stop("int8", "--int8 static, calibrated on 8 images", quantized),
+        Stop("float16", "--float16 --min-sqnr 40", half),
         Stop("plugin", "only a plugin whose edits are half right", half_right),
     ]

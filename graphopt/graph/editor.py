@@ -64,8 +64,9 @@ class Editor:
         replace = self._place_constants(graph, replace, added)
         near = [node for value in replace if (node := value.producer()) is not None]
         drafted = set(nested(added))
+        namesakes = {node: node.name for node in added}
         self._name(added)
-        _pass_on_identities(change)
+        _pass_on_identities(change, namesakes)
         in_order = self.order.insert(graph, added, near or list(itertools.islice(graph, 1)))
         moves = [
             (use, _behind_output_name(old, new))
@@ -207,8 +208,9 @@ def _behind_output_name(old: ir.Value, new: ir.Value) -> ir.Value:
     return node.inputs[0] or new
 
 
-def _pass_on_identities(change: Change) -> None:
-    """Give each new node the name and notes of one that goes: of its kind, or with its output."""
+def _pass_on_identities(change: Change, namesakes: dict[ir.Node, str | None]) -> None:
+    """Give each new node the name and notes of one that goes: by name, kind or output."""
+    by_name = {node.name: node for node in change.removed if node.name}
     going: dict[str, list[ir.Node]] = defaultdict(list)
     for node in change.removed:
         going[node.op_type].append(node)
@@ -216,7 +218,8 @@ def _pass_on_identities(change: Change) -> None:
     unclaimed = set(change.removed)
     for heir in change.added:
         kin = going[heir.op_type]
-        choices = (kin[0] if len(kin) == 1 else None, same_output.get(heir))
+        only_kin = kin[0] if len(kin) == 1 else None
+        choices = (by_name.get(namesakes[heir] or ""), only_kin, same_output.get(heir))
         if (donor := next((node for node in choices if node in unclaimed), None)) is not None:
             unclaimed.remove(donor)
             heir.name, heir.doc_string = donor.name, heir.doc_string or donor.doc_string

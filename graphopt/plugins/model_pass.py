@@ -29,6 +29,7 @@ def model_pass(
     phase: Phase = Phase.CANONICALIZE,
     before: Sequence[str] = (),
     after: Sequence[str] = (),
+    lossy: bool = False,
 ) -> Pass:
     """Make a pass of a function that takes a scratch copy of the model and returns it edited.
 
@@ -49,7 +50,9 @@ def model_pass(
 
     rule = GraphRule(getattr(function, "__name__", name), propose)
     summary = description or (function.__doc__ or "").strip().partition("\n")[0].rstrip(".")
-    return Pass(name, [rule], description=summary, phase=phase, before=before, after=after)
+    return Pass(
+        name, [rule], description=summary, phase=phase, before=before, after=after, lossy=lossy
+    )
 
 
 def _scratch_copy(rw: Rewriter) -> onnx.ModelProto:

@@ -9,7 +9,7 @@ from graphopt.base.options import Options
 from graphopt.base.spelling import unknown
 from graphopt.plugins.registry import Registry
 from graphopt.plugins.settings import configured, group_by_pass
-from graphopt.rewrite.rule import Pass, Phase
+from graphopt.rewrite.rule import Pass
 from graphopt.rewrite.target import Target
 
 
@@ -33,9 +33,8 @@ def make_plan(registry: Registry, options: Options) -> Plan:
     else:
         wanted = list(options.passes)
     wanted += options.enable
-    if options.is_lossy:
-        last = (name for name, found in registry.passes.items() if found.phase is Phase.QUANTIZE)
-        wanted += filter(registry.is_builtin, last)
+    forms = {"int8": options.int8, "int4": options.int4, "float16": options.float16}
+    wanted += [name for name, is_asked in forms.items() if is_asked]
     _require(registry, "pass", [*wanted, *options.skip, *settings], registry.passes)
     # A plugin's pass is the more specific, so it sees a pattern before a built-in takes it apart.
     chosen = {
@@ -43,6 +42,10 @@ def make_plan(registry: Registry, options: Options) -> Plan:
         for name in sorted(registry.passes, key=registry.is_builtin)
         if name in wanted and name not in options.skip
     }
+    if not options.is_lossy and (lossy := [name for name in chosen if chosen[name].lossy]):
+        raise InputError(
+            f"the pass {lossy[0]} is lossy, and needs a budget; add --min-sqnr, or skip the pass"
+        )
     needed = [found.needs(options, target) for found in chosen.values() if found.needs]
     opset = max(filter(None, needed), default=None)
     return Plan(target, _in_running_order(chosen), opset)

@@ -19,7 +19,12 @@ def accuracy_sentence(accuracy: Accuracy) -> str:
     samples = counted(accuracy.samples, _SAMPLES[accuracy.source])
     forms = Counter(layer.form for layer in accuracy.layers).most_common()
     layers = f" Layers: {', '.join(f'{count} {form}' for form, count in forms)}." if forms else ""
-    return f"Accuracy: the budget of {accuracy.min_sqnr:g} dB is {verdict} on {samples}.{layers}"
+    terms = [f"{out.min_sqnr:g} dB" for out in accuracy.outputs if out.min_sqnr is not None]
+    terms += [f"{out.max_kl:g} nats" for out in accuracy.outputs if out.max_kl is not None]
+    if accuracy.metric is not None:
+        terms.append(f"{accuracy.max_metric:g} by the metric (it is {accuracy.metric:.3g})")
+    budget = " and ".join(dict.fromkeys(terms))
+    return f"Accuracy: the budget of {budget} is {verdict} on {samples}.{layers}"
 
 
 def output_table(accuracy: Accuracy) -> Table:
@@ -32,7 +37,12 @@ def output_table(accuracy: Accuracy) -> Table:
         ]
         for output in accuracy.outputs
     ]
-    return Table(["Output", "SQNR", "Cosine", "Top-1 agreement"], rows)
+    headings = ["Output", "SQNR", "Cosine", "Top-1 agreement"]
+    if any(output.kl is not None for output in accuracy.outputs):
+        headings.append("KL, nats")
+        for row, output in zip(rows, accuracy.outputs, strict=True):
+            row.append("" if output.kl is None else f"{output.kl:.3g}")
+    return Table(headings, rows)
 
 
 def float_layer_table(accuracy: Accuracy) -> Table:

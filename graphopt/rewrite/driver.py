@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import onnx_ir as ir
@@ -20,6 +21,7 @@ from graphopt.graph.dataflow import nested
 from graphopt.graph.decline import Decline, InvalidRewrite
 from graphopt.graph.editor import Editor
 from graphopt.rewrite.journal import Identity, Journal, identity_of
+from graphopt.rewrite.offers import Offers
 from graphopt.rewrite.pattern import roots
 from graphopt.rewrite.proposal import Rewrite, as_rewrite, resolve
 from graphopt.rewrite.records import Hint
@@ -32,6 +34,7 @@ _MAX_ROUNDS = 40
 _MAX_REPEATS = 12
 _COMMITS_PER_NODE, _SPARE_COMMITS = 10, 200
 _NAMED_PLACES = 8
+_SHARE_BEFORE_ANOTHER = 0.85
 
 Check = Callable[[Change, str], Evidence]
 
@@ -67,6 +70,7 @@ class Driver:
         self._repeats: Counter[Identity] = Counter()
         self._last_idle: dict[str, int] = {}
         self._refreshed_at = 0
+        self._offers: Offers | None = None
         self._hints: dict[tuple[str, str, object], tuple[str, ir.Node | None]] = {}
         nodes = sum(len(graph) for graph in walk.graphs(editor.model))
         self._max_commits = _COMMITS_PER_NODE * nodes + _SPARE_COMMITS
@@ -81,9 +85,21 @@ class Driver:
             pass
 
     def run_lossy(self, passes: Sequence[Pass], calibration: Calibration) -> None:
-        """Run the last phase, after `run`."""
+        """Run the last phase, after `run`. Each search leaves some of the budget to the next."""
         self._rw._calibration = calibration
-        self._settle(passes)
+        last = [found for found in passes if found.lossy]
+        calibration.share = _SHARE_BEFORE_ANOTHER ** len(last)
+        if any(found.phase is Phase.QUANTIZE and not found.lossy for found in passes):
+            self._settle([found for found in passes if not found.lossy])
+        for turn, found in enumerate(last, 1):
+            calibration.share = _SHARE_BEFORE_ANOTHER ** (len(last) - turn)
+            self._offers = offers = Offers()
+            self._run_pass(found)
+            if offers.changes and found.name not in self.journal.problems:
+                offers.choose(self._rw, found.name)
+                detach([node for change in offers.changes.values() for node in change.added])
+                detach(self._rw._finish_attempt()[1])
+                self._run_pass(found)
         self._collect_hints([found.name for found in passes if found.phase is Phase.QUANTIZE])
 
     def _settle(self, passes: Sequence[Pass]) -> None:
@@ -194,7 +210,15 @@ class Driver:
                 rewrite = as_rewrite(answer, root)
                 change = resolve(rewrite, self._rw.graph, self._rw, seen, drafts)
                 self.editor.order.validate(change)
-                touched = self._try(identity_of(found.name, rule_name, change), change)
+                identity = identity_of(found.name, rule_name, change)
+                if (offers := self._offers) and change.replace and change.error is None:
+                    rewrite.committed = True  # So that the pass goes on alike in both of its runs.
+                    if self._is_eligible(identity, change) and offers.gather(identity, change):
+                        drafts = []
+                    if not offers.admit(identity):
+                        return None
+                    change = replace(change, error=math.inf)
+                touched = self._try(identity, change)
                 if touched is not None:
                     rewrite.committed = True
                     self.journal.note(rewrite.note)
@@ -206,6 +230,11 @@ class Driver:
             if touched is None:
                 detach(drafts)
         return touched
+
+    def _is_eligible(self, identity: Identity, change: Change) -> bool:
+        if (objection := self._against_target(change)) is not None:
+            self._refuse(identity, change, objection)
+        return objection is None and not self.editor.touches_kept(change)
 
     def _try(self, identity: Identity, change: Change) -> list[ir.Node] | None:
         if change.is_empty or identity in self._refused or self.editor.touches_kept(change):

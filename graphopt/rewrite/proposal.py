@@ -26,7 +26,8 @@ class Rewrite:
     note: something that the report should say when the rewrite lands.
     tentative: a guess. It lands if it is verified, and else leaves no trace in the report.
     error: makes the rewrite lossy. A bound on the root mean square by which any replaced value
-        moves on the fitting samples. It counts only in `Phase.QUANTIZE`, under a budget.
+        moves on the fitting samples. It counts only in `Phase.QUANTIZE`, under a budget. With
+        `math.inf` it is left to the budget, as the proposals of a search are.
     committed: set by the engine, for a graph rule to read after its `yield`.
     """
 

@@ -45,6 +45,8 @@ class Pass:
 
     needs: called before any work. It returns the least opset that the pass can serve the options
         with, or None, and raises `InputError` if it cannot serve them at all.
+    lossy: its proposals need not be exact. It runs once, under a budget, after all other passes,
+        and the precision search decides which of them land.
     """
 
     name: str
@@ -55,6 +57,11 @@ class Pass:
     before: Sequence[str] = ()
     after: Sequence[str] = ()
     needs: Callable[[Options, Target], int | None] | None = None
+    lossy: bool = False
+
+    def __post_init__(self) -> None:
+        if self.lossy:
+            object.__setattr__(self, "phase", Phase.QUANTIZE)
 
 
 def rule(pattern: Pattern) -> Callable[[Callable[..., Replacement]], Rule]:

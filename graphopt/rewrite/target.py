@@ -37,6 +37,7 @@ class Target:
     last_opsets: operators that lose their kernel in newer opsets, each with the last that has one.
         A result that holds one is made at that opset, unless the user names another.
     unshared: operators of which equal nodes are never merged into one.
+    computes_in_half: whether float16 arithmetic pays. If not, `--float16` only stores weights so.
     screen: what the runtime would refuse in the finished model. Each answer is a problem.
     describe: what else the report says about the finished model.
     """
@@ -53,6 +54,7 @@ class Target:
     notes: Mapping[str, str] = field(default_factory=dict)
     last_opsets: Mapping[str, int] = field(default_factory=dict)
     unshared: Sequence[str] = ()
+    computes_in_half: bool = True
     screen: Review | None = None
     describe: Review | None = None
 

@@ -1,6 +1,7 @@
 """The last stage of a run with a budget: lossy passes, on a result that was checked exactly."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,13 +9,19 @@ import onnx_ir as ir
 
 from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.base.options import Options
-from graphopt.check.accuracy import DEFAULT_MIN_SQNR, Accuracy
-from graphopt.check.calibration import Calibration, Split, require_numbers
+from graphopt.check import programs
+from graphopt.check.accuracy import Accuracy
+from graphopt.check.budget import Budget
+from graphopt.check.calibration import Calibration
 from graphopt.check.claim import Side, Within
+from graphopt.check.decoding import Decoder
 from graphopt.check.evidence import Verdict
+from graphopt.check.judging import Judge
 from graphopt.check.reference import Reference
 from graphopt.check.rewrites import RewriteChecks
+from graphopt.check.split import Split, require_numbers, with_every_branch
 from graphopt.check.structure import structural_fault
+from graphopt.check.trial import SampleError, Trial
 from graphopt.files.samples import read_samples
 from graphopt.files.save import save
 from graphopt.ort.arrays import Feeds
@@ -28,7 +35,9 @@ class LossyStage:
     """Reads the calibration samples at once, so that bad ones fail before any work is done."""
 
     def __init__(self, options: Options, original: ir.Model) -> None:
-        self._min_sqnr = DEFAULT_MIN_SQNR if options.min_sqnr is None else options.min_sqnr
+        self._names = [value.name or "" for value in original.graph.outputs]
+        self._budget = Budget.of(options, self._names)
+        self.problems: list[str] = []
         self.samples: Sequence[Feeds] = []
         if options.calibration is not None:
             self.samples = read_samples(options.calibration, original)
@@ -49,8 +58,12 @@ class LossyStage:
         split = Split.of(
             *((self.samples, "held-out") if self.samples else reference.samples_at_hand())
         )
-        calibration = Calibration(editor, reference.lab, split, self._min_sqnr)
-        checks.allow_lossy([split.samples[at] for at in split.fitting[:_CHECKED_SAMPLES]])
+        if any(node.op_type == "If" for node in editor.model.graph):
+            split = _with_every_branch(split, reference)
+        judge = Judge(self._budget, self._names, Decoder.of(reference.model, reference.side.shapes))
+        calibration = Calibration(editor, reference.lab, split, judge)
+        ends = [*split.fitting[:_CHECKED_SAMPLES], *split.fitting[-_CHECKED_SAMPLES:]]
+        checks.allow_lossy([split.samples[at] for at in dict.fromkeys(ends)])
         try:
             driver.run_lossy(passes, calibration)
         except Unsettled as unsettled:
@@ -63,11 +76,27 @@ class LossyStage:
         save(editor.model, path)
         if fault := structural_fault(reference.model, editor.model, path):
             raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
-        budget = Within([split.samples[at] for at in split.held_out], split.source, self._min_sqnr)
-        evidence = reference.measure(Side.whole(editor.model, editor.shapes, path), budget)
+        side = Side.whole(editor.model, editor.shapes, path)
+        if failure := reference.checker.refusal(reference.side, side):
+            raise CheckError(f"the lossy model does not load: {failure}; skip the lossy passes")
+        budget = Within([split.samples[at] for at in split.held_out], split.source, self._budget)
+        evidence = reference.measure(side, budget)
         if evidence.verdict is Verdict.UNCHECKED:
             raise UncheckedError(evidence.reason)
         if evidence.accuracy is None or not evidence.accuracy.is_met:
-            raise CheckError(f"{evidence.reason}, so no model was written; lower --min-sqnr")
+            raise CheckError(f"{evidence.reason}, so no model was written; loosen the budget")
         notes.update(dict.fromkeys([*calibration.notes, *evidence.notes]))
+        self.problems += calibration.problems
         return replace(evidence.accuracy, layers=calibration.choices)
+
+
+def _with_every_branch(split: Split, reference: Reference) -> Split:
+    lab = reference.lab
+    with Trial(lab, programs.plain(reference.side, lab), [], deployed=False) as trial:
+
+        def runs(feeds: Feeds) -> bool:
+            with suppress(SampleError):
+                return bool(trial.run_on(feeds, 0))
+            return False
+
+        return with_every_branch(split, runs)

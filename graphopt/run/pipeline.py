@@ -18,13 +18,12 @@ from graphopt.files.samples import read_samples
 from graphopt.files.save import data_path_of, size_on_disk
 from graphopt.files.scratch import Scratch
 from graphopt.graph.builder import Builder
-from graphopt.graph.interface import fix_sizes, keep_outputs
-from graphopt.graph.io_layout import set_io_layout
 from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report, Summary
 from graphopt.rewrite.records import RewriteRecord
 from graphopt.run.attempts import Attempt, Attempts, WrongStart
+from graphopt.run.interface import edit_interface
 from graphopt.run.lossy_stage import LossyStage
 from graphopt.run.opset_choice import at_best_opset, at_requested_opset
 
@@ -38,8 +37,8 @@ class Pipeline:
         self.plan = make_plan(self.registry, options)
         self._source, self.original = source, load(source)
         self.before = Summary.of(self.original, size_on_disk(self.original))
-        self._notes: list[str] = []
-        self._narrowed = self._narrow_interface()
+        notes = edit_interface(self.original, options)
+        self._notes, self._narrowed = notes or [], notes is not None
         self.lab = Lab(
             options.provider, options.seed, self.registry.definitions, options.custom_ops
         )
@@ -79,23 +78,9 @@ class Pipeline:
         accuracy = lossy.run(
             attempt.driver, attempt.checks, self._attempts.passes, self.reference, attempt.path
         )
-        return attempt.path, replace(self._report(attempt, comparison), accuracy=accuracy)
-
-    def _narrow_interface(self) -> bool:
-        options = self.options
-        if options.dim or options.shape:
-            fix_sizes(self.original, options.dim, options.shape)
-        if options.outputs:
-            keep_outputs(self.original, options.outputs)
-        if options.io_layout:
-            changed = ", ".join(set_io_layout(self.original, options.io_layout))
-            layout = options.io_layout.upper()
-            self._notes.append(
-                f"changed to {layout}: {changed}"
-                if changed
-                else f"the images were {layout} already"
-            )
-        return bool(options.dim or options.shape or options.outputs or options.io_layout)
+        report = self._report(attempt, comparison)
+        report.problems += lossy.problems
+        return attempt.path, replace(report, accuracy=accuracy)
 
     def _first_right_attempt(self, start: ir.Model) -> tuple[Attempt, Evidence]:
         attempts, asked = self._attempts, self.options.opset

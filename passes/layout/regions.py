@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from graphopt import Dim, Node, Rewriter, Value
 
+from ..common.cut import Link, Side, cheapest_inside
 from ..common.permutation import perm_of
-from .cut import Link, Side, cheapest_inside
 from .steps import Step, step_for, to_first, to_last
 
 # One Transpose fewer outweighs any difference in their sizes.

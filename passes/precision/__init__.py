@@ -1,4 +1,4 @@
-"""Int8 quantization within an accuracy budget.
+"""Fewer bits within an accuracy budget: `float16`, `int4`, and here int8.
 
 layers, chains      what can be quantized, and what can hand integers on
 statistics          one pass over the calibration samples
@@ -6,8 +6,9 @@ grids, rounding     the levels of activations and of weights
 recipes             one layer's numbers, and the error that they predict
 dialect, drafting   the nodes that the target takes
 cost, candidates    the form that each layer could take
-sensitivity, selection, trimming    which layers do, and which profiles are worth their time
-quantize            the rule
+trimming            which profiles are worth their time
+shortcuts           the residual inputs that TensorRT wants in int8
+quantize, reporting the rule, and what it says
 """
 
 from graphopt import Pass, Phase
@@ -18,7 +19,7 @@ from .quantize import quantize
 INT8 = Pass(
     "int8",
     [quantize],
-    description="Quantize to int8 within --min-sqnr, if --int8 asks for it",
+    description="Quantize to int8 within the accuracy budget, if --int8 asks for it",
     phase=Phase.QUANTIZE,
     needs=least_opset,
 )

@@ -2,19 +2,23 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
-from graphopt import Node, Rewriter, Value
+from graphopt import DataType, Node, Rewriter, Value
 
-from .chains import Chains
-from .cost import SLOWER, CostModel, Load
+from .chains import Chains, Stage
+from .cost import SLOWER, CostModel, Load, float_time
 from .dialect import Dialect, Form
 from .drafting import Drafter
 from .grids import Family, GridChooser
 from .layers import Layer, find_layers, frees_weight
 from .recipes import Fitter, Recipe
 from .statistics import Statistics
+
+# Quantizing all weights is worth as much as saving this share of the time.
+_WORTH_OF_SIZE = 0.1
 
 
 class Candidates:
@@ -41,6 +45,7 @@ class Candidates:
         self.families = self._chooser.families
         self.grids = self._chooser.grids()
         self.recipes = self._fitted(forms)
+        self.time = sum(float_time(layer, self.loads[layer]) for layer in forms)
 
     def without_profiles(self, families: Collection[Family]) -> Self:
         """A copy in which the layers next to `families` are fitted to plain grids."""
@@ -56,16 +61,31 @@ class Candidates:
 
     def draft(self, layers: Collection[Layer]) -> dict[Value, Value]:
         """What replaces which value when `layers` are quantized together."""
-        drafter = Drafter(self._rw, self.grids)
-        recipes = {layer.node: self.recipes[layer] for layer in layers}
-        links = {link.node: link for link in self.chains.links_between(layers)}
-        replace = {}
-        for node in self._rw.model.graph:
-            if recipe := recipes.get(node):
-                replace[recipe.output] = drafter.layer(recipe)
-            elif link := links.get(node):
-                replace[link.output] = drafter.link(link)
-        return replace
+        drafters: dict[object, Drafter] = defaultdict(lambda: Drafter(self._rw, self.grids))
+        return {step.output: drafters[step.output.graph].step(step) for step in self.steps(layers)}
+
+    def steps(self, layers: Collection[Layer]) -> list[Recipe | Stage]:
+        """The recipes of `layers` and the links between them, in running order."""
+        by_node: dict[Node, list[Recipe | Stage]] = defaultdict(list)
+        for layer in layers:
+            by_node[layer.node].append(self.recipes[layer])
+        for link in self.chains.links_between(layers):
+            by_node[link.node].append(link)
+        return [step for node in self._rw.model.graph.all_nodes() for step in by_node[node]]
+
+    def gains(self, layers: Sequence[Layer]) -> dict[Layer, float]:
+        """The worth of each layer beside the others. In auto mode, slower ones are left out."""
+        integers = [layer for layer in layers if self.recipes[layer].form is not Form.WEIGHTS]
+        if self._rw.options.int8 == "auto":
+            savings = self.cost.paying(integers)
+        else:
+            savings = {layer: float_time(layer, self.loads[layer]) for layer in integers}
+        per_weight = _WORTH_OF_SIZE * max(self.time, 1) / sum(each.size for each in self.recipes)
+        return {
+            layer: savings.get(layer, 0) + layer.size * per_weight
+            for layer in layers
+            if layer in savings or self.recipes[layer].form is Form.WEIGHTS
+        }
 
     def _fitted(self, forms: Mapping[Layer, Form]) -> dict[Layer, Recipe]:
         fitter = Fitter(self._rw, self.statistics, self.grids, self._limit)
@@ -77,6 +97,9 @@ class Candidates:
     def _wanted_form(self, layer: Layer) -> Form:
         mode, has_data = self._rw.options.int8, self._rw.options.calibration is not None
         if mode == "weights" or layer.is_table:
+            return Form.WEIGHTS
+        if layer.dtype != DataType.FLOAT:
+            self.reasons[layer.node] = "the integer kernels give float32"
             return Form.WEIGHTS
         if layer.is_product:
             # Ranges found at run time cost ONNX Runtime no time to speak of, and never clip.
@@ -106,7 +129,9 @@ class Candidates:
             if all(map(self.statistics.is_usable, sites)):
                 kept[layer] = form
             else:
-                self.reasons[layer.node] = "its values are empty or not finite on the samples"
+                self.reasons[layer.node] = (
+                    "no sample reaches it with values that are there and finite"
+                )
         return kept
 
     def _without_growth(self, forms: Mapping[Layer, Form]) -> dict[Layer, Form]:

@@ -35,7 +35,7 @@ class Chains:
         self.by_node: dict[Node, Stage] = {}
         self.by_output: dict[Value, Stage] = {}
         layers = {layer.node: layer for layer in convs}
-        for node in rw.model.graph:
+        for node in rw.model.graph.all_nodes():
             if layer := layers.get(node):
                 self._add(Stage(node, (layer.x,), *_activated(rw, layer.output), layer))
             elif self._is_link(rw, node):
@@ -78,7 +78,7 @@ class Chains:
     def _is_link(self, rw: Rewriter, node: Node) -> bool:
         if node.domain or node.op_type not in ("Add", "MaxPool") or rw.is_kept(node):
             return False
-        if not all(value in self.by_output for value in node.inputs):
+        if not all(v and v in self.by_output and v.graph is node.graph for v in node.inputs):
             return False
         if node.op_type == "MaxPool":
             return len(node.outputs) == 1 and rw.opset >= _UINT8_MAX_POOL_OPSET

@@ -33,14 +33,20 @@ class Drafter:
         self.read: dict[Site, Value] = {}
         self.written: dict[Site, Value] = {}
 
+    def step(self, step: Recipe | Stage) -> Value:
+        return self.layer(step) if isinstance(step, Recipe) else self.link(step)
+
     def layer(self, recipe: Recipe) -> Value:
         layer = recipe.layer
-        if layer.is_table:
-            return self._table(recipe)
-        if recipe.form is Form.WEIGHTS:
-            return self._float_layer(
-                layer, self._now(layer.x), self._stored_weight(recipe), recipe.bias
+        if layer.stored:
+            return in_type_of(
+                self._rw, layer, as_stored(self._rw, layer, self._stored_weight(recipe))
             )
+        if layer.is_table:
+            return in_type_of(self._rw, layer, self._table(recipe))
+        if recipe.form is Form.WEIGHTS:
+            weight = in_type_of(self._rw, layer, self._stored_weight(recipe))
+            return self._float_layer(layer, self._now(layer.x), weight, recipe.bias)
         if recipe.result is not None:
             return self._as_float(recipe.output, self._integer_conv(recipe), len(layer.shape))
         if recipe.form is Form.DYNAMIC:
@@ -104,7 +110,7 @@ class Drafter:
         return self._plus(y, layer.addend)
 
     def _table(self, recipe: Recipe) -> Value:
-        rw, indices = self._rw, recipe.layer.x
+        rw, indices = self._rw, self._now(recipe.layer.x)
         if self._dialect.symmetric and not self._dialect.casts_weights:
             return rw.op.Gather(self._weight(recipe, recipe.steps), indices)
         rows = rw.op.Cast(rw.op.Gather(recipe.levels, indices), to=DataType.FLOAT)
@@ -127,7 +133,9 @@ class Drafter:
         return self._successors.get(value, value)
 
     def _stored_weight(self, recipe: Recipe) -> Value:
-        if not self._dialect.casts_weights:
+        # ONNX Runtime fails to load a body in which it would fuse a DequantizeLinear of outer data.
+        is_outermost = recipe.layer.node.graph is self._rw.model.graph
+        if is_outermost and not self._dialect.casts_weights:
             return self._weight(recipe, recipe.steps)
         rw, layer = self._rw, recipe.layer
         steps = recipe.steps.reshape(-1, *[1] * (len(layer.shape) - layer.filter_axis - 1))
@@ -163,6 +171,20 @@ class Drafter:
         self.written[output, 1] = integers
         y, profile = self._dequantized((output, 1), rank), self._grids[output, 1].profile
         return y if profile is None else self._rw.op.Mul(y, _along(profile, 1, rank))
+
+
+def as_stored(rw: Rewriter, layer: Layer, rows: Value) -> Value:
+    """A weight in its own shape, from the table that it was seen as."""
+    assert layer.stored is not None
+    shape, axis = layer.stored
+    moved = [*shape[:axis], *shape[axis + 1 :], shape[axis]]
+    weight = rows if len(shape) == 2 else rw.op.Reshape(rows, moved)
+    perm = [*range(axis), len(shape) - 1, *range(axis, len(shape) - 1)]
+    return weight if axis == len(shape) - 1 else rw.op.Transpose(weight, perm=perm)
+
+
+def in_type_of(rw: Rewriter, layer: Layer, value: Value) -> Value:
+    return value if layer.dtype == DataType.FLOAT else rw.op.Cast(value, to=layer.dtype)
 
 
 def _parameters(grid: Grid) -> tuple[Array, Array]:

@@ -2,20 +2,28 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
 
+from ..common.naming import operator_of
 from ..common.uses import readers
 
 # A value, and the axis of its channels.
 Site: TypeAlias = tuple[Value, int]
 
 _OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather")
+# These have weights too, which can only be stored with fewer bits.
+_WITH_STORED_WEIGHTS = ("Einsum", "GRU", "LSTM", "RNN", "com.microsoft::Attention")
+_NO_WEIGHTS = {("Gemm", 2), ("Gather", 1)}
+_TYPES = (DataType.FLOAT, DataType.FLOAT16)
+_PASSING = ("Cast", "Transpose")
 _INTEGER_KERNELS = (
+    "GatherBlockQuantized",
     "ConvInteger",
     "DynamicQuantize",
     "MatMulInteger",
@@ -35,6 +43,9 @@ class Layer:
     output: the value that it computes, after the bias where a separate Add holds that.
     bias: one number for each filter.
     addend: a Gemm's third operand, where that is no such bias.
+    dtype: the type that it computes in.
+    stored: the weight's own shape and the axis that is summed over, if only the weight is replaced.
+        It is then seen as a table, with a row for each sum.
     """
 
     node: Node
@@ -47,18 +58,20 @@ class Layer:
     groups: int = 1
     transposed: bool = False
     factor: float = 1.0
+    dtype: DataType = DataType.FLOAT
+    stored: tuple[tuple[int, ...], int] | None = None
 
     @property
     def is_conv(self) -> bool:
-        return self.node.op_type == "Conv"
+        return self.node.op_type == "Conv" and not self.stored
 
     @property
     def is_product(self) -> bool:
-        return self.node.op_type in ("Gemm", "MatMul")
+        return self.node.op_type in ("Gemm", "MatMul") and not self.stored
 
     @property
     def is_table(self) -> bool:
-        return self.node.op_type == "Gather"
+        return self.node.op_type == "Gather" or self.stored is not None
 
     @property
     def site(self) -> Site:
@@ -92,8 +105,11 @@ class Layer:
 
     def filters(self, rw: Rewriter) -> Array:
         """The weight as [group, filter in the group, channel in the group, tap]."""
-        weight = np.asarray(rw.constant(self.weight))
-        weight = (weight.T if self.transposed else weight) * np.float32(self.factor)
+        weight = np.asarray(rw.constant(self.weight), np.float32)
+        if self.stored:
+            weight = np.moveaxis(weight, self.stored[1], -1).reshape(self.shape)
+        weight = weight.T if self.transposed else weight
+        weight = weight if self.factor == 1 else weight * np.float32(self.factor)
         by_filter = np.moveaxis(weight, self.filter_axis, 0)
         return np.reshape(by_filter, (self.groups, -1, by_filter.shape[1], self.taps))
 
@@ -104,23 +120,48 @@ class Layer:
 
 
 def find_layers(rw: Rewriter) -> tuple[list[Layer], dict[Node, str]]:
-    """The layers of the main graph in order, and why other nodes with weights are none."""
+    """The layers of the model in order, and why other nodes with weights are none."""
     layers, reasons = [], {}
+    taken: set[Value] = set()
+    own = set(rw.model.graph.all_nodes())
     for node in _weighted_nodes(rw):
+        if node not in own or rw.is_kept(node):
+            reasons[node] = "--keep names it" if node in own else "it is inside a local function"
+            continue
         try:
-            layers.append(_layer(rw, node))
+            layers.append(replace(_layer(rw, node), dtype=rw.dtype(node.outputs[0])))
         except Decline as decline:
-            reasons[node] = decline.reason
+            stored = list(_stored_weights(rw, node))
+            layers += [layer for layer in stored if layer.weight not in taken]
+            taken.update(layer.weight for layer in stored)
+            if not stored:
+                reasons[node] = decline.reason
     return layers, reasons
+
+
+def _stored_weights(rw: Rewriter, node: Node) -> Iterator[Layer]:
+    """The large weights of a node for which there is no integer kernel."""
+    for position, operand in enumerate(node.inputs[:3]):
+        if operand is None or (node.op_type, position) in _NO_WEIGHTS:
+            continue
+        with suppress(Decline):
+            shape = _weight_shape(rw, weight := _uncast(rw, operand))
+            is_free = not (weight.is_graph_output() or any(map(rw.is_kept, readers(weight))))
+            if len(shape) > 1 and math.prod(shape) >= _LEAST_TABLE_SIZE and is_free:
+                sums_rows = position == 1 and node.op_type in ("Attention", "MatMul")
+                axis = len(shape) - 1 - sums_rows
+                table = math.prod(shape) // shape[axis], shape[axis]
+                dtype = rw.dtype(weight)
+                yield Layer(node, weight, weight, table, weight, dtype=dtype, stored=(shape, axis))
 
 
 def frees_weight(layer: Layer, nodes: Collection[Node]) -> bool:
     """Whether quantizing the layers at `nodes` leaves the float weight of `layer` unused."""
-    values = [layer.weight]
+    values = [] if layer.stored else [layer.weight]
     for value in values:
-        values += [node.outputs[0] for node in readers(value) if node.op_type == "Transpose"]
+        values += [node.outputs[0] for node in readers(value) if node.op_type in _PASSING]
         others = [
-            node for node in readers(value) if node not in nodes and node.op_type != "Transpose"
+            node for node in readers(value) if node not in nodes and node.op_type not in _PASSING
         ]
         if others or value.is_graph_output():
             return False
@@ -153,12 +194,12 @@ def all_nodes(rw: Rewriter) -> Iterator[Node]:
 
 def _weighted_nodes(rw: Rewriter) -> Iterator[Node]:
     for node in all_nodes(rw):
-        if node.domain or node.op_type not in _OPERATORS:
+        if operator_of(node) not in (*_OPERATORS, *_WITH_STORED_WEIGHTS):
             continue
         if node.op_type == "Gather":
             is_weighted = _reads_embedding(rw, node)
         else:
-            operands = [_untransposed(rw, value) for value in node.inputs[:2] if value is not None]
+            operands = [_behind(rw, value)[0] for value in node.inputs[:2] if value is not None]
             is_weighted = "Conv" in node.op_type or any(
                 value.is_initializer() or rw.tensor(value) is not None for value in operands
             )
@@ -166,36 +207,46 @@ def _weighted_nodes(rw: Rewriter) -> Iterator[Node]:
             yield node
 
 
-def _untransposed(rw: Rewriter, value: Value) -> Value:
-    """The matrix that `value` is the transpose of, as with tied embeddings, or else `value`."""
+def _behind(rw: Rewriter, value: Value) -> tuple[Value, bool]:
+    """The constant behind any Casts and a Transpose, and whether there is such a Transpose."""
+    value = _uncast(rw, value)
     node = value.producer()
-    if node is None or node.op_type != "Transpose" or rw.tensor(node.inputs[0]) is None:
+    if node is not None and node.op_type == "Transpose":
+        matrix = _uncast(rw, next(filter(None, node.inputs)))
+        is_matrix = rw.tensor(matrix) is not None and rw.rank(matrix) == 2
+        if is_matrix and rw.attribute(node, "perm") != (0, 1):
+            return matrix, True
+    return value, False
+
+
+def _uncast(rw: Rewriter, value: Value) -> Value:
+    """What `value` is a Cast of, if that is a float constant or its transpose."""
+    node = value.producer()
+    if node is None or node.op_type != "Cast" or (source := node.inputs[0]) is None:
         return value
-    [matrix] = filter(None, node.inputs)
-    return matrix if rw.rank(matrix) == 2 and rw.attribute(node, "perm") != (0, 1) else value
+    is_float = rw.shapes.dtype(source) in _TYPES and rw.shapes.dtype(value) in _TYPES
+    return source if is_float and rw.tensor(_behind(rw, source)[0]) is not None else value
 
 
 def _reads_embedding(rw: Rewriter, gather: Node) -> bool:
-    table = rw.tensor(gather.inputs[0])
-    if table is None or not table.dtype.is_floating_point() or len(table.shape) != 2:
+    table = rw.tensor(_uncast(rw, next(filter(None, gather.inputs))))
+    if table is None or not table.dtype.is_floating_point() or len(table.shape) < 2:
         return False
-    return table.size >= _LEAST_TABLE_SIZE and table.shape.numpy()[1] >= _LEAST_TABLE_WIDTH
+    return table.size >= _LEAST_TABLE_SIZE and table.shape.numpy()[-1] >= _LEAST_TABLE_WIDTH
 
 
 def _layer(rw: Rewriter, node: Node) -> Layer:
-    if node.graph is not rw.model.graph:
-        raise Decline("it is inside a subgraph or function, where its values cannot be measured")
+    if operator_of(node) not in _OPERATORS:
+        raise Decline("its weights are small")
     x, weight = node.inputs[1::-1] if node.op_type == "Gather" else node.inputs[:2]
     assert x is not None and weight is not None
     output = node.outputs[0]
-    if rw.is_kept(node):
-        raise Decline("--keep names it")
     if node.op_type == "MatMul":
         return _mat_mul(rw, node, x, weight)
-    shape = _weight_shape(rw, weight)
+    shape = _weight_shape(rw, weight := _uncast(rw, weight))
     if node.op_type == "Gather":
-        if rw.attribute(node, "axis") % 2:
-            raise Decline("it gathers columns")
+        if rw.attribute(node, "axis") % 2 or len(shape) != 2:
+            raise Decline("it does not gather the rows of a matrix")
         return Layer(node, x, weight, shape, output)
     if node.op_type == "Gemm":
         return _gemm(rw, node, x, weight, shape)
@@ -210,8 +261,8 @@ def _layer(rw: Rewriter, node: Node) -> Layer:
 def _weight_shape(rw: Rewriter, weight: Value) -> tuple[int, ...]:
     if (tensor := rw.tensor(weight)) is None:
         raise Decline("its second operand is not a constant")
-    if tensor.dtype != DataType.FLOAT:
-        raise Decline(f"it computes in {tensor.dtype.name.lower()}, not float32")
+    if tensor.dtype not in _TYPES:
+        raise Decline(f"it computes in {tensor.dtype.name.lower()}, not float32 or float16")
     if not tensor.size or not np.isfinite(tensor.numpy()).all():
         raise Decline("its weight is empty or not finite")
     return tuple(tensor.shape.numpy())
@@ -234,8 +285,8 @@ def _gemm(rw: Rewriter, node: Node, x: Value, weight: Value, shape: tuple[int, .
 
 
 def _mat_mul(rw: Rewriter, node: Node, x: Value, operand: Value) -> Layer:
-    weight = _untransposed(rw, operand)
-    shape, transposed = _weight_shape(rw, weight), weight is not operand
+    weight, transposed = _behind(rw, operand)
+    shape = _weight_shape(rw, weight)
     if len(shape) != 2:
         raise Decline("its weight is not a matrix")
     shape, output = shape[::-1] if transposed else shape, node.outputs[0]

@@ -1,83 +1,92 @@
 """The rule: fit every layer, find those that the budget allows, and propose them one by one."""
 
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import replace
 
 from graphopt import (
-    InputError,
     LayerChoice,
     Node,
     Replacement,
     Rewrite,
     Rewriter,
     Value,
-    decibels,
     graph_rule,
 )
+from graphopt.toolkit import Search
 
 from .candidates import Candidates
 from .cost import SLOWER
 from .dialect import Dialect, least_opset
 from .drafting import Drafter
-from .layers import Layer, Site, all_nodes, is_quantized
-from .recipes import link_error
+from .layers import Layer, Site
+from .recipes import Recipe, link_error
+from .reporting import (
+    SENSITIVE,
+    float_choices,
+    is_quantized_already,
+    require_opset,
+    warn_of_no_layers,
+)
 from .saturation import FULL_RANGE, REDUCED_RANGE, host_saturates, would_saturate
-from .selection import Judge, Ranking, search
-from .sensitivity import measure_sensitivities
+from .shortcuts import quantize_shortcuts
 from .trimming import trim_profiles
 
-_ALREADY_QUANTIZED = "the model is already quantized, so --int8 left it as it is"
-_FUNCTIONS = "--int8 does not look into functions; --enable inline-functions opens them"
-_NO_LAYERS = "--int8 found no float32 layer with constant weights that it can quantize"
-_SENSITIVE = "it costs too much accuracy for what it gains"
 _UNVERIFIED = "its quantized form was not verified"
+# The modelled time, in picoseconds, beyond which no further sample measures sensitivities.
+_EFFORT, _MOST_SAMPLES, _AROUND_A_LAYER = 8e12, 8, 1500
 
 
 @graph_rule
 def quantize(rw: Rewriter) -> Iterator[Replacement]:
-    if rw.options.int8 is None or rw.graph is not rw.model.graph or rw.calibration.choices:
+    if rw.options.int8 is None or rw.graph is not rw.model.graph:
         return
-    if is_quantized(rw):
-        rw.calibration.notes.append(_ALREADY_QUANTIZED)
+    if rw.calibration.choices or rw.calibration.problems or is_quantized_already(rw, "int8"):
         return
-    _require_opset(rw)
-    if rw.model.functions:
-        rw.calibration.notes.append(_FUNCTIONS)
+    require_opset(rw, "int8", least_opset(rw.options, rw.target))
     candidates = Candidates(rw, _weight_limit(rw))
-    choices = _float_choices(rw, candidates)
+    choices = float_choices(rw, candidates.reasons, candidates.recipes)
     if candidates.recipes:
         yield from _quantize_within_budget(rw, candidates, choices)
     else:
-        rw.calibration.notes.append(_NO_LAYERS)
+        warn_of_no_layers(rw, "int8", candidates.reasons)
     rw.calibration.choices += choices.values()
 
 
 def _quantize_within_budget(
     rw: Rewriter, candidates: Candidates, choices: dict[Node, LayerChoice]
 ) -> Iterator[Replacement]:
-    noises, judge = measure_sensitivities(rw, candidates), Judge(rw)
-    ranking = Ranking(candidates, noises, auto=rw.options.int8 == "auto")
-    chosen, noise = search(candidates, ranking, judge)
-    candidates = trim_profiles(candidates, chosen, noise, ranking, judge)
+    layers = list(candidates.recipes)
+    search = Search(rw, rw.calibration, layers, candidates.draft, candidates.gains)
+    search.measure(_affordable_samples(rw, candidates), most_runs=max(len(layers), 4))
+    if not (chosen := search.best()):
+        raise rw.calibration.out_of_reach("int8")
+    candidates = trim_profiles(rw, candidates, chosen, search)
     _warn_of_saturation(rw, candidates, chosen)
-    reasons = {layer: _SENSITIVE if ranking.pays(layer, chosen) else SLOWER for layer in noises}
+    reasons = {
+        layer: SENSITIVE if layer in candidates.gains([*chosen, layer]) else SLOWER
+        for layer in layers
+        if layer not in chosen
+    }
     landed = yield from _proposals(rw, candidates, chosen)
+    if Dialect.of(rw.target).symmetric and rw.options.int8 != "weights":
+        yield from quantize_shortcuts(rw)
     for layer, recipe in candidates.recipes.items():
-        choice = replace(choices[layer.node], sqnr=decibels(float(noises[layer].max())))
+        choice = replace(choices[layer.node], sqnr=search.sqnr[layer])
         if layer.node in landed:
             choice = replace(choice, form=recipe.form.value, techniques=recipe.techniques)
         else:
-            reason = _UNVERIFIED if layer in chosen else reasons[layer]
+            reason = reasons.get(layer, _UNVERIFIED)
             choice = replace(choice, reason="; ".join(filter(None, [choice.reason, reason])))
         choices[layer.node] = choice
 
 
-def _require_opset(rw: Rewriter) -> None:
-    if (least := least_opset(rw.options, rw.target)) and rw.opset < least:
-        raise InputError(
-            f"--int8 for {rw.target.name} needs opset {least}, and the model stayed at {rw.opset}; "
-            f"pass --opset {least}"
-        )
+def _affordable_samples(rw: Rewriter, candidates: Candidates) -> Sequence[int]:
+    """The last sample is among them, since it may take another branch than the first."""
+    around = sum(load.outputs for load in candidates.loads.values()) * _AROUND_A_LAYER
+    affordable = int(_EFFORT / max((candidates.time + around) * len(candidates.recipes), 1))
+    first, fitting = min(max(affordable, 1), _MOST_SAMPLES), rw.calibration.fitting
+    has_bodies = any(layer.node.graph is not rw.model.graph for layer in candidates.recipes)
+    return list(dict.fromkeys([*fitting[:first], *[fitting[-1]] * has_bodies]))
 
 
 def _weight_limit(rw: Rewriter) -> int:
@@ -111,19 +120,16 @@ def _proposals(
     Returns the nodes whose rewrites landed.
     """
     landed = set()
-    recipes = {layer.node: candidates.recipes[layer] for layer in chosen}
-    links = {link.node: link for link in candidates.chains.links_between(chosen)}
     successors: dict[Value, Value] = {}
     written: dict[Site, Value] = {}
     joins: list[tuple[Value, Value]] = []
-    for node in list(rw.model.graph):
-        drafter = Drafter(rw, candidates.grids, successors)
-        if recipe := recipes.get(node):
-            old, new, error = recipe.output, drafter.layer(recipe), recipe.error
-        elif link := links.get(node):
-            old, new, error = link.output, drafter.link(link), link_error(link, candidates.grids)
+    for step in candidates.steps(chosen):
+        old, drafter = step.output, Drafter(rw, candidates.grids, successors)
+        if isinstance(step, Recipe):
+            node, error = step.layer.node, step.error
         else:
-            continue
+            node, error = step.node, link_error(step, candidates.grids)
+        rw.graph, new = old.graph or rw.graph, drafter.step(step)
         yield (rewrite := Rewrite({old: new}, error=error))
         if rewrite.committed:
             landed.add(node)
@@ -131,7 +137,10 @@ def _proposals(
             written |= drafter.written
             joins += [(again, written[at]) for at, again in drafter.read.items() if at in written]
     for again, integers in joins:
-        yield Rewrite({again: integers}, shared=_nodes_between(integers, again))
+        if again.graph is not None and again.graph is integers.graph:
+            rw.graph = again.graph
+            yield Rewrite({again: integers}, shared=_nodes_between(integers, again))
+    rw.graph = rw.model.graph
     return landed
 
 
@@ -143,17 +152,3 @@ def _nodes_between(first: Value, last: Value) -> list[Node]:
         nodes.append(node)
         value = node.inputs[0]
     return nodes
-
-
-def _float_choices(rw: Rewriter, candidates: Candidates) -> dict[Node, LayerChoice]:
-    """An entry for each node with weights, in the graph's order, as if none were quantized."""
-    nodes = {*candidates.reasons, *(layer.node for layer in candidates.recipes)}
-    return {
-        node: LayerChoice(
-            str(node.name or node.outputs[0].name),
-            node.op_type,
-            reason=candidates.reasons.get(node, ""),
-        )
-        for node in all_nodes(rw)
-        if node in nodes
-    }

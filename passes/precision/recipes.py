@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphopt import Array, Rewriter, Value
+from graphopt import Array, DataType, Rewriter, Value
 
 from .chains import Stage
 from .dialect import Form
@@ -105,6 +105,12 @@ class Fitter:
         if source is not None and result is not None:
             bias_steps = np.float64(source.scale) * steps
             power += np.mean((result.steps / 2) ** 2) + np.mean((bias_steps / 2) ** 2)
+        if layer.dtype != DataType.FLOAT:
+            # The result is rounded too, on both sides.
+            power += (
+                np.mean(np.square(filters).sum((2, 3)) * loudest.max())
+                * float(layer.dtype.eps) ** 2
+            )
         return math.sqrt(power) + _float_error(layer)
 
 
@@ -125,7 +131,7 @@ def _profile(filters: Array, source: Grid | None) -> Array:
 def _float_error(layer: Layer) -> float:
     """The rounding of float32 itself, which is all there is where the weights are near zero."""
     largest = 0.0 if layer.bias is None else float(np.abs(layer.bias).max())
-    return largest * float(np.finfo(np.float32).eps)
+    return largest * float(layer.dtype.eps)
 
 
 def _techniques(rounded: Rounded, *grids: Grid | None) -> tuple[str, ...]:

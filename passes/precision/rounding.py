@@ -1,5 +1,6 @@
 """Rounding a layer's weights so that its output moves least."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,10 +41,12 @@ def round_for_inputs(
     scaling = in_blocks(factors[:, None]).astype(np.float32)
     fitted_mean, fitted_products = _means(moments.fitted, scaling)
     judged_mean, judged_products = _means(moments.judged, scaling)
-    compensated = _compensated(in_blocks(exact), fitted_products, limit)
-    compensated = compensated.swapaxes(1, 2).reshape(*exact.shape[:2], -1)[..., : exact.shape[2]]
+    better = compensated(
+        in_blocks(exact), fitted_products, lambda _, x: np.rint(x).clip(-limit, limit), _DAMPING
+    ).astype(np.int8)
+    better = better.swapaxes(1, 2).reshape(*exact.shape[:2], -1)[..., : exact.shape[2]]
     scored = []
-    for levels in (nearest.levels, compensated):
+    for levels in (nearest.levels, better):
         errors = in_blocks((exact - levels) * steps[..., None])
         offsets = errors @ judged_mean
         spread = float(((errors @ judged_products) * errors).sum() - np.square(offsets).sum())
@@ -52,7 +55,7 @@ def round_for_inputs(
         for correction in corrections:
             left = offset if correction is None else offset - correction
             flat = None if correction is None else correction.reshape(-1)
-            rounded = Rounded(levels, flat, levels is compensated)
+            rounded = Rounded(levels, flat, levels is better)
             scored.append((spread + float(np.square(left).sum()), rounded))
     return min(scored, key=lambda pair: pair[0])[1]
 
@@ -64,26 +67,29 @@ def _means(moments: Moments, scaling: Array) -> tuple[Array, Array]:
     return mean, moments.products * (scaling / moments.count) * column
 
 
-def _compensated(exact: Array, products: Array, limit: int) -> Array:
+def compensated(
+    exact: Array, products: Array, nearest: Callable[[int, Array], Array], damping: float
+) -> Array:
     """Round each weight so as to cancel the errors of those rounded before it, as GPTQ does.
 
-    With products = L L', the output's error is |(exact - levels) L|. L is triangular, so going
-    from the last column to the first, each column has one term of that sum to itself.
+    With products = L L', the output's error is |(exact - rounded) L|. L is triangular, so going
+    from the last column to the first, each column has one term of that sum to itself. `nearest`
+    rounds the wanted values of a column. Both arrays may have leading axes.
     """
     size = exact.shape[-1]
-    damping = _DAMPING * np.trace(products, axis1=2, axis2=3, dtype=np.float64) / size
-    damped = products + (damping + np.finfo(np.float32).tiny)[..., None, None] * np.eye(size)
+    ridge = damping * np.trace(products, axis1=-2, axis2=-1, dtype=np.float64) / size
+    damped = products + (ridge + np.finfo(np.float32).tiny)[..., None, None] * np.eye(size)
     lower = np.linalg.cholesky(damped)
-    feedback = (lower / np.diagonal(lower, axis1=2, axis2=3)[:, :, None]).astype(np.float32)
-    feedback = np.ascontiguousarray(feedback.swapaxes(2, 3))
-    columns = np.ascontiguousarray(exact.swapaxes(2, 3))
-    errors, levels = np.zeros_like(columns), np.empty(columns.shape, np.int8)
+    feedback = (lower / np.diagonal(lower, axis1=-2, axis2=-1)[..., None, :]).astype(np.float32)
+    feedback = np.ascontiguousarray(feedback.swapaxes(-2, -1))
+    columns = np.array(exact.swapaxes(-2, -1), order="C")
+    errors = np.zeros_like(columns)
     for end in range(size, 0, -_BATCH):
         start = max(end - _BATCH, 0)
-        wanted = columns[:, :, start:end] + feedback[:, :, start:end, end:] @ errors[:, :, end:]
+        wanted = columns[..., start:end, :] + feedback[..., start:end, end:] @ errors[..., end:, :]
         for at in reversed(range(start, end)):
-            recent = feedback[:, :, at : at + 1, at + 1 : end] @ errors[:, :, at + 1 : end]
-            rounded = np.rint(wanted[:, :, at - start] + recent[:, :, 0]).clip(-limit, limit)
-            levels[:, :, at] = rounded
-            errors[:, :, at] = columns[:, :, at] - rounded
-    return levels.swapaxes(2, 3)
+            recent = feedback[..., at : at + 1, at + 1 : end] @ errors[..., at + 1 : end, :]
+            rounded = nearest(at, wanted[..., at - start, :] + recent[..., 0, :])
+            errors[..., at, :] = columns[..., at, :] - rounded
+            columns[..., at, :] = rounded
+    return columns.swapaxes(-2, -1)

@@ -118,12 +118,12 @@ class Statistics:
         self.ranges: dict[Site, Parts[Ranges]] = {}
         self._moments: dict[Hashable, Parts[Moments]] = {}
         self._examples: dict[Hashable, Array] = {}
-        self._sample_count = len(rw.calibration.fitting)
         self._views = {
             layer: _view(rw, layer) for layer in layers if layer.is_conv or layer.is_product
         }
         inputs = [layer.site for layer in layers if not layer.is_table]
-        self._collect(rw, list(dict.fromkeys([*inputs, *sites])))
+        self._graphs = {site: site[0].graph or rw.model.graph for site in (*inputs, *sites)}
+        self._collect(rw, list(self._graphs))
 
     def total(self, site: Site) -> Ranges:
         parts = self.ranges[site]
@@ -131,9 +131,11 @@ class Statistics:
 
     def places(self, site: Site) -> float:
         """The elements of one channel in an average sample."""
-        return self.total(site).count / self._sample_count
+        return self.total(site).count / self.total(site).samples
 
     def is_usable(self, site: Site) -> bool:
+        if site not in self.ranges:
+            return False
         total = self.total(site)
         return total.count > 0 and bool(np.isfinite(total.squares).all())
 
@@ -145,21 +147,24 @@ class Statistics:
         return self._examples.get(self._views.get(layer))
 
     def _collect(self, rw: Rewriter, sites: Sequence[Site]) -> None:
-        values = list(dict.fromkeys(value for value, _ in sites))
-        if not values:
-            return
         random = np.random.default_rng(rw.options.seed)
-        with rw.calibration.trial(values) as trial, np.errstate(all="ignore"):
-            for position, sample in enumerate(rw.calibration.fitting):
-                arrays = dict(zip(values, trial.run(sample), strict=True))
-                judges = position % _JUDGE_EVERY == 1
-                for site in sites:
-                    _add(self.ranges, site, Ranges.of(arrays[site[0]], site[1]), judges)
-                for view in dict.fromkeys(self._views.values()):
-                    if arrays[view.x].size:
-                        patches = view.patches(arrays[view.x], random)
-                        _add(self._moments, view, Moments.of(patches), judges)
-                        self._examples.setdefault(view, patches[:, :_KEPT_PATCHES].copy())
+        for graph in dict.fromkeys(self._graphs[site] for site in sites):
+            own = [site for site in sites if self._graphs[site] is graph]
+            values = list(dict.fromkeys(value for value, _ in own))
+            views = [view for view in dict.fromkeys(self._views.values()) if view.x in values]
+            with np.errstate(all="ignore"):
+                for position, found in enumerate(rw.calibration.observe(graph, values)):
+                    arrays = {
+                        v: np.asarray(x, np.float32) for v, x in zip(values, found, strict=True)
+                    }
+                    judges = position % _JUDGE_EVERY == 1
+                    for site in own:
+                        _add(self.ranges, site, Ranges.of(arrays[site[0]], site[1]), judges)
+                    for view in views:
+                        if arrays[view.x].size:
+                            patches = view.patches(arrays[view.x], random)
+                            _add(self._moments, view, Moments.of(patches), judges)
+                            self._examples.setdefault(view, patches[:, :_KEPT_PATCHES].copy())
 
 
 Summand = TypeVar("Summand", Ranges, Moments)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+from graphopt import Rewriter
+from graphopt.toolkit import Search
+
 from .candidates import Candidates
 from .cost import float_time, rescaling_time
 from .grids import Family
 from .layers import Layer
-from .selection import Judge, Ranking
 
 _TRIALS = 3
 # A Mul buys much accuracy for little time, so this stops 1 dB short of the budget.
@@ -17,13 +19,14 @@ _LEAST_SAVING = 0.02
 
 
 def trim_profiles(
-    candidates: Candidates, chosen: Sequence[Layer], noise: float, ranking: Ranking, judge: Judge
+    rw: Rewriter, candidates: Candidates, chosen: Sequence[Layer], search: Search[Layer]
 ) -> Candidates:
     """`candidates` without the profiles that save least noise for their time, if trials agree."""
-    times, noises = _prices(candidates, chosen, ranking)
+    times, noises = _prices(candidates, chosen, search)
     order = sorted(times, key=lambda family: noises[family] / times[family])
     least = _LEAST_SAVING * sum(float_time(layer, candidates.loads[layer]) for layer in chosen)
-    room = _USABLE_BUDGET * judge.budget - noise
+    noise = search.strain(chosen)
+    room = _USABLE_BUDGET - noise
     allowance, best, passed, failed = room, candidates, 0, len(order) + 1
     for _ in range(_TRIALS):
         count = sum(total <= allowance for total in accumulate(noises[it] for it in order))
@@ -31,7 +34,7 @@ def trim_profiles(
         if sum(times[family] for family in order[passed:count]) <= least:
             break
         trimmed = candidates.without_profiles(order[:count])
-        added = judge.noise(trimmed, chosen) - noise
+        added = rw.calibration.strain(trimmed.draft(chosen)) - noise
         if added <= room:
             best, passed = trimmed, count
         else:
@@ -42,7 +45,7 @@ def trim_profiles(
 
 
 def _prices(
-    candidates: Candidates, chosen: Sequence[Layer], ranking: Ranking
+    candidates: Candidates, chosen: Sequence[Layer], search: Search[Layer]
 ) -> tuple[dict[Family, float], dict[Family, float]]:
     """The time that each profile takes, and about how much noise would come without it."""
     times, noises = {}, {}
@@ -52,5 +55,5 @@ def _prices(
             places = sum(map(candidates.statistics.places, family.borders))
             times[family] = rescaling_time(places, len(family.profile))
             # About half of a layer's noise comes from either side of it.
-            noises[family] = ranking.noise(layers) / 2 * (1 / family.share - 1)
+            noises[family] = search.predicted(layers) / 2 * (1 / family.share - 1)
     return times, noises

@@ -2,9 +2,9 @@
 
 from graphopt import Target
 
-from .cuda.kernels import last_opsets
+from ..common.cuda_kernels import last_opsets
+from ..common.cuda_placement import describe_placement
 from .cuda.limits import CUDA_OPERATORS
-from .cuda.placement import describe_placement
 from .limits import opset_up_to
 from .tensorrt import TENSORRT_OPERATORS, screen
 
@@ -72,10 +72,13 @@ ORT_CPU = Target(
     operators={
         "Attention": [opset_up_to(24, "Attention has no kernel from opset 25 on")],
         "com.microsoft::DynamicQuantizeMatMul": [],
+        "com.microsoft::GatherBlockQuantized": [],
         "com.microsoft::MatMulIntegerToFloat": [],
+        "com.microsoft::MatMulNBits": [],
         "com.microsoft::QLinearAdd": [],
     },
     avoids={"GroupNormalization": _SLOW_GROUP_NORM},
+    computes_in_half=False,
 )
 
 ORT_CUDA = Target(

@@ -1,22 +1,10 @@
 """Limits that targets put on the operators that are written for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from graphopt import Builder, DataType, Node, Value
+from graphopt import Builder, DataType, Node
 
 Limit = Callable[[Builder, Node], str | None]
-
-_NAMED = 5
-
-
-def operator_of(node: Node) -> str:
-    """As a target's tables name it."""
-    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-
-
-def listed(items: Sequence[Node | Value]) -> str:
-    names = [item.name or getattr(item, "op_type", "?") for item in items[:_NAMED]]
-    return ", ".join(names) + (f" and {len(items) - _NAMED} more" if len(items) > _NAMED else "")
 
 
 def element_types(*dtypes: DataType) -> Limit:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from graphopt import Builder, DataType, Node
 from graphopt.toolkit import REDUCTIONS
 
+from ..common.naming import listed, operator_of
 from .limits import (
     SINGLE_OR_HALF,
     Limit,
@@ -13,9 +14,7 @@ from .limits import (
     attribute_is,
     constant_input,
     input_rank,
-    listed,
     one_output,
-    operator_of,
 )
 
 _OPSETS = range(9, 25)

@@ -1,6 +1,6 @@
 """ONNX Runtime's real CUDA provider on a machine without a card. Needs gcc and binutils.
 
-    python -m tests.gpu.stand_ins kernels > passes/targets/cuda/kernels.txt
+    python -m tests.gpu.stand_ins kernels > passes/common/cuda_kernels.txt
     python -m tests.gpu.stand_ins place MODEL.onnx ...
 
 The provider is loaded against do-nothing stand-ins for NVIDIA's libraries. It lists its kernels,

@@ -40,7 +40,7 @@ def placed(libraries, tmp_path):
 
 
 def test_the_table_is_the_providers_own(libraries):
-    table = (files("graphopt_passes.targets.cuda") / "kernels.txt").read_text("utf-8")
+    table = (files("graphopt_passes.common") / "cuda_kernels.txt").read_text("utf-8")
     if onnxruntime.__version__ not in table.partition("\n")[0]:
         pytest.skip("the table is of another version")
     assert stand_ins.ask(libraries, "kernels") == table

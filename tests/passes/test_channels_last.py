@@ -4,7 +4,7 @@ import random
 import numpy as np
 import onnxruntime
 import pytest
-from graphopt_passes.layout.cut import Link, Side, cheapest_inside
+from graphopt_passes.common.cut import Link, Side, cheapest_inside
 
 import graphopt
 from tests.cuda_support import attributes, hints, integers, optimized_for_cuda

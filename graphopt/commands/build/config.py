@@ -115,6 +115,8 @@ def _job(shared: Table, own: Table, folder: Path) -> Job:
 def _option(name: str, setting: Any, folder: Path) -> Any:
     if name == "fold_limit":
         return parse_size(setting)
+    if name == "metric":
+        return str(folder / setting)
     if name == "plugins" or _takes_paths(_OPTION_TYPES[name]):
         if not all(isinstance(item, str) for item in _listed(setting)):
             raise InputError(f"`{name}` takes a path, not {setting!r}")

@@ -1,11 +1,13 @@
 """The built-in gates, supplied through the same hook as those of a plugin."""
 
 import fnmatch
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from graphopt import api
+from graphopt.base.options import Limits, Options, by_glob
 from graphopt.base.units import counted, format_size, parse_size
+from graphopt.check.accuracy import SQNR_LIMIT
 from graphopt.check.evidence import Verdict
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.hooks import hookimpl
@@ -23,7 +25,9 @@ def graphopt_gates() -> list[Gate]:
         Gate("forbidden-operators", _forbidden_operators, _names),
         Gate("allowed-operators", _allowed_operators, _names),
         Gate("nothing-unchecked", _nothing_unchecked, _of_type("true or false", bool)),
-        Gate("min-sqnr", _min_sqnr, _of_type("a number of decibels", int, float)),
+        Gate("min-sqnr", _min_sqnr, _limits("min_sqnr", "a number of decibels")),
+        Gate("max-kl", _max_kl, _limits("max_kl", "a number of nats")),
+        Gate("max-metric", _max_metric, _of_type("a number", int, float)),
         Gate("min-speedup", _min_speedup, _of_type("a ratio, such as 1.2", int, float)),
     ]
 
@@ -73,26 +77,41 @@ def _nothing_unchecked(candidate: Candidate, required: bool) -> str | None:
     return None
 
 
-def _min_sqnr(candidate: Candidate, least: float) -> str | None:
-    options = candidate.options
+def _min_sqnr(candidate: Candidate, least: Limits) -> str | None:
     accuracy = candidate.report.accuracy
-    if accuracy is None:
-        comparison = api.verify(
-            candidate.source,
-            candidate.path,
-            inputs=options.inputs,
-            provider=options.provider,
-            seed=options.seed,
-            plugins=options.plugins,
-            custom_ops=options.custom_ops,
-            min_sqnr=least,
-        )
-        if (accuracy := comparison.accuracy) is None:
-            return f"it could not be measured: {comparison.reason}"
+    if accuracy is None or isinstance(least, Mapping):
+        return _shortfall(candidate, min_sqnr={"*": -SQNR_LIMIT} | by_glob(least))
     worst = accuracy.worst
     if worst is not None and worst.sqnr is not None and worst.sqnr < least:
         return f"output {worst.name} has {worst.sqnr:.1f} dB, under {least:g}"
     return None
+
+
+def _max_kl(candidate: Candidate, most: Limits) -> str | None:
+    return _shortfall(candidate, max_kl=most, min_sqnr=-SQNR_LIMIT)
+
+
+def _max_metric(candidate: Candidate, most: float) -> str | None:
+    if candidate.options.metric is None:
+        return "there is no metric; set `metric` and `max-metric` for this model"
+    return _shortfall(candidate, metric=candidate.options.metric, max_metric=most)
+
+
+def _shortfall(candidate: Candidate, **budget: Any) -> str | None:
+    options = candidate.options
+    comparison = api.verify(
+        candidate.source,
+        candidate.path,
+        inputs=options.inputs or options.calibration,
+        provider=options.provider,
+        seed=options.seed,
+        plugins=options.plugins,
+        custom_ops=options.custom_ops,
+        **budget,
+    )
+    if comparison.accuracy is None:
+        return f"it could not be measured: {comparison.reason}"
+    return comparison.accuracy.shortfall
 
 
 def _min_speedup(candidate: Candidate, least: float) -> str | None:
@@ -115,6 +134,17 @@ def _of_type(description: str, *types: type) -> Callable[[Any], Any]:
         if type(setting) not in types or setting != setting:
             raise ValueError(f"it takes {description}, not {setting!r}")
         return setting
+
+    return parse
+
+
+def _limits(option: str, description: str) -> Callable[[Any], Any]:
+    number = _of_type(f"{description}, or a table of them by output", int, float)
+
+    def parse(setting: Any) -> Any:
+        for limit in by_glob(setting).values():
+            number(limit)
+        return getattr(Options(**{option: setting}), option)
 
     return parse
 

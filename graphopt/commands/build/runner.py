@@ -16,13 +16,13 @@ from graphopt.commands.build.config import Job
 from graphopt.commands.build.stamp import Ingredients, ingredients_of, why_stale, write_stamp
 from graphopt.files.load import load
 from graphopt.files.save import save
-from graphopt.graph.interface import fix_sizes, keep_outputs
 from graphopt.ort.providers import choose_provider
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import Registry, load_registry
 from graphopt.report.data import Report
 from graphopt.report.files import check_destinations, write_reports
+from graphopt.run.interface import edit_interface
 
 
 class Status(enum.StrEnum):
@@ -100,14 +100,9 @@ class Build:
         return [f"gate {gate.name}: {reason}" for gate, reason in verdicts if reason]
 
     def _narrowed_source(self, spare: Path) -> Path:
-        """The original, with the sizes and outputs that the result has."""
-        options = self._options
-        if not (options.dim or options.shape or options.outputs):
+        """The original, with the interface that the result has."""
+        if edit_interface(model := load(self.job.model), self._options) is None:
             return self.job.model
-        model = load(self.job.model)
-        fix_sizes(model, options.dim, options.shape)
-        if options.outputs:
-            keep_outputs(model, options.outputs)
         save(model, spare)
         return spare
 

@@ -66,6 +66,8 @@ def _product(job: Job) -> Ingredients:
 
 
 def _inputs(option: str, setting: object) -> Iterator[Path]:
+    if option == "metric":
+        setting = Path(str(setting).rpartition(":")[0])
     for path in setting if isinstance(setting, list) else [setting]:
         if isinstance(path, Path) and option != "reproducers":
             yield from sorted(path.rglob("*")) if path.is_dir() else [path]

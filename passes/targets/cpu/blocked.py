@@ -17,8 +17,8 @@ TO_CHANNELS_LAST = (0, 2, 3, 1)
 
 def require_float_model(rw: Rewriter) -> None:
     """Decline where a later phase is about to pick other kernels."""
-    if rw.options.int8:
-        raise Decline("int8 has kernels of its own")
+    if rw.options.int8 or rw.options.int4:
+        raise Decline("quantized layers have kernels of their own")
     if rw.options.layout == "nhwc":
         raise Decline("the layout is to be NHWC")
 

@@ -47,6 +47,8 @@ def project_inside_attention(
     rw: Rewriter, q: Value, k: Value, v: Value, attention: Node
 ) -> Replacement:
     """Self-attention: one product makes all three operands, and its bias is added as they split."""
+    if rw.options.int4:
+        return Decline("its weights could not have 4 bits")
     *_, bias, padding, mask = [*attention.inputs, None, None, None][:6]
     if bias or padding or any(attention.inputs[6:]) or len(attention.outputs) > 1:
         return None

@@ -19,8 +19,8 @@ from graphopt import (
 from graphopt.toolkit import BROADCASTING
 
 from ...common.axes import operand
-from .kernels import missing_kernel
-from .placement import place
+from ...common.cuda_kernels import missing_kernel
+from ...common.cuda_placement import place
 
 
 @graph_rule

@@ -88,7 +88,9 @@ CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
     "com.microsoft::Attention": [SINGLE_OR_HALF],
     "com.microsoft::BiasGelu": [SINGLE_OR_HALF],
     "com.microsoft::FastGelu": [SINGLE_OR_HALF],
+    "com.microsoft::GatherBlockQuantized": [],
     "com.microsoft::GroupNorm": _GROUP_NORM,
+    "com.microsoft::MatMulNBits": [],
     "com.microsoft::MultiHeadAttention": [SINGLE_OR_HALF],
     # contrib_ops/cuda/diffusion/nhwc_conv.cc registers the types; the schema is that of images.
     "com.microsoft::NhwcConv": [

@@ -94,6 +94,15 @@ def matmul_n_bits(call: Call) -> Facts:
     return call.result([*call.shape(0)[:-1], call.attribute("N")])
 
 
+@rule("GatherBlockQuantized", _ORT)
+def gather_block_quantized(call: Call) -> Facts:
+    table, axis = list(call.shape(0)), call.attribute("gather_axis", 0)
+    if call.input(0).dtype == ir.DataType.UINT8:
+        table[-1] = table[-1] * (8 // call.attribute("bits", 4))
+    axis %= len(table)
+    return Facts(call.input(2).dtype, (*table[:axis], *call.shape(1), *table[axis + 1 :]))
+
+
 @rule("FusedMatMul", _ORT)
 def fused_matmul(call: Call) -> Facts:
     def operand(index: int, name: str) -> Shape:

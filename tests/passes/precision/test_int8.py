@@ -98,7 +98,10 @@ def test_tensorrt_gets_symmetric_int8_and_float_biases():
     model = quantized(residual_net(), target="tensorrt").model
     known = constants(model)
     zeros = [known[node.input[2]] for node in model.graph.node if "uantize" in node.op_type]
-    assert len(zeros) == 9
+    assert len(zeros) == 11
+    makers = {node.output[0]: node.op_type for node in model.graph.node}
+    [add] = [node for node in model.graph.node if node.op_type == "Add"]
+    assert sorted(makers[name] for name in add.input) == ["Conv", "DequantizeLinear"]
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
     [biased] = [n for n in model.graph.node if n.op_type == "Conv" and len(n.input) == 3]
     assert known[biased.input[2]].dtype == np.float32
@@ -265,7 +268,9 @@ def test_a_shared_weight_is_stored_once():
 def test_a_tied_table_is_quantized_for_all_its_readers_or_for_none(head, expected):
     graph = f"net (int64[N,1,1] ids) => (float[N,1,?,?] y) {{ e = Gather(table, ids) {head} }}"
     model = parse(graph, table=normal(40, 32))
-    assert forms(quantized(model, "weights", fold_limit=0)) == expected
+    result = graphopt.optimize(model, int8="weights", fold_limit=0)
+    assert forms(result) == expected
+    assert bool(result.report.problems) == (expected == ["float"])
 
 
 def test_a_sample_that_the_model_refuses_is_named():
@@ -280,7 +285,7 @@ def test_a_quantized_model_passes_through(target, mode):
     once = quantized(residual_net(), mode, target=target).model
     again = graphopt.optimize(once, int8="auto", target=target, calibration=samples(once))
     assert operators(again.model) == operators(once)
-    assert any("already quantized" in note for note in again.report.notes)
+    assert any("already quantized" in problem for problem in again.report.problems)
 
 
 def test_an_input_in_bytes_does_not_make_a_model_quantized():

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from graphopt import Builder, DataType, Node, Value
 from graphopt.toolkit import REDUCTIONS
 
-from ..limits import listed
-from .kernels import missing_kernel
+from .cuda_kernels import missing_kernel
+from .naming import listed
 
 _SMALL_CONSTANT = 100
 _MEASURING = ("Shape", "Size")
@@ -30,7 +30,7 @@ _HOST_INPUTS = {
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (4,)),
 }
 # ONNX Runtime spells these out, since its CPU provider has no kernel for them either.
-_EXPANDED = ("Mish", "GroupNormalization", "CastLike", "Swish")
+EXPANDED = ("Mish", "GroupNormalization", "CastLike", "Swish")
 
 
 @dataclass
@@ -50,7 +50,7 @@ def place(rw: Builder) -> Placement:
             continue
         data = [(at, v) for at, v in enumerate(node.inputs) if v and not _is_anywhere(rw, v)]
         wanted = _HOST_INPUTS.get(node.op_type, ())
-        if (reason := missing_kernel(rw, node)) and node.op_type not in _EXPANDED:
+        if (reason := missing_kernel(rw, node)) and node.op_type not in EXPANDED:
             placement.stranded[node] = reason
         follows = bool(data) and all(v in placement.on_host and at not in wanted for at, v in data)
         is_half = any(v and rw.shapes.dtype(v) == DataType.FLOAT16 for v in node.inputs)
@@ -80,7 +80,7 @@ def describe_placement(rw: Builder) -> Iterator[str]:
     inner = {node: missing_kernel(rw, node) for node in bodies if node.op_type != "Constant"}
     for node, reason in (placement.stranded | inner).items():
         is_size = all(rw.shapes.contents(value) is not None for value in node.outputs)
-        if reason and not is_size and node.op_type not in _EXPANDED:
+        if reason and not is_size and node.op_type not in EXPANDED:
             by_reason[reason].append(node)
     for reason, nodes in by_reason.items():
         yield f"left on the CPU, because {reason}: {listed(nodes)}"

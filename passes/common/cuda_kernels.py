@@ -1,4 +1,4 @@
-"""The kernels of ONNX Runtime's CUDA provider, as its own registry lists them in kernels.txt."""
+"""The kernels of ONNX Runtime's CUDA provider, as its own registry lists them."""
 
 from collections import defaultdict
 from functools import cache
@@ -9,7 +9,7 @@ import onnx
 
 from graphopt import Builder, DataType, Node
 
-from ..limits import operator_of
+from .naming import operator_of
 
 _OPEN_END = 99
 
@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
 @cache
 def kernels() -> dict[str, list[Kernel]]:
     table = defaultdict(list)
-    for line in (files(__package__) / "kernels.txt").read_text("utf-8").splitlines()[1:]:
+    for line in (files(__package__) / "cuda_kernels.txt").read_text("utf-8").splitlines()[1:]:
         operator, opsets, *variables = line.split()
         first, last = map(int, opsets.split("-"))
         pairs = (variable.split("=") for variable in variables)

@@ -1,0 +1,127 @@
+"""A graph with some of its nodes in float16."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from graphopt import DataType, Node, Rewriter, Value
+
+from ...common.cut import Link, Side, cheapest_inside
+from ...common.uses import readers
+from .hazards import LARGEST, Hazards
+
+_HALF = DataType.FLOAT16
+# Two such masks can be added, and CUDA's Attention does not take a row of it for hidden.
+_MASK_FLOOR = -30000.0
+_HEAVY = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "MultiHeadAttention")
+_LEAST_WEIGHT = 1024
+
+
+def weight_bytes(rw: Rewriter, node: Node) -> int:
+    return sum(tensor.nbytes for tensor in map(rw.tensor, node.inputs) if tensor is not None)
+
+
+class Drafter:
+    def __init__(self, rw: Rewriter) -> None:
+        self._rw = rw
+        self._constants: dict[Value, Value] = {}
+
+    def narrowed(self, constant: Value) -> Value:
+        """Made once, so that all its readers share it. Infinities stay as they are."""
+        if constant not in self._constants:
+            array = np.asarray(self._rw.constant(constant))
+            if not -LARGEST <= array.min(initial=0) <= array.max(initial=0) <= LARGEST:
+                bounded = np.where(array < -LARGEST, _MASK_FLOOR, np.minimum(array, LARGEST))
+                array = np.where(np.isfinite(array), bounded, array)
+            self._constants[constant] = self._rw.value(array.astype(np.float16))
+        return self._constants[constant]
+
+    def stored(self, weights: Sequence[Value]) -> dict[Value, Value]:
+        """A runtime folds these Casts as it loads the model, so they cost no time."""
+        return {each: self._rw.op.Cast(self.narrowed(each), to=DataType.FLOAT) for each in weights}
+
+    def with_fewest_casts(self, nodes: Sequence[Node], hazards: Hazards) -> list[Node]:
+        """The nodes that gain from float16, and those of the others that spare a Cast."""
+        gaining = {node for node in nodes if self._gains(node)} or set(nodes)
+        able = set(nodes)
+
+        def member(node: Node | None, is_port: bool) -> object:
+            if not is_port or node not in able:
+                return Side.OUTSIDE
+            return Side.INSIDE if node in gaining else node
+
+        def links() -> Iterator[Link]:
+            ends = (v for node in nodes for v in (*node.inputs, *node.outputs) if v)
+            for value in dict.fromkeys(ends):
+                if self._rw.shapes.dtype(value) != DataType.FLOAT or self._rw.tensor(value):
+                    continue
+                source = value.producer()
+                ports = hazards.ports.get(source) if source else None
+                is_made = ports is not None and value.index() in ports.outputs
+                members = [member(source, is_made), *[Side.OUTSIDE] * value.is_graph_output()]
+                for node, at in value.uses():
+                    if node.graph is not None:
+                        is_read = node in able and at in hazards.ports[node].inputs
+                        members.append(member(node, is_read and node.graph is value.graph))
+                yield Link(members, 1)
+
+        inside = cheapest_inside(links())
+        return [node for node in nodes if node in gaining or node in inside]
+
+    def converted(self, nodes: Collection[Node], hazards: Hazards) -> dict[Value, Value]:
+        """What replaces the results that other nodes read, once `nodes` compute in float16."""
+        replace = {}
+        for graph in dict.fromkeys(node.graph for node in nodes):
+            inside = dict.fromkeys(node for node in nodes if node.graph is graph)
+            halves: dict[Value, Value] = {}
+            wholes: dict[Value, Value] = {}
+            for node in inside:
+                ports = hazards.ports[node]
+                inputs = [
+                    self._half(value, halves, hazards)
+                    if value and at in ports.inputs
+                    else value and wholes.get(value, value)
+                    for at, value in enumerate(node.inputs)
+                ]
+                for at, new in enumerate(self._twin(node, inputs, bool(ports.outputs))):
+                    old = node.outputs[at]
+                    if at in ports.outputs:
+                        halves[old], new = new, self._rw.op.Cast(new, to=DataType.FLOAT)
+                    wholes[old] = new
+                    if old.is_graph_output() or any(n not in inside for n in readers(old)):
+                        replace[old] = new
+        return replace
+
+    def _gains(self, node: Node) -> bool:
+        rw = self._rw
+        types = {rw.shapes.dtype(value) for value in (*node.inputs, *node.outputs) if value}
+        is_border = node.op_type == "Cast" and _HALF in types
+        return is_border or node.op_type in _HEAVY or weight_bytes(rw, node) >= _LEAST_WEIGHT
+
+    def _half(self, value: Value, halves: dict[Value, Value], hazards: Hazards) -> Value:
+        rw = self._rw
+        if rw.tensor(value) is not None:
+            return self.narrowed(value)
+        if value not in halves:
+            whole = value
+            if value in hazards.masks:
+                # Minus infinity stays, since it alone hides a row.
+                is_finite = rw.op.Greater(value, -np.inf)
+                whole = rw.op.Where(is_finite, rw.op.Max(value, _MASK_FLOOR), value)
+            halves[value] = rw.op.Cast(whole, to=_HALF)
+        return halves[value]
+
+    def _twin(self, node: Node, inputs: list[Value | None], gives_half: bool) -> Sequence[Value]:
+        rw = self._rw
+        changes: dict[str, object] = {}
+        if node.op_type == "Cast" and inputs[0] is not None:
+            wanted = _HALF if gives_half else rw.dtype(node.outputs[0])
+            if wanted == _HALF and rw.shapes.dtype(inputs[0]) == _HALF:
+                return [inputs[0]]
+            changes = {"to": wanted}
+        elif node.op_type == "ConstantOfShape":
+            filling = rw.attribute(node, "value")
+            changes = {"value": np.array([0] if filling is None else filling.numpy(), np.float16)}
+        twin = rw.copy(node, *inputs, **changes)
+        twin.name = node.name
+        return twin.outputs

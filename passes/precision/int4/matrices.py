@@ -1,0 +1,95 @@
+"""The distinct weights of a model, each with the layers that read it, and their fitting."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphopt import Array, Node, Rewriter, Value
+
+from ..dialect import Dialect
+from ..layers import Layer, frees_weight
+from .blocks import BLOCK, Blocks, round_in_blocks
+
+_BYTES_OF_PRODUCTS = 512 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Equal weights are one matrix, whichever way round they were stored."""
+
+    layers: list[Layer]
+
+    @property
+    def is_table(self) -> bool:
+        return any(layer.is_table for layer in self.layers)
+
+    @property
+    def length(self) -> int:
+        return self.layers[0].size // self.layers[0].filter_count
+
+    def rows(self, rw: Rewriter) -> Array:
+        return self.layers[0].filters(rw)[0, :, :, 0]
+
+
+def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str]) -> list[Matrix]:
+    """Adds to `reasons` why other layers have none."""
+    nodes = {layer.node for layer in layers if layer.is_product or layer.is_table}
+    equals: dict[object, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        if layer.node not in nodes:
+            reasons[layer.node] = "convolutions have no 4-bit kernel"
+        elif not frees_weight(layer, nodes):
+            reasons[layer.node] = "something else needs its weight in float"
+        elif (matrix := Matrix([layer])).length < BLOCK // 2:
+            reasons[layer.node] = "its rows are too short to gain from blocks"
+        else:
+            rows = np.ascontiguousarray(matrix.rows(rw))
+            equals[rows.shape, layer.dtype, hashlib.sha256(rows.data).digest()].append(layer)
+    return list(map(Matrix, equals.values()))
+
+
+def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[tuple[Matrix, int], Blocks]:
+    """Each matrix in 4 bits and in 8. A row that is looked up cannot make up for its errors."""
+    symmetric, fitted = Dialect.of(rw.target).symmetric, {}
+    for batch in _batches(matrices):
+        inputs = [layer.x for matrix in batch if not matrix.is_table for layer in matrix.layers]
+        seen = _products(rw, inputs) if rw.options.calibration is not None else {}
+        for matrix in batch:
+            own = [seen[it.x] for it in matrix.layers if it.x in seen and not matrix.is_table]
+            rows, products = matrix.rows(rw), np.sum(own, axis=0) if own else None
+            fitted[matrix, 4] = round_in_blocks(
+                rows, 4, BLOCK, symmetric=symmetric, products=products
+            )
+            # TensorRT takes blocks only of 4 bits.
+            block = matrix.length if symmetric else BLOCK
+            fitted[matrix, 8] = round_in_blocks(rows, 8, block, symmetric=symmetric)
+    return fitted
+
+
+def _batches(matrices: Sequence[Matrix]) -> Iterator[list[Matrix]]:
+    """As many as one pass over the samples can hold the products of."""
+    batch: list[Matrix] = []
+    sizes: dict[Value, int] = {}
+    for matrix in matrices:
+        if sum(sizes.values()) > _BYTES_OF_PRODUCTS:
+            yield batch
+            batch, sizes = [], {}
+        batch.append(matrix)
+        sizes |= {layer.x: 4 * matrix.length**2 for layer in matrix.layers}
+    yield batch
+
+
+def _products(rw: Rewriter, inputs: Sequence[Value]) -> dict[Value, Array]:
+    """For each input that the samples reach, the sums of the products of its features."""
+    totals: dict[Value, Array] = {}
+    for graph in dict.fromkeys(value.graph or rw.model.graph for value in inputs):
+        values = [value for value in dict.fromkeys(inputs) if value.graph is graph]
+        for found in rw.calibration.observe(graph, values):
+            for value, x in zip(values, found, strict=True):
+                rows = np.asarray(x, np.float32).reshape(-1, x.shape[-1])
+                with np.errstate(all="ignore"):
+                    totals[value] = totals.get(value, 0) + rows.T @ rows
+    return {value: each for value, each in totals.items() if np.isfinite(each).all() and each.any()}
