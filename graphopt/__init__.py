@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from graphopt.graph.shapes import Dim as Dim
     from graphopt.graph.shapes import Size as Size
     from graphopt.graph.shapes import at_least as at_least
+    from graphopt.plugins.edit import Edit as Edit
     from graphopt.plugins.gate import Candidate as Candidate
     from graphopt.plugins.gate import Gate as Gate
     from graphopt.plugins.hooks import hookimpl as hookimpl
@@ -53,6 +54,7 @@ _MODULES = {
     "graphopt.api": ["Result", "optimize", "verify"],
     "graphopt.check.definitions": ["Definition", "definition"],
     "graphopt.base.errors": ["CheckError", "GraphoptError", "InputError", "UncheckedError"],
+    "graphopt.plugins.edit": ["Edit"],
     "graphopt.plugins.gate": ["Candidate", "Gate"],
     "graphopt.plugins.hooks": ["hookimpl"],
     "graphopt.plugins.model_pass": ["model_pass"],

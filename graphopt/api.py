@@ -22,7 +22,6 @@ from graphopt.files import atomic
 from graphopt.files.external import Origin
 from graphopt.files.load import ModelSource, load
 from graphopt.files.own_file import own_file
-from graphopt.files.samples import read_samples
 from graphopt.files.save import check_destination, data_path_of, save, to_proto
 from graphopt.files.scratch import Scratch
 from graphopt.graph.interface import calling_differences
@@ -30,14 +29,14 @@ from graphopt.graph.shapes import Shapes
 from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
-from graphopt.run.interface import edit_interface
+from graphopt.run.interface import OPTIONS, Presented
 from graphopt.run.pipeline import Pipeline
 from graphopt.run.tuning import tune
 
 _VERIFY_OPTIONS = {
     *("inputs", "provider", "seed", "plugins", "custom_ops"),
     *("min_sqnr", "max_kl", "metric", "max_metric"),
-    *("dim", "shape", "outputs", "io_layout", "io_type"),
+    *("image_mean", "image_std", "image_config", "enable", "skip", "opset", *OPTIONS),
 }
 
 
@@ -111,14 +110,14 @@ def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
     WORKER.start()
     original, other = load(a), load(b)
     registry = load_registry(settings.plugins)
-    is_edited = edit_interface(original, settings) is not None
-    budget = Budget.of(settings, [value.name or "" for value in original.graph.outputs])
-    given = [] if settings.inputs is None else read_samples(settings.inputs, original)
     lab = Lab(settings.provider, settings.seed, registry.definitions, settings.custom_ops)
     try:
+        presented = Presented(original, settings, registry, lab)
+        original, given = presented.model, presented.samples(settings.inputs)
+        budget = Budget.of(settings, [value.name or "" for value in original.graph.outputs])
         if differences := calling_differences(original, other):
             return Evidence(Verdict.REJECTED, lab.provider, "; ".join(differences))
-        path = own_file(None if is_edited else a, original, lab.scratch)
+        path = own_file(None if presented.is_edited else a, original, lab.scratch)
         reference = Reference(original, path, given, Checker(lab))
         side = Side.whole(other, Shapes(other), own_file(b, other, lab.scratch))
         if not settings.is_lossy:

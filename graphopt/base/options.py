@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -32,6 +32,13 @@ class Options:
     dim: Mapping[str, int] = field(default_factory=dict)
     shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
     outputs: Sequence[str] = ()
+    start_at: Sequence[str] = ()
+    dynamic: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    take_pixels: str | None = None
+    image_mean: Sequence[float] | None = None
+    image_std: Sequence[float] | None = None
+    image_config: StrPath | None = None
     layout: str | None = None
     io_layout: str | None = None
     int8: str | None = None
@@ -58,7 +65,7 @@ class Options:
     reproducers: StrPath | None = None
 
     def __post_init__(self) -> None:
-        for name in ("passes", "enable", "skip", "outputs"):
+        for name in ("passes", "enable", "skip", "outputs", "start_at", "dynamic"):
             if isinstance(names := getattr(self, name), str):
                 object.__setattr__(self, name, [part.strip() for part in names.split(",") if part])
         for name in ("keep", "plugins"):
@@ -67,6 +74,11 @@ class Options:
         for name in ("layout", "io_layout"):
             if (layout := getattr(self, name)) is not None:
                 object.__setattr__(self, name, layout_named(layout, name.replace("_", "-")))
+        for name in ("inputs", "calibration"):
+            if isinstance(
+                samples := getattr(self, name), Iterator
+            ):  # They are read more than once.
+                object.__setattr__(self, name, list(samples))
         self._check_precision()
 
     def _check_precision(self) -> None:

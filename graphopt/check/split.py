@@ -1,11 +1,14 @@
 """The samples that lossy rewrites are fitted to, and those that they are judged on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphopt.base.errors import InputError
+from graphopt.check.decoding import Decoder
+from graphopt.check.trial import SampleError, Trial
 from graphopt.ort.arrays import Feeds
 
 _HOLD_OUT_EVERY = 4
@@ -33,17 +36,27 @@ class Split:
         return cls(samples, source, [at for at in range(count) if at not in held_out], held_out)
 
 
-def with_every_branch(split: Split, runs: Callable[[Feeds], bool]) -> Split:
-    """Add a few samples with their flags the other way round, where the model takes that."""
+def with_every_branch(split: Split, trial: Trial, decoder: Decoder | None) -> Split:
+    """Add a few samples with their flags the other way round, where the model takes that.
+
+    A decoder's flag says that it has caches, so setting it means going on by a step.
+    """
+
+    def flipped(feeds: Feeds, name: str) -> Iterator[Feeds]:
+        with suppress(SampleError):
+            other = {**feeds, name: np.asarray(~feeds[name])}
+            if decoder and other[name].all():
+                outputs = trial.run_on(feeds, 0)
+                other |= (decoder.following(feeds, outputs) or {}) | decoder.carried(feeds, outputs)
+            trial.run_on(other, 0)
+            yield other
+
     samples, fitting, held_out = list(split.samples), list(split.fitting), list(split.held_out)
     for part in (fitting, held_out):
         for feeds in [samples[at] for at in part[:_FLIPPED]]:
-            flags = (n for n, x in feeds.items() if _is_flag(x))
-            for flipped in filter(
-                runs, ({**feeds, name: np.asarray(~feeds[name])} for name in flags)
-            ):
+            for other in (o for n, x in feeds.items() if _is_flag(x) for o in flipped(feeds, n)):
                 part.append(len(samples))
-                samples.append(flipped)
+                samples.append(other)
     return Split(samples, split.source, fitting, held_out)
 
 

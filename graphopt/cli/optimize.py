@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 from graphopt.base.errors import GraphoptError
 from graphopt.base.units import parse_size
 from graphopt.cli import flags
-from graphopt.cli.flags import flag, switch
+from graphopt.cli.flags import Names, flag, switch
 from graphopt.cli.output import complain, console, progress
 from graphopt.ort.worker import WORKER
 
 if TYPE_CHECKING:
     from graphopt.report.data import Report
-
-Names = list[str] | None
 
 
 def optimize(
@@ -23,7 +21,7 @@ def optimize(
     target: Annotated[
         str, flag("portable (default), ort-cpu, ort-cuda, tensorrt, or a plugin's.", "NAME")
     ] = "portable",
-    opset: Annotated[int | None, flag("Raise the model to this opset.", "N")] = None,
+    opset: Annotated[int | None, flag("Raise or lower the model to this opset.", "N")] = None,
     passes: Annotated[Names, flag("Run only these passes.", "A,B")] = None,
     enable: Annotated[Names, flag("Run these passes too.", "A,B")] = None,
     skip: Annotated[Names, flag("Leave out these passes.", "A,B")] = None,
@@ -31,12 +29,17 @@ def optimize(
     settings: Annotated[Names, flag("Set a pass's option.", "PASS.OPTION=VALUE", "--set")] = None,
     dim: flags.Dims = None,
     shape: flags.Shapes = None,
-    outputs: Annotated[Names, flag("Keep only these outputs.", "A,B")] = None,
+    outputs: flags.Outputs = None,
+    start_at: flags.StartAt = None,
+    dynamic: flags.Dynamic = None,
+    rename: flags.Renames = None,
+    take_pixels: flags.TakePixels = None,
+    image_mean: flags.ImageMean = None,
+    image_std: flags.ImageStd = None,
+    image_config: flags.ImageConfig = None,
+    io_layout: flags.IoLayout = None,
     layout: Annotated[
-        str | None, flag("The layout inside, for ort-cuda: nhwc (default) or nchw.", "LAYOUT")
-    ] = None,
-    io_layout: Annotated[
-        str | None, flag("The layout of image inputs and outputs: nhwc or nchw.", "LAYOUT")
+        str | None, flag("The layout inside, for ort-cuda (default: nhwc).", "nhwc|nchw")
     ] = None,
     fold_limit: Annotated[
         str | None, flag("How much folding may grow the model, as in 1MB.", "SIZE")
@@ -82,47 +85,32 @@ def optimize(
     """Optimize a model. Only rewrites that check out are kept."""
     WORKER.start()  # It loads ONNX Runtime while this process loads onnx.
     from graphopt import api
-    from graphopt.graph.interface import parse_dims, parse_shapes
     from graphopt.report.files import check_destinations
 
+    shared = flags.shared_options(locals())
     reports = reports or []
     check_destinations(model, output, reports)
     try:
         with progress(quiet=quiet):
             result = api.optimize(
                 model,
+                **shared,
                 target=target,
-                opset=opset,
                 passes=None if passes is None else flags.names(passes),
-                enable=flags.names(enable),
                 skip=flags.names(skip),
                 keep=keep or (),
                 pass_options=flags.pairs("--set", "PASS.OPTION=VALUE", settings),
-                dim=parse_dims(dim or ()),
-                shape=parse_shapes(shape or ()),
-                outputs=flags.names(outputs),
                 layout=layout,
-                io_layout=io_layout,
                 fold_limit=None if fold_limit is None else parse_size(fold_limit),
                 int8=int8,
                 calibration=calibration,
                 int4=int4,
                 float16=float16,
-                min_sqnr=flags.limits("--min-sqnr", min_sqnr),
-                max_kl=flags.limits("--max-kl", max_kl),
-                metric=metric,
-                max_metric=max_metric,
-                io_type=flags.pairs("--io-type", "GLOB=float16", io_type),
                 reduce_range=reduce_range,
                 tune=tune,
                 threads=threads,
-                inputs=inputs,
-                provider=provider,
-                seed=seed,
                 strict=strict,
                 allow_unchecked=allow_unchecked,
-                plugins=plugins or (),
-                custom_ops=custom_ops or (),
                 reproducers=reproducers or f"{output}.reproducers",
             )
             result.save(output)

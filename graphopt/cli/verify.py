@@ -20,8 +20,22 @@ def verify(
     metric: flags.Metric = None,
     max_metric: flags.MaxMetric = None,
     io_type: flags.IoTypes = None,
-    io_layout: Annotated[
-        str | None, flags.flag("B has its images in this layout: nhwc or nchw.", "LAYOUT")
+    dim: flags.Dims = None,
+    shape: flags.Shapes = None,
+    outputs: flags.Outputs = None,
+    start_at: flags.StartAt = None,
+    dynamic: flags.Dynamic = None,
+    rename: flags.Renames = None,
+    take_pixels: flags.TakePixels = None,
+    image_mean: flags.ImageMean = None,
+    image_std: flags.ImageStd = None,
+    image_config: flags.ImageConfig = None,
+    io_layout: flags.IoLayout = None,
+    opset: Annotated[
+        int | None, flags.flag("As given to optimize; it changes nothing.", "N")
+    ] = None,
+    enable: Annotated[
+        flags.Names, flags.flag("Apply these edits of installed plugins.", "A,B")
     ] = None,
     provider: flags.Provider = "auto",
     seed: flags.Seed = 0,
@@ -43,21 +57,7 @@ def verify(
     from graphopt.report.terminal import show_comparison
 
     with progress(quiet=quiet):
-        comparison = api.verify(
-            a,
-            b,
-            inputs=inputs,
-            min_sqnr=flags.limits("--min-sqnr", min_sqnr),
-            max_kl=flags.limits("--max-kl", max_kl),
-            metric=metric,
-            max_metric=max_metric,
-            io_type=flags.pairs("--io-type", "GLOB=float16", io_type),
-            io_layout=io_layout,
-            provider=provider,
-            seed=seed,
-            plugins=plugins or (),
-            custom_ops=custom_ops or (),
-        )
+        comparison = api.verify(a, b, **flags.shared_options(locals()))
     if save_inputs and comparison.difference:
         write_atomically(save_inputs, archive(comparison.difference.inputs))
     if json:

@@ -39,6 +39,7 @@ def tour(folder: Path, provider: str) -> Iterator[tuple[Stop, Report]]:
 def _stops() -> list[Stop]:
     quantized = {"int8": "static", "calibration": sample_images(8)}
     half = {"float16": True, "min_sqnr": 40, "calibration": sample_images(8)}
+    pixels = {"take_pixels": "bgr", "image_mean": [0.5], "image_std": [0.25]}
     half_right = {"passes": [HALF_RIGHT.name], "plugins": [HALF_RIGHT]}
     return [
         Stop("portable", "--opset 23", {"opset": 23}),
@@ -46,5 +47,6 @@ def _stops() -> list[Stop]:
         Stop("ort-cuda", "--target ort-cuda", {"target": "ort-cuda"}),
         Stop("int8", "--int8 static, calibrated on 8 images", quantized),
         Stop("float16", "--float16 --min-sqnr 40", half),
+        Stop("pixels", "--take-pixels bgr: bytes in, as a camera gives them", pixels),
         Stop("plugin", "only a plugin whose edits are half right", half_right),
     ]

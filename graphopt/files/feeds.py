@@ -1,6 +1,8 @@
 """Fits one sample to a model's inputs: harmless slips are mended, and others are explained."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,9 @@ from graphopt.files.ports import describe, fits, required_inputs
 Feeds = dict[str, Any]
 """One sample by input name: arrays, lists for sequences, dicts for maps, None for no optional."""
 
-SAMPLE_AXES = "graphopt.sample_axes"
-"""Key in an input's `meta`: the permutation that `--io-layout` has applied to that input."""
+FORMER_NAME, FROM_FORMER = "graphopt.former_name", "graphopt.from_former"
+"""Keys in an edited input's `meta`: its name in the file, and the functions that in turn bring an
+array from its form in the file to its present one."""
 
 _UNNAMED = "arr_0"  # numpy.savez's key for an array passed without a name
 
@@ -36,6 +39,9 @@ def fit_feeds(sample: Any, model: ir.Model) -> Feeds:
                 "name each, as in numpy.savez(path, NAME=array)"
             )
         sample = {required[0].name: sample}
+    if not inputs.keys() >= sample.keys():
+        current = {value.meta.get(FORMER_NAME): name for name, value in inputs.items()}
+        sample = {current.get(name, name): content for name, content in sample.items()}
     for name in sample:
         if name not in inputs:
             raise InputError(unknown("input", str(name), inputs))
@@ -58,7 +64,7 @@ def _fit(content: Any, value: ir.Value, declared: Any) -> Any:
         return [_fit(item, value, declared.elem_type) for item in content]
     if not isinstance(declared, ir.TensorType):
         return content
-    array = _in_layout_of(value, _as_array(content, value, declared.dtype))
+    array = _as_array(_in_form_of(value, content), value, declared.dtype)
     if isinstance(value.type, ir.TensorType) and not fits(value, array.shape):
         lacks_batch = fits(value, (1, *array.shape))
         raise InputError(
@@ -68,12 +74,40 @@ def _fit(content: Any, value: ir.Value, declared: Any) -> Any:
     return array
 
 
-def _in_layout_of(value: ir.Value, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """A sample may have the layout that the input had in the file, or the one it was given."""
-    axes = value.meta.get(SAMPLE_AXES)
-    if axes is None or array.ndim != len(axes) or not fits(value, array.transpose(axes).shape):
-        return array
-    return np.ascontiguousarray(array.transpose(axes))
+def _in_form_of(value: ir.Value, content: Any) -> Any:
+    """A sample may have the form that the input had in the file, or any that it was given since."""
+    steps = value.meta.get(FROM_FORMER, ())
+    for first in range(len(steps)):
+        with suppress(ValueError, TypeError):
+            array = reduce(lambda x, step: step(x), steps[first:], np.asarray(content))
+            if fits(value, array.shape):
+                return array
+    return content
+
+
+def unstacked(sample: Any, model: ir.Model, by_item: bool) -> list[Any]:
+    """The samples that lie along the first axis of every array, if they fit the model."""
+    arrays = dict(sample) if isinstance(sample, Mapping) else {_UNNAMED: sample}
+    counts = {len(x) if isinstance(x, np.ndarray) and x.ndim else 0 for x in arrays.values()}
+
+    def fit(candidate: Any) -> bool:
+        with suppress(InputError):
+            return bool(fit_feeds(candidate, model))
+        return False
+
+    if len(counts) != 1 or not (count := min(counts)):
+        return []
+    if (is_batch := fit(arrays)) and not by_item:
+        return []
+    firsts = (value.shape[0] for value in required_inputs(model) if value.shape)
+    size = max((dim for dim in firsts if isinstance(dim, int)), default=1) or 1
+    is_declared = all(value.shape is not None for value in required_inputs(model))
+    batches: list[Any] = [slice(at, at + size) for at in range(0, count - size + 1, size)]
+    for parts in (batches, *([] if is_batch else [range(count)])):
+        samples = [{name: x[part, ...] for name, x in arrays.items()} for part in parts]
+        if samples and is_declared and fit(samples[0]):
+            return samples
+    return []
 
 
 def _as_array(content: Any, value: ir.Value, dtype: ir.DataType) -> npt.NDArray[Any]:

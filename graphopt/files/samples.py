@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, overload
@@ -17,10 +18,11 @@ from google.protobuf.message import DecodeError
 from graphopt.base.errors import InputError
 from graphopt.base.options import Samples
 from graphopt.files import limits
-from graphopt.files.feeds import Feeds, fit_feeds
+from graphopt.files.feeds import Feeds, fit_feeds, unstacked
+from graphopt.files.pictures import find_pictures, is_picture, read_picture
 from graphopt.files.ports import required_inputs
 
-_FORMS = "give an .npz keyed by input name, a folder of them, or test_data_set_N folders"
+_FORMS = "give an .npz keyed by input name, a folder of them, test_data_set_N folders, or pictures"
 _UNREADABLE = (
     ValueError,
     TypeError,
@@ -37,10 +39,11 @@ _UNREADABLE = (
 )
 
 
-def read_samples(source: Samples, model: ir.Model) -> Sequence[Feeds]:
+def read_samples(source: Samples, model: ir.Model, *, by_item: bool = False) -> Sequence[Feeds]:
     """The samples in `source`, each read and fitted to the inputs of `model` when it is indexed.
 
-    The first is tried at once, so that the usual mistakes show before any work is done.
+    The first is tried at once, so that the usual mistakes show before any work is done. A lone
+    entry that is a stack of samples is taken apart; with `by_item`, also if it is a valid batch.
     """
     entries: list[Any]
     if isinstance(source, str | os.PathLike):
@@ -51,6 +54,11 @@ def read_samples(source: Samples, model: ir.Model) -> Sequence[Feeds]:
         entries = list(source)
     if not entries:
         raise InputError("no samples were given; pass at least one dict of arrays by input name")
+    if len(entries) == 1:
+        with suppress(InputError):
+            is_path = isinstance(entries[0], str | os.PathLike)
+            content = _read(Path(entries[0]), model) if is_path else entries[0]
+            entries = unstacked(content, model, by_item) or entries
     samples = _Samples(entries, model)
     samples[0]
     return samples
@@ -92,7 +100,7 @@ def _find_samples(path: Path) -> list[Path]:
             and (
                 _tensor_files(child) if child.is_dir() else child.suffix.lower() in (".npz", ".npy")
             )
-        ]
+        ] or find_pictures(path)
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check its access") from error
     if not found:
@@ -101,7 +109,7 @@ def _find_samples(path: Path) -> list[Path]:
 
 
 def _natural_order(path: Path) -> list[tuple[str, int]]:
-    parts = re.findall(r"([^0-9]*)([0-9]*)", path.name)
+    parts = re.findall(r"([^0-9]*)([0-9]*)", str(path.with_suffix("")))
     return [*((text, int(digits or 0)) for text, digits in parts), (path.name, 0)]
 
 
@@ -116,6 +124,8 @@ def _read(path: Path, model: ir.Model) -> Any:
             return _read_test_data(_tensor_files(path), model)
         if not path.is_file():
             raise InputError(f"this is not a file; {_FORMS}")
+        if is_picture(path):
+            return read_picture(path, model)
         return _read_test_data([path], model) if path.suffix.lower() == ".pb" else _read_numpy(path)
     except OSError as error:
         raise InputError(f"cannot read it ({error.strerror or error}); check the file") from error

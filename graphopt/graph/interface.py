@@ -9,7 +9,6 @@ import onnx_ir as ir
 from graphopt.base.errors import InputError
 from graphopt.base.spelling import unknown
 from graphopt.files.ports import describe, fits, name_of, required_inputs
-from graphopt.graph.dataflow import nested
 
 _MAX_SIZE = 2**63 - 1
 
@@ -122,26 +121,6 @@ def _check_default(value: ir.Value) -> None:
             f"input '{value.name}' has a default of shape {value.const_value.shape}, which "
             f"does not fit {describe(value)}; leave that size dynamic"
         )
-
-
-def keep_outputs(model: ir.Model, names: Iterable[str]) -> None:
-    """Keep the named outputs, in the order given, and drop the nodes that only fed the others."""
-    graph = model.graph
-    outputs = {value.name or "": value for value in graph.outputs}
-    kept = list(dict.fromkeys(names))
-    if not kept:
-        raise InputError(f"--outputs names no output; choose from: {', '.join(outputs)}")
-    for name in kept:
-        if name not in outputs:
-            raise InputError(unknown("output", name, outputs))
-    graph.outputs.clear()
-    graph.outputs.extend(outputs[name] for name in kept)
-    for node in reversed(graph):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            for inner in nested([node]):
-                for index in range(len(inner.inputs)):
-                    inner.replace_input_with(index, None)
-            graph.remove(node)
 
 
 def interface_differences(a: ir.Model, b: ir.Model) -> list[str]:

@@ -1,13 +1,14 @@
 """Gives a model's image inputs and outputs another layout, with a Transpose for each."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
-from graphopt.files.feeds import SAMPLE_AXES
 from graphopt.graph.images import FIRST, LAST, find_images
-from graphopt.graph.wrapping import connect, take_place_of
+from graphopt.graph.wrapping import connect, note_step, take_place_of
 
 _CHANNEL_AXIS = {"nchw": FIRST, "nhwc": LAST}
 _PERM_TO = {FIRST: (0, 3, 1, 2), LAST: (0, 2, 3, 1)}
@@ -28,7 +29,7 @@ def set_io_layout(model: ir.Model, layout: str) -> list[str]:
         outer = take_place_of(value, model)
         outer.shape, is_input = _permuted(value.shape, _PERM_TO[wanted]), outer.is_graph_input()
         if is_input:
-            outer.meta[SAMPLE_AXES] = _PERM_TO[wanted]
+            note_step(outer, partial(np.transpose, axes=_PERM_TO[wanted]))
         perm = ir.AttrInt64s("perm", _PERM_TO[axis if is_input else wanted])
         connect(outer, value, "Transpose", perm, model.graph)
     model.graph.sort()

@@ -1,11 +1,17 @@
 """Putting nodes between a model's interface and the values that stood in it."""
 
 import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 
 import onnx_ir as ir
 
+from graphopt.base.errors import InputError
+from graphopt.base.spelling import unknown
+from graphopt.base.types import Array
 from graphopt.files import walk
+from graphopt.files.feeds import FORMER_NAME, FROM_FORMER
+from graphopt.files.ports import required_inputs
 
 
 def take_place_of(inner: ir.Value, model: ir.Model) -> ir.Value:
@@ -37,3 +43,58 @@ def connect(
 def fresh_names(model: ir.Model, stem: str) -> Iterator[str]:
     taken = {value.name for graph in walk.graphs(model) for value in walk.values(graph)}
     return (name for number in itertools.count() if (name := f"{stem}_{number}") not in taken)
+
+
+def note_step(port: ir.Value, step: Callable[[Array], Array]) -> None:
+    """Say how a sample for the former input becomes one for this."""
+    port.meta[FROM_FORMER] = (*port.meta.get(FROM_FORMER, ()), step)
+
+
+def map_port(model: ir.Model, inner: ir.Value, piece: ir.Model) -> list[ir.Value]:
+    """Put `piece` before an input, or after an output. Its far side then is the interface."""
+    graph, is_input = model.graph, inner.is_graph_input()
+    interface = graph.inputs if is_input else graph.outputs
+    ends = list(piece.graph.outputs), required_inputs(piece)
+    near, far = ends if is_input else ends[::-1]
+    if len(near) != 1:
+        raise InputError(f"the map of '{inner.name}' has {len(near)} values for it; give it one")
+    names = fresh_names(model, f"{inner.name}/map")
+    for value in [v for body in walk.graphs(piece) for v in walk.values(body) if v not in far]:
+        value.name = value.name and next(names)
+    weights, nodes = list(piece.graph.initializers.values()), list(piece.graph)
+    for ports in (piece.graph.inputs, piece.graph.outputs, piece.graph.initializers):
+        ports.clear()
+    piece.graph.remove(nodes)
+    position = list(interface).index(inner)
+    interface[position : position + 1] = far
+    inner.name = next(names)
+    (inner if is_input else near[0]).replace_all_uses_with(near[0] if is_input else inner)
+    for weight in weights:
+        graph.register_initializer(weight)
+    for node in nodes:
+        node.name = next(names)
+    graph.extend(nodes)
+    graph.sort()
+    for domain, version in piece.opset_imports.items():
+        model.opset_imports.setdefault(domain, version)
+    return list(far)
+
+
+def rename_ports(model: ir.Model, names: Mapping[str, str]) -> None:
+    """Inner values that have one of the new names make way."""
+    ports = {value.name or "": value for value in (*model.graph.inputs, *model.graph.outputs)}
+    for old, new in names.items():
+        if old not in ports:
+            raise InputError(unknown("input or output", old, ports))
+        if not new.strip():
+            raise InputError(f"--rename {old}= gives no name; write OLD=NEW")
+    result = Counter(names.get(name, name) for name in ports)
+    if repeated := [name for name, count in result.items() if count > 1]:
+        raise InputError(f"--rename would give two ports the name '{repeated[0]}'; choose another")
+    spare = fresh_names(model, "renamed")
+    for value in [v for graph in walk.graphs(model) for v in walk.values(graph)]:
+        if value.name in names or value.name in names.values():
+            value.name = next(spare)
+    for old, new in names.items():
+        ports[old].name = new
+        ports[old].meta[FORMER_NAME] = old

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 from graphopt.base.errors import InputError
+from graphopt.plugins.edit import Edit
 from graphopt.plugins.hooks import PROJECT, hookimpl
 from graphopt.rewrite.rule import Pass
 
@@ -53,6 +54,9 @@ def _requested(plugin: object) -> Plugin:
     if isinstance(plugin, Pass):
         hooks = SimpleNamespace(graphopt_passes=hookimpl(lambda: [plugin]))
         return Plugin("the caller", lambda: hooks, requested=True)
+    if isinstance(plugin, Edit):
+        edits = SimpleNamespace(graphopt_edits=hookimpl(lambda: [plugin]))
+        return Plugin("the caller", lambda: edits, requested=True)
     origin = getattr(plugin, "__name__", type(plugin).__name__)
     return Plugin(origin, lambda: plugin, requested=True)
 

@@ -7,6 +7,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from graphopt.check.definitions import Definition
+    from graphopt.plugins.edit import Edit
     from graphopt.plugins.gate import Gate
     from graphopt.rewrite.rule import Pass
     from graphopt.rewrite.target import Target
@@ -35,3 +36,8 @@ def graphopt_definitions() -> "Iterable[Definition] | None":
 @_hookspec
 def graphopt_gates() -> "Iterable[Gate] | None":
     """Gates for `graphopt build`."""
+
+
+@_hookspec
+def graphopt_edits() -> "Iterable[Edit] | None":
+    """Changes to the interface. Those of an installed plugin apply where `--enable` names them."""

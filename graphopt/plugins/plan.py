@@ -35,7 +35,9 @@ def make_plan(registry: Registry, options: Options) -> Plan:
     wanted += options.enable
     forms = {"int8": options.int8, "int4": options.int4, "float16": options.float16}
     wanted += [name for name, is_asked in forms.items() if is_asked]
-    _require(registry, "pass", [*wanted, *options.skip, *settings], registry.passes)
+    _require(
+        registry, "pass", [*wanted, *options.skip, *settings], registry.passes | registry.edits
+    )
     # A plugin's pass is the more specific, so it sees a pattern before a built-in takes it apart.
     chosen = {
         name: configured(registry.passes[name], settings.get(name, {}))

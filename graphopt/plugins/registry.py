@@ -10,16 +10,18 @@ import pluggy
 
 from graphopt.base.errors import InputError
 from graphopt.base.faults import describe_fault
+from graphopt.base.options import Options
 from graphopt.check.definitions import Definition
 from graphopt.plugins import hooks
 from graphopt.plugins.discovery import Plugin, discover
+from graphopt.plugins.edit import Edit
 from graphopt.plugins.gate import Gate
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
 from graphopt.rewrite.target import Target
 
 log = logging.getLogger("graphopt")
 
-_Named = TypeVar("_Named", Pass, Target, Gate)
+_Named = TypeVar("_Named", Pass, Target, Gate, Edit)
 _PASS_NAME = re.compile(r"[^\s,=]+")
 
 
@@ -32,6 +34,7 @@ class _Supplies:
     passes: list[Pass]
     targets: list[Target]
     gates: list[Gate]
+    edits: list[Edit]
     definitions: list[Definition]
 
 
@@ -42,6 +45,7 @@ class Registry:
     passes: dict[str, Pass] = field(default_factory=dict)
     targets: dict[str, Target] = field(default_factory=dict)
     gates: dict[str, Gate] = field(default_factory=dict)
+    edits: dict[str, Edit] = field(default_factory=dict)
     definitions: list[Definition] = field(default_factory=list)
     plugins: list[Plugin] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -57,6 +61,14 @@ class Registry:
         """Whether the pass came by `--plugin`, and so runs without being named."""
         return self._suppliers["pass", pass_name].requested
 
+    def edits_for(self, options: Options) -> list[Edit]:
+        return [
+            edit
+            for name, edit in self.edits.items()
+            if self._suppliers["edit", name].requested or name in options.enable
+            if name not in options.skip
+        ]
+
     def add(self, plugin: Plugin) -> None:
         """Take all that `plugin` supplies, or nothing if it is faulty."""
         try:
@@ -71,6 +83,7 @@ class Registry:
         self._enter("pass", self.passes, supplies.passes, plugin)
         self._enter("target", self.targets, supplies.targets, plugin)
         self._enter("gate", self.gates, supplies.gates, plugin)
+        self._enter("edit", self.edits, supplies.edits, plugin)
         self.definitions += supplies.definitions
         self.plugins.append(plugin)
 
@@ -107,6 +120,7 @@ def _supplies(plugin: object) -> _Supplies:
         passes=[_sound(found) for found in _call(manager.hook.graphopt_passes, Pass)],
         targets=_call(manager.hook.graphopt_targets, Target),
         gates=_call(manager.hook.graphopt_gates, Gate),
+        edits=_call(manager.hook.graphopt_edits, Edit),
         definitions=_call(manager.hook.graphopt_definitions, Definition),
     )
 

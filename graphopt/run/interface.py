@@ -1,31 +1,212 @@
-"""The original as the user wants to call it. Every result is checked against that."""
+"""The original as the user wants to call it. Every result is checked against that.
+
+Most edits only put a map before or after the original, and are right as they stand. One that
+changes its nodes is first checked against the original under such a map.
+"""
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
-from graphopt.base.options import Options
-from graphopt.graph.interface import fix_sizes, keep_outputs
+from graphopt.base.errors import CheckError, InputError, UncheckedError
+from graphopt.base.faults import describe_fault
+from graphopt.base.options import Options, Samples
+from graphopt.base.spelling import unknown
+from graphopt.check import programs
+from graphopt.check.checker import Checker
+from graphopt.check.claim import Side
+from graphopt.check.evidence import Verdict
+from graphopt.check.lab import Lab
+from graphopt.check.reference import ROUTINE_EFFORT, Reference
+from graphopt.check.trial import Trial
+from graphopt.files.external import Origin
+from graphopt.files.load import load
+from graphopt.files.own_file import own_file
+from graphopt.files.pictures import PICTURE_FORM, PictureForm
+from graphopt.files.ports import describe, is_fixed, required_inputs
+from graphopt.files.samples import read_samples
+from graphopt.files.save import to_proto
+from graphopt.graph.cutting import keep_outputs, start_at
+from graphopt.graph.freeing import free_axes
+from graphopt.graph.interface import calling_differences, fix_sizes
 from graphopt.graph.io_layout import set_io_layout
 from graphopt.graph.io_types import set_io_types
+from graphopt.graph.item_by_item import item_by_item
+from graphopt.graph.pixels import take_pixels
+from graphopt.graph.shapes import Shapes
+from graphopt.graph.wrapping import map_port, rename_ports
+from graphopt.ort.arrays import Feeds
+from graphopt.plugins.edit import Edit
+from graphopt.plugins.registry import Registry
+from graphopt.run.opset_choice import at_requested_opset
+
+OPTIONS = (
+    *("dim", "shape", "outputs", "start_at", "dynamic"),
+    *("take_pixels", "io_layout", "io_type", "rename"),
+)
+_SCAN_OPSET = 11
 
 
-def edit_interface(model: ir.Model, options: Options) -> list[str] | None:
-    """Edit `model` as the options ask. Returns notes for the report, or None if they do not."""
-    notes = []
-    if options.dim or options.shape:
-        fix_sizes(model, options.dim, options.shape)
-    if options.outputs:
-        keep_outputs(model, options.outputs)
-    if options.io_layout:
-        changed, layout = (
-            ", ".join(set_io_layout(model, options.io_layout)),
-            options.io_layout.upper(),
+class Presented:
+    """`model` is the original after the edits. They take the names that it has in its file."""
+
+    def __init__(self, model: ir.Model, options: Options, registry: Registry, lab: Lab) -> None:
+        edits = registry.edits_for(options)
+        self.model, self.notes = model, list[str]()
+        self.is_edited = bool(edits) or any(getattr(options, name) for name in OPTIONS)
+        self._options, self._registry, self._lab = options, registry, lab
+        self._form = PictureForm.of(options)
+        self._front: ir.Model | None = None
+        if options.dim or options.shape:
+            fix_sizes(model, options.dim, options.shape)
+        self._cut()
+        for edit in edits:
+            self._apply(edit)
+        for name, axes in _dynamic_axes(self.model, options.dynamic).items():
+            self._free(name, axes)
+        self._wrap()
+
+    def samples(self, source: Samples | None, *, by_item: bool = False) -> Sequence[Feeds]:
+        """They may be for the new interface, or for the one in the file."""
+        if source is None:
+            return []
+        try:
+            return read_samples(source, self.model, by_item=by_item)
+        except InputError:
+            if self._front is not None:
+                with suppress(InputError):
+                    found = read_samples(source, self._front, by_item=by_item)
+                    return read_samples(self._through(self._front, found), self.model)
+            raise
+
+    def _through(self, front: ir.Model, samples: Sequence[Feeds]) -> list[Feeds]:
+        names = [value.name or "" for value in front.graph.outputs]
+        program = programs.plain(Side.whole(front, Shapes(front)), self._lab)
+        with Trial(self._lab, program, samples, deployed=False) as trial:
+            return [dict(zip(names, trial.run(at), strict=True)) for at in range(len(samples))]
+
+    def _cut(self) -> None:
+        if self._options.outputs:
+            keep_outputs(self.model, self._options.outputs)
+        if self._options.start_at:
+            self._front = load(self.model)
+            start_at(self.model, self._options.start_at)
+            keep_outputs(self._front, [value.name or "" for value in required_inputs(self.model)])
+            self._take_pictures(self._front)
+
+    def _take_pictures(self, model: ir.Model) -> None:
+        for value in model.graph.inputs:
+            value.meta[PICTURE_FORM] = self._form
+
+    def _wrap(self) -> None:
+        model, options = self.model, self._options
+        self._take_pictures(model)
+        if options.take_pixels:
+            names = ", ".join(take_pixels(model, options.take_pixels, self._form))
+            mean, std = (
+                ",".join(f"{n:g}" for n in each) for each in (self._form.mean, self._form.std)
+            )
+            self.notes.append(
+                f"changed to uint8 {options.take_pixels.upper()} pixels, channels last, with mean "
+                f"{mean} and std {std}: {names}"
+            )
+        if options.io_layout:
+            names, layout = (
+                ", ".join(set_io_layout(model, options.io_layout)),
+                options.io_layout.upper(),
+            )
+            self.notes.append(
+                f"changed to {layout}: {names}" if names else f"the images were {layout} already"
+            )
+        if options.io_type:
+            set_io_types(model, options.io_type)
+        if options.rename:
+            rename_ports(model, options.rename)
+
+    def _free(self, name: str, axes: Mapping[str, int]) -> None:
+        freed = free_axes(self.model, axes, name)
+        opset = max(self.model.opset_imports.get("", 0), _SCAN_OPSET)
+        reference = item_by_item(at_requested_opset(self.model, opset, ()), freed, axes, name)
+        self._adopt(freed, reference, f"with '{name}' free", "the original on each item alone")
+
+    def _apply(self, edit: Edit) -> None:
+        mapped, opset = load(self.model), self.model.opset_imports.get("")
+        for kind, maps in (("input", edit.inputs), ("output", edit.outputs)):
+            ports = {value.name or "": value for value in getattr(mapped.graph, f"{kind}s")}
+            for name, piece in maps.items():
+                if name not in ports:
+                    raise InputError(f"the edit {edit.name}: {unknown(kind, name, ports)}")
+                brought = at_requested_opset(load(piece), opset, self._registry.definitions)
+                map_port(mapped, ports[name], brought)
+        if edit.apply is None:
+            self.model = load(mapped)
+            self.notes.append(f"the maps of the edit {edit.name} were attached")
+            return
+        try:
+            edited = load(edit.apply(to_proto(self.model)))
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"the edit {edit.name} raised {describe_fault(error)}; mend it, or skip it"
+            ) from error
+        Origin.of(self.model).attach(edited)
+        self._adopt(
+            edited, load(mapped), f"after the edit {edit.name}", "the original between its maps"
         )
-        notes.append(
-            f"changed to {layout}: {changed}" if changed else f"the images were {layout} already"
-        )
-    if options.io_type:
-        set_io_types(model, options.io_type)
-    is_edited = (
-        options.dim or options.shape or options.outputs or options.io_layout or options.io_type
-    )
-    return notes if is_edited else None
+
+    def _adopt(self, edited: ir.Model, mapped: ir.Model, subject: str, standard: str) -> None:
+        """Go on with `edited`, if it gives what `mapped` does."""
+        lab, given = self._lab, list[Feeds]()
+        self._take_pictures(mapped)
+        with suppress(InputError):  # The samples may be for a later edit's interface.
+            given += read_samples(self._options.inputs or [], mapped)[:2]
+        reason = "; ".join(calling_differences(mapped, edited))
+        if not reason:
+            reference = Reference(mapped, own_file(None, mapped, lab.scratch), given, Checker(lab))
+            side = Side.whole(edited, Shapes(edited), own_file(None, edited, lab.scratch))
+            evidence = reference.compare(side, ROUTINE_EFFORT)
+            if evidence.verdict is Verdict.UNCHECKED:
+                raise UncheckedError(f"{subject}, the model cannot be checked: {evidence.reason}")
+            reason = "" if evidence else evidence.reason
+        if reason:
+            raise CheckError(
+                f"{subject}, the model differs from {standard}: {reason}; leave that change out"
+            )
+        self.model = edited
+        self.notes.append(f"{subject}, the model was verified against {standard}")
+
+
+def _dynamic_axes(model: ir.Model, arguments: Sequence[str]) -> dict[str, dict[str, int]]:
+    """For each new name, the inputs and axes that take it. An input may be a glob."""
+    inputs = {value.name or "": value for value in required_inputs(model)}
+    axes: dict[str, dict[str, int]] = defaultdict(dict)
+    for argument in arguments:
+        if not (
+            found := re.fullmatch(r"\s*(.+?)\s*:\s*(-?\d{1,9})\s*=\s*([^\W\d]\w*)\s*", argument)
+        ):
+            raise InputError(
+                f"cannot read --dynamic {argument}; write INPUT:AXIS=NAME, as in x:0=batch"
+            )
+        glob, axis, name = found[1], int(found[2]), found[3]
+        if not (names := [glob] if glob in inputs else fnmatch.filter(inputs, glob)):
+            raise InputError(unknown("input", glob, inputs))
+        for each in names:
+            shape = inputs[each].shape or ()
+            if not -len(shape) <= axis < len(shape) or not (is_fixed(shape[axis]) and shape[axis]):
+                raise InputError(
+                    f"--dynamic {argument}: '{each}' is {describe(inputs[each])}, which has no "
+                    f"fixed axis {axis}; choose one that is a number"
+                )
+            if axes[name].setdefault(each, axis % len(shape)) != axis % len(shape):
+                raise InputError(f"--dynamic gives '{name}' to two axes of '{each}'; keep one")
+    for name, chosen in axes.items():
+        if len({(inputs[each].shape or ())[axis] for each, axis in chosen.items()}) > 1:
+            raise InputError(f"--dynamic: the axes for '{name}' differ in size; name them apart")
+        if any(str(dim) == name for value in inputs.values() for dim in value.shape or ()):
+            raise InputError(
+                f"--dynamic: the model has a size '{name}' already; choose another name"
+            )
+    return axes

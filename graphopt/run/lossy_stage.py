@@ -1,15 +1,11 @@
 """The last stage of a run with a budget: lossy passes, on a result that was checked exactly."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import onnx_ir as ir
-
 from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.base.options import Options
-from graphopt.check import programs
 from graphopt.check.accuracy import Accuracy
 from graphopt.check.budget import Budget
 from graphopt.check.calibration import Calibration
@@ -21,12 +17,11 @@ from graphopt.check.reference import Reference
 from graphopt.check.rewrites import RewriteChecks
 from graphopt.check.split import Split, require_numbers, with_every_branch
 from graphopt.check.structure import structural_fault
-from graphopt.check.trial import SampleError, Trial
-from graphopt.files.samples import read_samples
+from graphopt.check.trial import open_trial
 from graphopt.files.save import save
-from graphopt.ort.arrays import Feeds
 from graphopt.rewrite.driver import Driver, Unsettled
 from graphopt.rewrite.rule import Pass, Phase
+from graphopt.run.interface import Presented
 
 _CHECKED_SAMPLES = 2
 
@@ -34,14 +29,12 @@ _CHECKED_SAMPLES = 2
 class LossyStage:
     """Reads the calibration samples at once, so that bad ones fail before any work is done."""
 
-    def __init__(self, options: Options, original: ir.Model) -> None:
-        self._names = [value.name or "" for value in original.graph.outputs]
+    def __init__(self, options: Options, original: Presented) -> None:
+        self._names = [value.name or "" for value in original.model.graph.outputs]
         self._budget = Budget.of(options, self._names)
         self.problems: list[str] = []
-        self.samples: Sequence[Feeds] = []
-        if options.calibration is not None:
-            self.samples = read_samples(options.calibration, original)
-            require_numbers(self.samples)
+        self.samples = original.samples(options.calibration, by_item=True)
+        require_numbers(self.samples)
 
     def run(
         self,
@@ -58,9 +51,13 @@ class LossyStage:
         split = Split.of(
             *((self.samples, "held-out") if self.samples else reference.samples_at_hand())
         )
+        decoder = Decoder.of(reference.model, reference.side.shapes)
         if any(node.op_type == "If" for node in editor.model.graph):
-            split = _with_every_branch(split, reference)
-        judge = Judge(self._budget, self._names, Decoder.of(reference.model, reference.side.shapes))
+            with open_trial(
+                editor, reference.lab, [], list(editor.model.graph.outputs), {}, ()
+            ) as trial:
+                split = with_every_branch(split, trial, decoder)
+        judge = Judge(self._budget, self._names, decoder)
         calibration = Calibration(editor, reference.lab, split, judge)
         ends = [*split.fitting[:_CHECKED_SAMPLES], *split.fitting[-_CHECKED_SAMPLES:]]
         checks.allow_lossy([split.samples[at] for at in dict.fromkeys(ends)])
@@ -88,15 +85,3 @@ class LossyStage:
         notes.update(dict.fromkeys([*calibration.notes, *evidence.notes]))
         self.problems += calibration.problems
         return replace(evidence.accuracy, layers=calibration.choices)
-
-
-def _with_every_branch(split: Split, reference: Reference) -> Split:
-    lab = reference.lab
-    with Trial(lab, programs.plain(reference.side, lab), [], deployed=False) as trial:
-
-        def runs(feeds: Feeds) -> bool:
-            with suppress(SampleError):
-                return bool(trial.run_on(feeds, 0))
-            return False
-
-        return with_every_branch(split, runs)

@@ -14,7 +14,6 @@ from graphopt.check.lab import Lab
 from graphopt.check.reference import Reference
 from graphopt.files.load import ModelSource, load
 from graphopt.files.own_file import own_file
-from graphopt.files.samples import read_samples
 from graphopt.files.save import data_path_of, size_on_disk
 from graphopt.files.scratch import Scratch
 from graphopt.graph.builder import Builder
@@ -23,7 +22,7 @@ from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report, Summary
 from graphopt.rewrite.records import RewriteRecord
 from graphopt.run.attempts import Attempt, Attempts, WrongStart
-from graphopt.run.interface import edit_interface
+from graphopt.run.interface import Presented
 from graphopt.run.lossy_stage import LossyStage
 from graphopt.run.opset_choice import at_best_opset, at_requested_opset
 
@@ -35,28 +34,27 @@ class Pipeline:
         self.options = options
         self.registry = load_registry(options.plugins)
         self.plan = make_plan(self.registry, options)
-        self._source, self.original = source, load(source)
-        self.before = Summary.of(self.original, size_on_disk(self.original))
-        notes = edit_interface(self.original, options)
-        self._notes, self._narrowed = notes or [], notes is not None
+        self._source, loaded = source, load(source)
+        self.before = Summary.of(loaded, size_on_disk(loaded))
         self.lab = Lab(
             options.provider, options.seed, self.registry.definitions, options.custom_ops
         )
+        self.presented = Presented(loaded, options, self.registry, self.lab)
+        self.original, self._notes = self.presented.model, self.presented.notes
         self.staging = Scratch()
         self._notes += filter(None, [self.lab.provider_note])
 
     def run(self) -> tuple[Path, Report]:
         """The result's file, which lasts as long as `staging`, and the report."""
         try:
-            inputs = self.options.inputs
-            given = [] if inputs is None else read_samples(inputs, self.original)
-            lossy = LossyStage(self.options, self.original) if self.options.is_lossy else None
+            given = self.presented.samples(self.options.inputs)
+            lossy = LossyStage(self.options, self.presented) if self.options.is_lossy else None
             if lossy and lossy.samples and not given:
                 given = [dict(lossy.samples[0])]
             start = at_requested_opset(self.original, self.options.opset, self.registry.definitions)
             log.info("running the original")
             path = own_file(
-                None if self._narrowed else self._source, self.original, self.lab.scratch
+                None if self.presented.is_edited else self._source, self.original, self.lab.scratch
             )
             self.reference = Reference(self.original, path, given, Checker(self.lab), survey=True)
             self._attempts = Attempts(

@@ -1,8 +1,6 @@
 """`--tune`: try each of a target's optional passes the other way, and keep what runs faster."""
 
 import logging
-import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,8 +31,6 @@ def tune(source: ModelSource, options: Options) -> tuple[Pipeline, Path, Report]
     if options.inputs is None:
         raise InputError("--tune times the model at the sizes of real inputs; give --inputs")
     require_threads(options.threads)
-    if not isinstance(options.inputs, str | os.PathLike | Mapping):
-        options = replace(options, inputs=list(options.inputs))
     pipeline = Pipeline(source, options)
     names = _open_choices(pipeline)
     best, notes = _Run(pipeline), []

@@ -4,10 +4,10 @@ import pytest
 from graphopt.base.errors import InputError
 from graphopt.files.load import load
 from graphopt.files.ports import describe
+from graphopt.graph.cutting import keep_outputs
 from graphopt.graph.interface import (
     fix_sizes,
     interface_differences,
-    keep_outputs,
     parse_dims,
     parse_shapes,
 )

@@ -23,6 +23,7 @@ _SPELLED_AS_FLAGS = {"plugin": "plugins", "set": "pass-options"}
 _SHARED_KEYS = {name.replace("_", "-"): kind for name, kind in _OPTION_TYPES.items()} | {
     "plugins": Sequence[str],
     "fold-limit": int | str,
+    **dict.fromkeys(("image-mean", "image-std"), Sequence[float] | float | str),
     "gates": Mapping[str, Any],
 }
 _MODEL_KEYS = {"model": str, "output": str, "report": Sequence[str]} | _SHARED_KEYS

@@ -106,6 +106,7 @@ def _shortfall(candidate: Candidate, **budget: Any) -> str | None:
         provider=options.provider,
         seed=options.seed,
         plugins=options.plugins,
+        skip=options.skip,
         custom_ops=options.custom_ops,
         **budget,
     )

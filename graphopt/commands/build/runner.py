@@ -2,6 +2,7 @@
 
 import enum
 import tempfile
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from graphopt.base.errors import CheckError, GraphoptError, InputError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import Options
 from graphopt.base.spelling import unknown
+from graphopt.check.lab import Lab
 from graphopt.commands.build import gates as builtin_gates
 from graphopt.commands.build.config import Job
 from graphopt.commands.build.stamp import Ingredients, ingredients_of, why_stale, write_stamp
@@ -22,7 +24,7 @@ from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import Registry, load_registry
 from graphopt.report.data import Report
 from graphopt.report.files import check_destinations, write_reports
-from graphopt.run.interface import edit_interface
+from graphopt.run.interface import Presented
 
 
 class Status(enum.StrEnum):
@@ -94,17 +96,33 @@ class Build:
         with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
             path = Path(folder, "candidate.onnx")
             result.save(path)
-            source = self._narrowed_source(Path(folder, "source.onnx"))
-            candidate = Candidate(load(path), path, source, self._options, result.report)
+            source, options = self._presented(Path(folder))
+            candidate = Candidate(load(path), path, source, options, result.report)
             verdicts = [(gate, _ask(gate, candidate, setting)) for gate, setting in self._gates]
         return [f"gate {gate.name}: {reason}" for gate, reason in verdicts if reason]
 
-    def _narrowed_source(self, spare: Path) -> Path:
-        """The original, with the interface that the result has."""
-        if edit_interface(model := load(self.job.model), self._options) is None:
-            return self.job.model
-        save(model, spare)
-        return spare
+    def _presented(self, folder: Path) -> tuple[Path, Options]:
+        """The original with the interface of the result, and the samples as that takes them."""
+        options = self._options
+        lab = Lab(options.provider, options.seed, self._registry.definitions, options.custom_ops)
+        with closing(lab.scratch):
+            presented = Presented(load(self.job.model), options, self._registry, lab)
+            if (
+                options.image_mean
+                or options.image_std
+                or options.image_config
+                or presented.is_edited
+            ):
+                inputs, calibration = (
+                    list(presented.samples(source)) or None
+                    for source in (options.inputs, options.calibration)
+                )
+                options = replace(options, inputs=inputs, calibration=calibration)
+        if not presented.is_edited:
+            return self.job.model, options
+        save(presented.model, source := folder / "source.onnx")
+        edits = [edit.name for edit in self._registry.edits_for(options)]
+        return source, replace(options, skip=[*options.skip, *edits])
 
 
 def _parsed_gates(job: Job, registry: Registry) -> list[tuple[Gate, Any]]:

@@ -117,6 +117,7 @@ MERGE_PRODUCTS = Pass(
         products.transpose_into_gemm,
         products.multiply_without_flattening,
         products.merge_pointwise_conv,
+        products.channel_order_into_conv,
     ],
     description="Write MatMul with its Add or Transpose as Gemm, and merge a 1x1 Conv into a Conv",
     phase=Phase.FOLD,

@@ -130,3 +130,15 @@ def merge_pointwise_conv(
 def _is_pointwise(rw: Rewriter, conv: Node) -> bool:
     window = (*rw.shape(operand(conv, 1))[2:], *rw.attribute(conv, "strides", ()))
     return set(window) == {1} and not any(rw.attribute(conv, "pads", ()))
+
+
+@rule(op.Conv(op.Gather("x", const("order"), axis=1), const("weight"), ..., name="conv", group=1))
+def channel_order_into_conv(
+    rw: Rewriter, x: Value, order: Array, weight: Array, conv: Node
+) -> Replacement:
+    channels = weight.shape[1]
+    if order.shape != (channels,) or rw.shape(x)[1] != channels:
+        return None
+    if sorted(order % channels) != list(range(channels)) or not rw.sole_consumer(operand(conv, 1)):
+        return Decline("it does more than reorder the channels, or the weight is shared")
+    return rw.copy(conv, x, weight[:, np.argsort(order % channels)]).outputs
