@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.base.types import Array
+from graphopt.files.walk import bodies
 from graphopt.graph.constants import constant_tensor
-from graphopt.graph.dataflow import nested
 from graphopt.graph.rounding import terms_in_sum
 from graphopt.graph.shapes import Dim, Shapes, Size
 from graphopt.graph.shapes.size import evaluate
@@ -145,16 +145,26 @@ class Work:
     """What a run of `nodes` costs, in about a nanosecond each. No clock decides what is checked."""
 
     def __init__(self, nodes: Iterable[ir.Node], inputs: Iterable[ir.Value], shapes: Shapes):
-        self._fixed = 0
-        self._tensors = Counter((shapes.shape(value) or (), 1) for value in inputs)
-        for node in nested(nodes):
+        self._fixed: Dim = 0
+        self._tensors: Counter[tuple[tuple[Dim, ...], Dim]] = Counter(
+            (shapes.shape(value) or (), 1) for value in inputs
+        )
+        self._add(nodes, shapes, 1)
+
+    def _add(self, nodes: Iterable[ir.Node], shapes: Shapes, rounds: Dim) -> None:
+        for node in nodes:
             weights = (constant_tensor(value) for value in node.inputs[1:2] if value)
-            self._fixed += _WORK_OF_A_NODE + sum(w.size for w in weights if w is not None) // 4
-            self._tensors[shapes.shape(node.outputs[0]) or (), terms_in_sum(node, shapes)] += 1  # type: ignore[index]
+            own = _WORK_OF_A_NODE + sum(w.size for w in weights if w is not None) // 4
+            self._fixed += own * rounds
+            shape = shapes.shape(node.outputs[0]) or ()
+            self._tensors[(rounds, *shape), terms_in_sum(node, shapes)] += 1
+            for body in bodies(node):
+                self._add(body, shapes, rounds * _steps(node, shapes))
 
     def at(self, sizes: Sizes, most_elements: float = math.inf) -> float:
         """Infinite if a tensor would have more than `most_elements`."""
-        known, total = defaultdict(lambda: _UNKNOWN_SIZE, sizes), float(self._fixed)
+        known = defaultdict(lambda: _UNKNOWN_SIZE, sizes)
+        total = float(evaluate(self._fixed, known))
         for (shape, terms), count in self._tensors.items():
             try:
                 elements = abs(math.prod(evaluate(dim, known) for dim in shape))
@@ -164,3 +174,10 @@ class Work:
             if elements > most_elements:
                 return math.inf
         return total
+
+
+def _steps(node: ir.Node, shapes: Shapes) -> Dim:
+    """How often a Scan runs its body. Other bodies count once."""
+    scanned = node.inputs[-1] if node.op_type == "Scan" else None
+    shape = shapes.shape(scanned) if scanned else None
+    return shape[node.attributes.get_ints("scan_input_axes", [0])[-1]] if shape else 1

@@ -33,7 +33,8 @@ from .hazards import LARGEST, Hazards
 
 # From here on, a LayerNorm is one node, whose kernel squares and sums in float32.
 _FUSED_NORM_OPSET = 17
-_LEAST_STORED = 64
+# Where nodes compute in float16 they convert their own weights, and a Cast has to be worth more.
+_LEAST_STORED = {False: 64, True: 4096}
 _NODE_WORTH = 1000
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear", "QLinearConv", "QLinearMatMul")
 _MOST_RUNS = 64
@@ -110,7 +111,8 @@ def _weights(rw: Rewriter) -> dict[Value, None]:
 
 def _storable_size(rw: Rewriter, weight: Value, hazards: Hazards) -> float:
     tensor = rw.tensor(weight)
-    if tensor is None or tensor.dtype != DataType.FLOAT or tensor.size < _LEAST_STORED:
+    least = _LEAST_STORED[rw.target.computes_in_half]
+    if tensor is None or tensor.dtype != DataType.FLOAT or tensor.size < least:
         return 0
     # A quantizer's scale has to be a constant for a runtime to see the pattern.
     users = readers(weight)
