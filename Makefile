@@ -6,7 +6,7 @@ PY := "$(BIN)/python"
 INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check
 STAMP = $(PY) -c "open('$@', 'w').close()"
 
-.PHONY: demo test lint test-gpu test-oldest
+.PHONY: demo test lint test-floors test-gpu test-oldest
 
 demo: $(VENV)/.base
 	$(PY) -m graphopt demo
@@ -18,6 +18,11 @@ lint: $(VENV)/.dev
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+
+# The oldest versions that pyproject.toml admits of the small libraries, ahead of those in .venv.
+test-floors: $(VENV)/.dev
+	$(INSTALL) --upgrade --target $(VENV)/floors $$($(PY) -m tests.floors)
+	PYTHONPATH=$(VENV)/floors $(PY) -m pytest -q -n auto tests/cli tests/interface/test_pictures.py
 
 test-gpu: export GRAPHOPT_REQUIRE_CUDA = 1
 test-gpu: $(VENV)/.dev

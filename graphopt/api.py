@@ -1,23 +1,24 @@
 """`optimize` and `verify`."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from graphopt.base.errors import CheckError, GraphoptError, UncheckedError
-from graphopt.base.options import Options, StrPath
+from graphopt.base.options import Limits, Options, Samples, StrPath
 from graphopt.check.budget import Budget
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side, Within
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.lab import Lab
 from graphopt.check.reference import Reference
+from graphopt.check.reproducer import clear_stale
 from graphopt.files import atomic
 from graphopt.files.external import Origin
 from graphopt.files.load import ModelSource, load
@@ -31,11 +32,12 @@ from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
 from graphopt.run.interface import OPTIONS, Presented
 from graphopt.run.pipeline import Pipeline
-from graphopt.run.tuning import tune
+from graphopt.run.spread import Speedup
+from graphopt.run.tuning import speedup_between, tune
 
+_BRIEF_SECONDS = 1.0
 _VERIFY_OPTIONS = {
-    *("inputs", "provider", "seed", "plugins", "custom_ops"),
-    *("min_sqnr", "max_kl", "metric", "max_metric"),
+    *("max_kl", "metric", "max_metric"),
     *("image_mean", "image_std", "image_config", "enable", "skip", "opset", *OPTIONS),
 }
 
@@ -43,8 +45,15 @@ _VERIFY_OPTIONS = {
 class Result:
     """An optimized model and the report of how it was checked."""
 
-    def __init__(self, path: Path, report: Report, staging: Scratch, origin: Origin) -> None:
-        self.report = report
+    def __init__(
+        self,
+        path: Path,
+        report: Report,
+        staging: Scratch,
+        origin: Origin,
+        timer: Callable[[], Speedup] | None = None,
+    ) -> None:
+        self.report, self._timer = report, timer
         self._path, self._staging, self._origin = path, staging, origin
 
     @cached_property
@@ -90,14 +99,32 @@ def optimize(model: ModelSource, **options: Any) -> Result:
     else:
         pipeline = Pipeline(model, settings)
         path, report = pipeline.run()
+    if settings.reproducers is not None:
+        clear_stale(settings.reproducers, {record.reproducer for record in report.rewrites})
     if settings.strict and (error := _strict_error(report)):
         error.report = report
         raise error
-    return Result(path, report, pipeline.staging, Origin.of(pipeline.original))
+    timer = None
+    if pipeline.first_sample is not None and report.target == "ort-cpu":
+        original, sample = pipeline.original_file(), pipeline.first_sample
+        timer = partial(speedup_between, original, path, sample, settings, "cpu", _BRIEF_SECONDS)
+    return Result(path, report, pipeline.staging, Origin.of(pipeline.original), timer)
 
 
 @_few_collections()
-def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
+def verify(
+    a: ModelSource,
+    b: ModelSource,
+    *,
+    inputs: Samples | None = None,
+    io_layout: str | None = None,
+    min_sqnr: Limits | None = None,
+    provider: str = "auto",
+    seed: int = 0,
+    plugins: Sequence[object] = (),
+    custom_ops: Sequence[StrPath] = (),
+    **options: Any,
+) -> Evidence:
     """Check that `b` computes what `a` does. The answer is true only if that was verified.
 
     The options are those of `graphopt verify`. With a budget, such as `min_sqnr`, the outputs have
@@ -106,7 +133,10 @@ def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
     """
     if strangers := sorted(set(options) - _VERIFY_OPTIONS):
         raise TypeError(f"verify() got an unexpected keyword argument {strangers[0]!r}")
-    settings = Options(**options)
+    options |= {"inputs": inputs, "io_layout": io_layout, "min_sqnr": min_sqnr}
+    settings = Options(
+        provider=provider, seed=seed, plugins=plugins, custom_ops=custom_ops, **options
+    )
     WORKER.start()
     original, other = load(a), load(b)
     registry = load_registry(settings.plugins)

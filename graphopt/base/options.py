@@ -105,6 +105,33 @@ class Options:
         terms = (self.int8, self.min_sqnr, self.max_kl, self.metric)
         return self.int4 or self.float16 or any(term is not None for term in terms)
 
+    def chosen(self) -> dict[str, Any]:
+        """Those that differ from their defaults, as JSON can hold them."""
+        defaults = vars(Options()) | {"reproducers": self.reproducers}
+        found = {}
+        for name, setting in vars(self).items():
+            is_data = name in ("inputs", "calibration") and not isinstance(
+                setting, str | os.PathLike
+            )
+            plain = "given in memory" if is_data and setting is not None else _plain(setting)
+            if plain != _plain(defaults[name]):
+                found[name] = plain
+        return found
+
+
+def _plain(setting: Any) -> Any:
+    if setting is None or type(setting) in (str, bool, int, float):
+        return setting
+    if isinstance(setting, Mapping):
+        return {str(key): _plain(each) for key, each in setting.items()}
+    if isinstance(setting, os.PathLike):
+        return os.fspath(setting)
+    if hasattr(setting, "tolist"):
+        return setting.tolist()
+    if isinstance(setting, list | tuple):
+        return list(map(_plain, setting))
+    return str(getattr(setting, "name", getattr(setting, "__name__", type(setting).__name__)))
+
 
 def by_glob(limits: Limits | None) -> dict[str, float]:
     if limits is None:

@@ -33,3 +33,8 @@ def with_prefix(amount: float, unit: str) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def agreeing(text: str, count: int) -> str:
+    """`text` with each [singular|plural] in the form that goes with `count`."""
+    return re.sub(r"\[([\w ]*)\|([\w ]*)\]", r"\1" if count == 1 else r"\2", text)

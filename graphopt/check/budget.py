@@ -33,7 +33,7 @@ class Budget:
         is_half = options.float16 and not (options.int4 or options.int8)
         default = min_sqnr.get("*", _DEFAULT_SQNR_IN_HALF if is_half else _DEFAULT_SQNR)
         metric = _loaded(options.metric) if isinstance(options.metric, str) else options.metric
-        return Budget(min_sqnr, max_kl, float(default), metric, options.max_metric)
+        return Budget(min_sqnr, max_kl, default, metric, options.max_metric)
 
     def limits(self, output: str) -> tuple[float | None, float | None]:
         """The least SQNR of an output, and its largest divergence."""

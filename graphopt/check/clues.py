@@ -1,7 +1,8 @@
 """What the nodes of both sides say about where to look for a difference: values, and sizes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import Structure, nested
 from graphopt.graph.operators import COMPARISONS, FLOATS, MOVES, REDUCTIONS
 from graphopt.graph.shapes import Shapes, Size
+from graphopt.graph.shapes.size import evaluate
 
 _MAX_FOLLOWED, _MAX_LANDMARKS, _LANDMARK_ELEMENTS, _DIFFERING_ROWS = 64, 24, 1 << 12, 32
 _LARGEST_SIZE, _LARGEST_TRIP_COUNT = 1 << 17, 1 << 12
@@ -302,3 +304,20 @@ def padded_symbols(sides: Sequence[Side]) -> set[str]:
         if isinstance(dim, Size)
         for symbol in dim.symbols
     }
+
+
+def joins_fit(side: Side, sizes: Mapping[str, int]) -> bool:
+    """ONNX Runtime lets an empty part of a Concat have any shape, and then gives stray memory."""
+    for node in (node for node in side.nodes if node.op_type == "Concat"):
+        shapes = [shape for value in node.inputs if value and (shape := side.shapes.shape(value))]
+        axis = node.attributes.get_int("axis", 0)
+        with suppress(KeyError, ZeroDivisionError):
+            others = (
+                tuple(
+                    evaluate(dim, sizes) for at, dim in enumerate(shape) if at != axis % len(shape)
+                )
+                for shape in shapes
+            )
+            if len(set(others)) > 1:
+                return False
+    return True

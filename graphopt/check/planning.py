@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.check.claim import Side
-from graphopt.check.clues import padded_symbols, size_marks, tests_for_nonfinite
+from graphopt.check.clues import joins_fit, padded_symbols, size_marks, tests_for_nonfinite
 from graphopt.check.probes import EXTREME, KINDS, Domain, Probe, Quest
 from graphopt.check.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
 from graphopt.graph.constants import constant_tensor
@@ -180,7 +180,8 @@ class Planner:
         padded = padded_symbols(self._sides) if alone else set()
         for symbol in alone:
             if symbol not in padded:
-                yield "empty inputs", [{**start, symbol: 0} for start in odd]
+                choices = ({**start, symbol: 0} for start in odd)
+                yield "empty inputs", [each for each in choices if joins_fit(self._sides[0], each)]
 
     def _variants(self, case: Probe, kind: str, turn: int) -> Iterator[Probe]:
         """The boldest first. Sizes that follow from other values keep their real ones."""

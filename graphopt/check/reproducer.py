@@ -4,7 +4,8 @@ import io
 import re
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,10 @@ To see it again, in this folder:
 
     graphopt verify before.onnx after.onnx --inputs inputs.npz
 """
+
+
+_REPLAY = "graphopt verify before.onnx after.onnx"
+_FILES = "before.onnx before.onnx.data after.onnx after.onnx.data inputs.npz README.txt".split()
 
 
 class Reproducers:
@@ -65,3 +70,14 @@ def archive(inputs: Mapping[str, Any]) -> bytes:
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
                     np.save(file, content.astype(str) if content.dtype == object else content)
     return buffer.getvalue()
+
+
+def clear_stale(root: StrPath, current: Collection[str | None]) -> None:
+    """Remove the folders of other runs and of discarded attempts. Other files are left alone."""
+    for note in Path(root).glob("[0-9][0-9][0-9]*-*/README.txt"):
+        with suppress(OSError):
+            if str(note.parent) not in current and _REPLAY.encode() in note.read_bytes():
+                for name in _FILES:
+                    (note.parent / name).unlink(missing_ok=True)
+                note.parent.rmdir()
+                Path(root).rmdir()

@@ -11,6 +11,7 @@ from typing import NoReturn
 import typer
 
 from graphopt.base.errors import GraphoptError, InputError
+from graphopt.base.installation import wheel_conflict
 from graphopt.cli.app import app
 from graphopt.cli.output import complain, show_debug_log
 
@@ -52,6 +53,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> None:
+    if conflict := wheel_conflict():
+        complain(f"warning: {conflict}")
     command = typer.main.get_command(app)
     with command.make_context("graphopt", arguments or ["--help"]) as context:
         command.invoke(context)

@@ -59,7 +59,8 @@ def _announce(job: "Job", built: "Built", *, quiet: bool) -> None:
     from graphopt.report.wording import warnings
 
     for line in warnings(built.report) if built.report else ():
-        complain(f"warning: {job.output}: {line}")
+        if not any(line in reason for reason in built.reasons):
+            complain(f"warning: {job.output}: {line}")
     for reason in built.reasons:
         if built.status is Status.STALE:
             complain(f"error: {job.output} is stale: {reason}; run graphopt build")

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from graphopt.base.errors import GraphoptError
-from graphopt.base.units import parse_size
+from graphopt.base.units import counted, parse_size
 from graphopt.cli import flags
 from graphopt.cli.flags import Names, flag, switch
-from graphopt.cli.output import complain, console, progress
+from graphopt.cli.output import complain, console, log, progress
 from graphopt.ort.worker import WORKER
+from graphopt.report.text import printable
 
 if TYPE_CHECKING:
+    from graphopt.api import Result
     from graphopt.report.data import Report
 
 
@@ -63,7 +65,10 @@ def optimize(
     tune: Annotated[
         bool, switch("--tune", "Time the target's optional passes here, and keep the winners.")
     ] = False,
-    threads: Annotated[int, flag("The threads that --tune times on (default: 1).", "N")] = 1,
+    threads: Annotated[int, flag("The threads that models are timed on (default: 1).", "N")] = 1,
+    no_bench: Annotated[
+        bool, switch("--no-bench", "Do not time an ort-cpu result against the original.")
+    ] = False,
     inputs: flags.Inputs = None,
     provider: flags.Provider = "auto",
     seed: flags.Seed = 0,
@@ -113,18 +118,34 @@ def optimize(
                 allow_unchecked=allow_unchecked,
                 reproducers=reproducers or f"{output}.reproducers",
             )
+            # Before the result is saved, which may replace the original.
+            speed = None if no_bench or quiet or json else _speed(result, threads)
             result.save(output)
     except GraphoptError as error:
         if error.report is not None:
-            conclude(error.report, model.name, reports, quiet=quiet, json=json)
+            conclude(error.report, model.name, reports, quiet=quiet, json=json, error=str(error))
         raise
     conclude(result.report, model.name, reports, quiet=quiet, json=json)
     if not (quiet or json):
         print(f"Wrote {', '.join(map(str, [output, *reports]))}")
+    if speed:
+        print(printable(speed))
+
+
+def _speed(result: "Result", threads: int) -> str | None:
+    if result._timer is None:
+        return None
+    log.info("timing the result; --no-bench skips that")
+    try:
+        speedup = result._timer()
+    except GraphoptError as error:
+        return f"The speed-up could not be measured: {error}"
+    advice = "; --tune finds the passes that cost time" * speedup.is_loss
+    return f"Speed-up over the original, on {counted(threads, 'thread')}: {speedup}{advice}"
 
 
 def conclude(
-    report: "Report", title: str, files: Sequence[Path], *, quiet: bool, json: bool
+    report: "Report", title: str, files: Sequence[Path], *, quiet: bool, json: bool, error: str = ""
 ) -> None:
     """Write the report to `files`, and show as much of it as was asked for."""
     from graphopt.report.files import write_reports
@@ -137,4 +158,5 @@ def conclude(
     elif not quiet:
         show_report(console(), report, title)
     for line in warnings(report):
-        complain(f"warning: {line}")
+        if line not in error:
+            complain(f"warning: {line}")

@@ -131,16 +131,6 @@ def _geometry(config: dict[str, Any]) -> tuple[tuple[int, int] | None, float | N
     return sides(size), float(config.get("crop_pct") or 1) if keeps_shape else None
 
 
-def find_pictures(folder: Path) -> list[Path]:
-    """Those in `folder` and below it. Hidden files and folders are passed over."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        above = {each.resolve() for each in Path(parent).parents}
-        folders[:] = [] if Path(parent).resolve() in above else [n for n in folders if n[0] != "."]
-        found += [Path(parent, name) for name in names if is_picture(name) and name[0] != "."]
-    return found
-
-
 def is_picture(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() in SUFFIXES
 

@@ -19,7 +19,8 @@ from graphopt.base.errors import InputError
 from graphopt.base.options import Samples
 from graphopt.files import limits
 from graphopt.files.feeds import Feeds, fit_feeds, unstacked
-from graphopt.files.pictures import find_pictures, is_picture, read_picture
+from graphopt.files.folders import files_below
+from graphopt.files.pictures import is_picture, read_picture
 from graphopt.files.ports import required_inputs
 
 _FORMS = "give an .npz keyed by input name, a folder of them, test_data_set_N folders, or pictures"
@@ -100,7 +101,7 @@ def _find_samples(path: Path) -> list[Path]:
             and (
                 _tensor_files(child) if child.is_dir() else child.suffix.lower() in (".npz", ".npy")
             )
-        ] or find_pictures(path)
+        ] or list(filter(is_picture, files_below(path)))
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check its access") from error
     if not found:

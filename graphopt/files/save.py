@@ -1,5 +1,7 @@
 """Writes a model: atomically, to the same bytes each time, and one weight at a time."""
 
+import itertools
+import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +20,9 @@ from graphopt.files.text import is_unicode
 
 # Large weights start on a boundary at which every system can map a file.
 _LARGE_BYTES, _LARGE_ALIGNMENT, _ALIGNMENT = 1 << 20, 1 << 16, 64
+
+
+_FIRST_BYTE_OF_A_MODEL = 0x08  # The tag of `ir_version`.
 
 
 def uses_external_data(model: ir.Model) -> bool:
@@ -102,7 +107,7 @@ def _save_single(pieces: Sequence[wire.Piece], target: Path) -> None:
 
 
 def _save_pair(skeleton: Skeleton, target: Path, origin: Origin) -> None:
-    data_path = data_path_of(target)
+    data_path = _unshared_data_path(target)
     atomic.check_writable(data_path)
     _check_data_destination(origin, target)
     pieces, places = _lay_out(skeleton)
@@ -190,6 +195,29 @@ def _follow(moves: Sequence[tuple[FileTensor, int]], path: Path) -> None:
 
 def data_path_of(target: Path) -> Path:
     return target.with_name(f"{target.name}.data")
+
+
+def _unshared_data_path(target: Path) -> Path:
+    """The usual one, unless another model in the folder, such as a backup, needs that."""
+    numbered = (target.with_name(f"{target.name}.{number}.data") for number in itertools.count(1))
+    choices = itertools.chain([data_path_of(target)], numbered)
+    return next(path for path in choices if not (path.exists() and _is_shared(path, target)))
+
+
+def _is_shared(data: Path, target: Path) -> bool:
+    entry = onnx.StringStringEntryProto(key="location", value=data.name).SerializeToString()
+    for other in target.parent.iterdir():
+        with suppress(OSError, ValueError):
+            is_own = other.name == target.name or (other.is_symlink() and other.samefile(target))
+            if is_own or not other.is_file() or other.suffix in (".data", ".tmp"):
+                continue
+            with (
+                other.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view,
+            ):
+                if view[0] == _FIRST_BYTE_OF_A_MODEL and view.find(entry) >= 0:
+                    return True
+    return False
 
 
 def _protect_source(origin: Origin, target: Path, written: Path) -> None:

@@ -4,12 +4,16 @@ Reading swaps each large tensor's bytes for a reference to where they lie in the
 references for the tensors themselves, which are then streamed.
 """
 
+import itertools
 import mmap
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
+from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 
 from graphopt.files import limits
@@ -43,6 +47,8 @@ _TENSOR_HOLDERS = (
 )
 _CHEAP_TO_PARSE = 1 << 16
 _LEAST_ENTRY_BYTES = 2
+# A few short messages cannot hold a flood. Only where there are many is the file read whole.
+_SHORT = 32
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 # Packed floats are laid out exactly as raw data is.
 _PACKED_FLOATS: dict[int, int] = {
@@ -143,20 +149,44 @@ class _Editor(NamedTuple):
 
 def _count_parts(data: _Buffer) -> None:
     """Refuse a flood of tiny messages, each of which would take a hundred times its size parsed."""
-    waiting, count, unread = [("model", _Field(0, 0, 0, len(data)))], 0, len(data)
-    while count + unread // _LEAST_ENTRY_BYTES > limits.MAX_ENTRIES:
+    waiting, steps = [("model", _Field(0, 0, 0, len(data)))], itertools.count()
+    while waiting and len(data) > limits.MAX_ENTRIES * _LEAST_ENTRY_BYTES:
         kind, message = waiting.pop()
-        unread -= message.end - message.payload
-        children = _CHILDREN[kind]
         for field in _sized_fields(data, message, kind):
-            if child := children.get(field.number):
-                count += 1
-                if count > limits.MAX_ENTRIES:
-                    what = "nodes, attributes and weights"
-                    limits.enforce(what, count, limits.MAX_ENTRIES, "split the model")
-                if child in _CHILDREN and field.end - field.payload > _LEAST_ENTRY_BYTES:
-                    waiting.append((child, field))
-                    unread += field.end - field.payload
+            if next(steps) > limits.MAX_ENTRIES // _SHORT:
+                return _count_in_bulk(bytes(data))
+            child = _CHILDREN[kind].get(field.number)
+            if child is not None and child in _CHILDREN and field.end - field.payload > _SHORT:
+                waiting.append((child, field))
+    return None
+
+
+def _count_in_bulk(data: bytes) -> None:
+    """Joined messages parse as one with all their fields, so each level takes one parse."""
+    level, count = [("model", data)], 0
+    for _ in range(_MAX_DEPTH):
+        parts: dict[str, list[bytes]] = defaultdict(list)
+        for kind, joined in level:
+            message = _shallow_message().FromString(joined)
+            for number, child in _CHILDREN[kind].items():
+                count += len(found := getattr(message, f"field{number}"))
+                what = "nodes, attributes and weights"
+                limits.enforce(what, count, limits.MAX_ENTRIES, "split the model")
+                if child in _CHILDREN and found:
+                    parts[child].append(b"".join(found))
+        level = [(kind, b"".join(each)) for kind, each in parts.items()]
+
+
+@cache
+def _shallow_message() -> Any:
+    """A type of message that leaves its children as bytes."""
+    described = descriptor_pb2.FileDescriptorProto(name="shallow.proto")
+    fields = described.message_type.add(name="Shallow").field
+    kinds = descriptor_pb2.FieldDescriptorProto
+    for number in sorted({number for children in _CHILDREN.values() for number in children}):
+        name = f"field{number}"
+        fields.add(name=name, number=number, type=kinds.TYPE_BYTES, label=kinds.LABEL_REPEATED)
+    return message_factory.GetMessages([described])["Shallow"]
 
 
 def _strip_tensor(data: _Buffer, message: _Field) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from graphopt.base.units import counted
 from graphopt.ort.arrays import Stored
 from graphopt.ort.devices import CPU_PROVIDER
 from graphopt.ort.session import Backend, Program, Session
@@ -28,7 +29,7 @@ class Placement:
         on_device, on_cpu = (sum(map(len, side.values())) for side in (self.device, self.cpu))
         operators = ", ".join(f"{len(names)} {operator}" for operator, names in self.cpu.items())
         fallback = f"{on_cpu} fell back to the CPU ({operators})" if on_cpu else "none on the CPU"
-        return f"{on_device} nodes ran on the device, and {fallback}"
+        return f"{counted(on_device, 'node')} ran on the device, and {fallback}"
 
 
 def find_placement(program: Program, backend: Backend, feeds: Mapping[str, Stored]) -> Placement:

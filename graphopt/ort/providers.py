@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from graphopt.base.errors import InputError, UncheckedError
+from graphopt.base.installation import wheel_conflict
 from graphopt.base.spelling import unknown
 from graphopt.ort.devices import PROVIDER_NAMES, cuda_driver, device_name
 from graphopt.ort.session import probe_provider
@@ -13,7 +14,7 @@ from graphopt.ort.worker import WORKER, WorkerError
 
 _PROBE_SECONDS = 120
 _REMEDIES = {
-    "cuda": "it needs an NVIDIA GPU, its driver, and graphopt's `cuda` extra "
+    "cuda": "it needs an NVIDIA GPU, a driver for CUDA 13, and graphopt's `cuda` extra "
     "(pip install '.[cuda]' in graphopt's folder)",
     "webgpu": "it needs graphopt's `webgpu` extra (pip install '.[webgpu]' in graphopt's folder), "
     "and a GPU with its driver or the software Vulkan driver that docs/gpu.md describes",
@@ -28,10 +29,12 @@ def choose_provider(requested: str) -> tuple[str, str]:
         # Without the driver a probe can only fail, after loading large libraries.
         if cuda_driver() is not None and _obstacle("cuda") is None:
             return "cuda", ""
-        return "cpu", "CUDA does not run here, so the checks ran on the CPU"
+        cause = f": {conflict}" if (conflict := wheel_conflict()) else ""
+        return "cpu", f"CUDA does not run here, so the checks ran on the CPU{cause}"
     if requested != "cpu" and (obstacle := _obstacle(requested)):
         raise UncheckedError(
-            f"the {requested} provider does not run here: {_REMEDIES[requested]}; "
+            f"the {requested} provider does not run here: "
+            f"{wheel_conflict() or _REMEDIES[requested]}; "
             f"or use --provider cpu. ONNX Runtime said: {obstacle[:200]}"
         )
     return requested, ""

@@ -18,12 +18,17 @@ from graphopt.rewrite.rule import Pass
 
 @dataclass(frozen=True, eq=False)
 class Plugin:
-    """origin: its package and version, or its file. requested: given to this run by the user."""
+    """
+    origin: its package and version, or its file.
+    requested: given to this run by the user.
+    module: that of an installed one.
+    """
 
     origin: str
     load: Callable[[], object]
     builtin: bool = False
     requested: bool = False
+    module: str = ""
 
 
 def discover(extra: Sequence[object]) -> list[Plugin]:
@@ -38,7 +43,7 @@ def _installed(point: EntryPoint) -> Plugin:
     if point.dist is None:
         return Plugin(point.value, point.load)
     origin = f"{point.dist.name} {point.dist.version}"
-    return Plugin(origin, point.load, builtin=point.dist.name == PROJECT)
+    return Plugin(origin, point.load, builtin=point.dist.name == PROJECT, module=point.module)
 
 
 def _identity(plugin: object) -> object:

@@ -54,6 +54,11 @@ class Registry:
     def origin(self, pass_name: str) -> str:
         return self._suppliers["pass", pass_name].origin
 
+    def versions(self) -> dict[str, str]:
+        """Those of the installed plugins."""
+        origins = (each.origin for each in self.plugins if not (each.requested or each.builtin))
+        return {name: number for name, _, number in (origin.partition(" ") for origin in origins)}
+
     def is_builtin(self, pass_name: str) -> bool:
         return self._suppliers["pass", pass_name].builtin
 

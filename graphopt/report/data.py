@@ -57,6 +57,9 @@ class Report:
     problems: list[str] = field(default_factory=list)
     accuracy: Accuracy | None = None
     schema_version: int = SCHEMA_VERSION
+    versions: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
 
     def count(self, verdict: str) -> int:
         return sum(record.verdict == verdict for record in self.rewrites)

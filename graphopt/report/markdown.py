@@ -29,6 +29,7 @@ def to_markdown(report: Report, title: str) -> str:
         _section("Rewrites that were not verified", doubts),
         _section("Hints", [hint.message for hint in report.hints]),
         _section("Notes", wording.notes(report)),
+        _text(wording.setting_sentence(report)),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -176,6 +176,13 @@ def notes(report: Report) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def setting_sentence(report: Report) -> str:
+    """What it takes to repeat the run."""
+    versions = ", ".join(f"{name} {number}" for name, number in report.versions.items())
+    options = ", ".join(f"{name}={setting!r}" for name, setting in report.options.items())
+    return f"Made with {versions}. Seed {report.seed}. Options: {options or 'the defaults'}."
+
+
 def doubtful(report: Report) -> list[RewriteRecord]:
     """The rewrites that were not verified, the rejected ones first."""
     records = [record for record in report.rewrites if record.verdict is not Verdict.VERIFIED]
@@ -191,10 +198,14 @@ def describe_doubt(record: RewriteRecord) -> str:
 
 def warnings(report: Report) -> list[str]:
     """What a user has to hear even from a quiet run."""
-    records = doubtful(report)
-    lines = [*report.problems, *map(describe_doubt, records[:_WARNED_REWRITES])]
-    if len(records) > _WARNED_REWRITES:
-        lines.append(f"and {len(records) - _WARNED_REWRITES:,} more; --report lists them all")
+    alike: dict[object, list[RewriteRecord]] = defaultdict(list)
+    for record in doubtful(report):
+        alike[record.pass_name, record.rule, record.verdict, record.reason].append(record)
+    groups, lines = list(alike.values()), list(dict.fromkeys(report.problems))
+    for first, *others in groups[:_WARNED_REWRITES]:
+        lines.append(describe_doubt(first) + f"; and {len(others):,} more like it" * bool(others))
+    if more := sum(map(len, groups[_WARNED_REWRITES:])):
+        lines.append(f"and {more:,} more; --report lists them all")
     if report.model_check.verdict is Verdict.UNCHECKED:
         lines.append(f"the whole model was not checked: {report.model_check.reason}")
     return lines

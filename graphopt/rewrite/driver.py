@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from graphopt.base.errors import GraphoptError
 from graphopt.base.faults import describe_fault
+from graphopt.base.units import agreeing
 from graphopt.check.calibration import Calibration
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.files import walk
@@ -296,7 +297,8 @@ class Driver:
                 places[pass_name, reason].append((node.name or "") if node else "")
         for (pass_name, reason), names in places.items():
             named = list(filter(None, names))[:_NAMED_PLACES]
-            self.journal.hints.append(Hint(pass_name, len(names), f"{len(names)} {reason}", named))
+            message = f"{len(names)} {agreeing(reason, len(names))}"
+            self.journal.hints.append(Hint(pass_name, len(names), message, named))
 
 
 def _operators_in(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.OperatorIdentifier]:

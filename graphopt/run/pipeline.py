@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphopt.base.errors import CheckError
+from graphopt.base.installation import versions
 from graphopt.base.options import Options
 from graphopt.check.checker import Checker
 from graphopt.check.evidence import Evidence
@@ -17,6 +18,7 @@ from graphopt.files.own_file import own_file
 from graphopt.files.save import data_path_of, size_on_disk
 from graphopt.files.scratch import Scratch
 from graphopt.graph.builder import Builder
+from graphopt.ort.arrays import Feeds
 from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report, Summary
@@ -31,7 +33,7 @@ log = logging.getLogger("graphopt")
 
 class Pipeline:
     def __init__(self, source: ModelSource, options: Options) -> None:
-        self.options = options
+        self.options = self._asked = options
         self.registry = load_registry(options.plugins)
         self.plan = make_plan(self.registry, options)
         self._source, loaded = source, load(source)
@@ -42,6 +44,7 @@ class Pipeline:
         self.presented = Presented(loaded, options, self.registry, self.lab)
         self.original, self._notes = self.presented.model, self.presented.notes
         self.staging = Scratch()
+        self.first_sample: Feeds | None = None
         self._notes += filter(None, [self.lab.provider_note])
 
     def run(self) -> tuple[Path, Report]:
@@ -49,6 +52,7 @@ class Pipeline:
         try:
             given = self.presented.samples(self.options.inputs)
             lossy = LossyStage(self.options, self.presented) if self.options.is_lossy else None
+            self.first_sample = given[0] if given else None
             if lossy and lossy.samples and not given:
                 given = [dict(lossy.samples[0])]
             start = at_requested_opset(self.original, self.options.opset, self.registry.definitions)
@@ -66,6 +70,12 @@ class Pipeline:
             return self._finish_lossy(lossy, attempt, comparison)
         finally:
             self.lab.scratch.close()
+
+    def original_file(self) -> Path:
+        """The original with the interface of the result. It lasts as long as `staging`."""
+        return own_file(
+            None if self.presented.is_edited else self._source, self.original, self.staging
+        )
 
     def _finish_lossy(
         self, lossy: LossyStage, exact: Attempt, comparison: Evidence
@@ -134,5 +144,8 @@ class Pipeline:
             model_check=comparison,
             hints=journal.hints,
             notes=notes,
-            problems=[*self.registry.problems, *problems],
+            problems=list(dict.fromkeys([*self.registry.problems, *problems])),
+            versions=versions() | self.registry.versions(),
+            options=self._asked.chosen(),
+            seed=self.options.seed,
         )

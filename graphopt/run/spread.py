@@ -28,6 +28,10 @@ class Speedup:
     def is_gain(self) -> bool:
         return self.ratio > 1 and not self.within_noise
 
+    @property
+    def is_loss(self) -> bool:
+        return self.ratio < 1 and not self.within_noise
+
     def __str__(self) -> str:
         remark = ", within noise" if self.within_noise else ""
         return f"{self.ratio:.2f}x ({self.low:.2f} to {self.high:.2f}{remark})"

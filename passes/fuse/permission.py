@@ -26,7 +26,7 @@ def require_operator(rw: Rewriter, op_type: str) -> None:
     if not rw.target.writes(op_type):
         raise _kept(rw, op_type, rw.target.avoids[op_type])
     if rw.opset < opset:
-        raise Decline(f"{pattern} patterns found; `--opset {opset}` fuses them", hint=True)
+        raise Decline(f"{pattern} pattern[|s] found; `--opset {opset}` fuses [it|them]", hint=True)
 
 
 def propose(rw: Rewriter, fused: Node, replace: Mapping[Value, Value]) -> Rewrite:
@@ -41,6 +41,7 @@ def _kept(rw: Rewriter, op_type: str, reason: str) -> Decline:
     asked = rw.options.opset or 0
     flags = "--target portable" + (f" --opset {opset}" if asked < opset else "")
     return Decline(
-        f"{pattern} patterns found, and kept for {rw.target.name} ({reason}); `{flags}` fuses them",
+        f"{pattern} pattern[|s] found, and kept for {rw.target.name} ({reason}); "
+        f"`{flags}` fuses [it|them]",
         hint=True,
     )

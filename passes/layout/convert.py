@@ -27,7 +27,9 @@ def channels_last(rw: Rewriter) -> Iterator[Replacement]:
             if step := finder.step_for(node):
                 kernels.append(step)
         except Decline as why:
-            reason = f"{node.op_type} nodes keep their channels first: {why.reason}"
+            reason = (
+                f"{node.op_type} [node keeps its|nodes keep their] channels first: {why.reason}"
+            )
             yield Decline(reason, hint=True, at=node)
     for chain in _chains(rw, choose_steps(rw, kernels), set(kernels)):
         # An earlier proposal may have left these nodes unused, and so removed them.
@@ -36,7 +38,7 @@ def channels_last(rw: Rewriter) -> Iterator[Replacement]:
         rewrite = Rewrite(_converted(rw, alive), tentative=alive[0].long_sum)
         yield rewrite
         if rewrite.tentative and not rewrite.committed:
-            reason = "long sums keep their channels first: in another order they round differently"
+            reason = "long [sum keeps its|sums keep their] channels first, or rounding would change"
             yield Decline(reason, hint=True, at=alive[0].nodes[0])
 
 

@@ -107,7 +107,7 @@ def _warn_of_saturation(rw: Rewriter, candidates: Candidates, chosen: Collection
     )
     if count:
         rw.calibration.notes.append(
-            f"{count} int8 layers would saturate on an x86 CPU without VNNI; "
+            f"{count} int8 layer{'s' * (count > 1)} would saturate on an x86 CPU without VNNI; "
             "pass --reduce-range if the model may run on one"
         )
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,7 @@ def test_infinities_in_the_same_places_are_no_error():
 
 @pytest.mark.parametrize("actual", [np.array([1.0, np.nan]), np.ones(3), [np.ones(2)]])
 def test_what_cannot_be_compared_misses_any_budget(actual):
-    assert not Accuracy(-100, "inputs", 1, [measured((np.ones(2), actual))]).is_met
+    assert replace(measured((np.ones(2), actual)), min_sqnr=-100).shortfall
 
 
 def test_integers_have_an_agreement_and_no_budget():

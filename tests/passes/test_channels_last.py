@@ -94,7 +94,7 @@ def test_a_pool_whose_own_rounding_shows_stays_and_the_convs_are_converted():
     result = optimized_for_cuda(model, inputs={"x": 5 + normal(1, 4, 200, 300) / 1000})
     counts = operators(result.model)
     assert (counts["GlobalAveragePool"], counts["NhwcConv"]) == (1, 2)
-    assert "1 long sums" in hints(result)
+    assert "1 long sum keeps" in hints(result)
 
 
 def test_a_region_ends_where_the_fewest_values_cross():

@@ -46,17 +46,22 @@ def test_a_pass_that_speeds_it_up_is_turned_on():
     assert result.report.notes[-1].startswith("tuning turned hoist-selection on")
 
 
-def test_a_pass_that_the_user_named_is_not_tuned():
+def test_the_result_is_never_slower_than_the_original():
     result = tuned(parse(NEGATE), enable=["waste"])
-    assert "Expand" in operators(result.model)
-    assert "no optional pass" in result.report.notes[-1]
+    assert operators(result.model) == {"Neg": 1}
+    assert "left the model as it was" in result.report.notes[-1]
+
+
+def test_any_pass_can_be_turned_off():
+    options = {"plugins": [Pass("waste", [waste])], "inputs": {"x": normal(4000, 4)}}
+    result = graphopt.optimize(parse(NEGATE), tune=True, skip="simplify-arithmetic", **options)
+    assert any(note.startswith("tuning turned waste off") for note in result.report.notes)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"target": "ort-cpu"}, "give --inputs"),
-        ({"inputs": {"x": normal(1, 4)}}, "use --target ort-cpu"),
         ({"inputs": {"x": normal(1, 4)}, "target": "ort-cpu", "threads": 0}, "--threads"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import enum
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,13 @@ from graphopt.base.spelling import unknown
 from graphopt.check.lab import Lab
 from graphopt.commands.build import gates as builtin_gates
 from graphopt.commands.build.config import Job
-from graphopt.commands.build.stamp import Ingredients, ingredients_of, why_stale, write_stamp
+from graphopt.commands.build.stamp import (
+    Ingredients,
+    has_own_reports,
+    ingredients_of,
+    why_stale,
+    write_stamp,
+)
 from graphopt.files.load import load
 from graphopt.files.save import save
 from graphopt.ort.providers import choose_provider
@@ -52,21 +58,33 @@ class Build:
         self._settings = {"reproducers": f"{job.output}.reproducers", **job.options}
         self._options = Options(**self._settings)
         self._registry = load_registry([builtin_gates, *self._options.plugins])
-        make_plan(self._registry, self._options)
-        self._gates = _parsed_gates(job, self._registry)
+        self._obstacle: InputError | None = None
+        try:
+            make_plan(self._registry, self._options)
+            self._gates = _parsed_gates(job, self._registry)
+        except InputError as error:
+            if not self._registry.problems:
+                raise
+            self._obstacle = error  # The name may be right, and its plugin no longer imports.
 
     def run(self, *, check: bool, force: bool) -> Built:
         try:
+            if self._obstacle is not None:
+                if check:
+                    return Built(Status.STALE, [str(self._obstacle)], CheckError.exit_code)
+                raise self._obstacle
             provider, _ = choose_provider(self._options.provider)
             ingredients = ingredients_of(self.job, self._registry, provider)
             staleness = why_stale(self.job, ingredients)
             if check and staleness:
                 return Built(Status.STALE, [staleness], CheckError.exit_code)
-            has_reports = all(path.is_file() for path in self.job.reports)
-            if check or (has_reports and not staleness and not force):
+            if check or (has_own_reports(self.job) and not staleness and not force):
                 return Built(Status.UP_TO_DATE)
             return self._build(ingredients)
         except GraphoptError as error:
+            for path in self.job.reports if not check and error.report is None else ():
+                with suppress(OSError):  # It would speak of an earlier run.
+                    path.unlink()
             return Built(Status.FAILED, [str(error)], error.exit_code, error.report)
 
     def _build(self, ingredients: Ingredients) -> Built:

@@ -9,14 +9,18 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
+from graphopt.base.errors import InputError
 from graphopt.commands.build.config import Job
 from graphopt.files.atomic import write_atomically
 from graphopt.files.external import Origin
+from graphopt.files.folders import files_below
 from graphopt.files.load import load
-from graphopt.files.save import data_path_of
 from graphopt.plugins.registry import Registry
+from graphopt.plugins.sources import imported_files
 
 Ingredients = dict[str, str]
+
+_REPORTS = "the reports"
 
 
 def ingredients_of(job: Job, registry: Registry, provider: str) -> Ingredients:
@@ -25,12 +29,16 @@ def ingredients_of(job: Job, registry: Registry, provider: str) -> Ingredients:
     packages = [plugin.origin for plugin in registry.plugins if not plugin.requested]
     libraries = ["onnx", *sorted(set(packages_distributions().get("onnxruntime", [])))]
     settings = json.dumps(job.settings, sort_keys=True, default=str)
+    code = [path for name in ("plugins", "metric") for path in _inputs(name, job.options.get(name))]
+    helpers = imported_files(code, filter(None, (plugin.module for plugin in registry.plugins)))
     return {
         "the model": _digest(model_files(job.model)),
         "the options or gates": hashlib.sha256(settings.encode()).hexdigest(),
         "the input or plugin files": _digest(given),
         "the provider": provider,
         "the versions": ", ".join([*packages, *(f"{name} {version(name)}" for name in libraries)]),
+        "the set of plugins that do not import": str(len(registry.problems) or ""),
+        "the code that plugins import": _digest(helpers) if helpers else "",
     }
 
 
@@ -38,18 +46,34 @@ def why_stale(job: Job, ingredients: Ingredients) -> str | None:
     """Why the output of `job` has to be built, or None if it is up to date."""
     if not job.output.is_file():
         return "the output is missing"
-    try:
-        recorded = dict(json.loads(_stamp_path(job).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    if not (recorded := _recorded(job)):
         return f"{_stamp_path(job).name} is missing or damaged"
     for what, state in (ingredients | _product(job)).items():
-        if recorded.get(what) != state:
+        if recorded.get(what, "") != state:
             return f"{what} changed"
     return None
 
 
+def has_own_reports(job: Job) -> bool:
+    """Whether the reports are there, and are those of the run that wrote the output."""
+    reports = _digest(job.reports)
+    are_there = all(path.is_file() for path in job.reports)
+    return are_there and _recorded(job).get(_REPORTS, reports) == reports
+
+
 def write_stamp(job: Job, ingredients: Ingredients) -> None:
-    write_atomically(_stamp_path(job), json.dumps(ingredients | _product(job), indent=2) + "\n")
+    reports = {_REPORTS: _digest(job.reports) if job.reports else ""}
+    stamp = {
+        what: state for what, state in (ingredients | _product(job) | reports).items() if state
+    }
+    write_atomically(_stamp_path(job), json.dumps(stamp, indent=2) + "\n")
+
+
+def _recorded(job: Job) -> Ingredients:
+    try:
+        return dict(json.loads(_stamp_path(job).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def model_files(path: Path) -> list[Path]:
@@ -62,15 +86,18 @@ def _stamp_path(job: Job) -> Path:
 
 
 def _product(job: Job) -> Ingredients:
-    return {"the output": _digest([job.output, data_path_of(job.output)])}
+    try:
+        return {"the output": _digest(model_files(job.output))}
+    except InputError:
+        return {"the output": "damaged"}
 
 
 def _inputs(option: str, setting: object) -> Iterator[Path]:
-    if option == "metric":
+    if option == "metric" and setting:
         setting = Path(str(setting).rpartition(":")[0])
     for path in setting if isinstance(setting, list) else [setting]:
         if isinstance(path, Path) and option != "reproducers":
-            yield from sorted(path.rglob("*")) if path.is_dir() else [path]
+            yield from sorted(files_below(path)) if path.is_dir() else [path]
 
 
 def _digest(paths: Iterable[Path]) -> str:

@@ -25,7 +25,7 @@ _CONTEXT_DEPTH = 3
 # A layer with more weights than this costs much to run, and says nothing about its output.
 _CONTEXT_BYTES = 4096
 _JOINED_SIZES = (2, 3)
-_TOO_LARGE = "edits would add large constants; a higher `--fold-limit` lets them in"
+_TOO_LARGE = "edit[|s] would add large constants; a higher `--fold-limit` lets [it|them] in"
 
 Answer = Rewrite | Decline
 

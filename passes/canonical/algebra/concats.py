@@ -1,7 +1,6 @@
 """Concats of Concats, and of the pieces of one tensor."""
 
 import itertools
-from collections.abc import Sequence
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
 
@@ -12,24 +11,26 @@ from .slices import single_window, sliced
 
 @rule(op.Concat(name="concat"))
 def flatten_concats(rw: Rewriter, concat: Node) -> Replacement:
+    """A whole tree at once, from its root, since a step at a time would take quadratic time."""
     require_data(rw, concat.outputs[0])
-    parts = [part for value in concat.inputs for part in _parts(rw, value, concat)]
-    if parts == list(concat.inputs):
+    outer = rw.sole_consumer(concat.outputs[0])
+    if outer and outer.op_type == "Concat" and _is_part_of(rw, concat, outer):
         return None
-    return rw.op.Concat(*parts, axis=axis_of(rw, concat))
+    parts, pending = [], list(concat.inputs[::-1])
+    while pending:
+        inner = rw.producer(value := pending.pop(), "Concat")
+        if inner and _is_part_of(rw, inner, concat):
+            pending += inner.inputs[::-1]
+        else:
+            parts.append(value)
+    return None if parts == list(concat.inputs) else rw.op.Concat(*parts, axis=axis_of(rw, concat))
 
 
-def _parts(rw: Rewriter, value: Value | None, concat: Node) -> Sequence[Value | None]:
-    inner = rw.producer(value, "Concat")
-    is_private = value is not None and len(value.uses()) == 1 and not value.is_graph_output()
-    if (
-        inner
-        and is_private
-        and inner.graph is rw.graph
-        and axis_of(rw, inner) == axis_of(rw, concat)
-    ):
-        return inner.inputs
-    return [value]
+def _is_part_of(rw: Rewriter, inner: Node, outer: Node) -> bool:
+    joined = inner.outputs[0]
+    is_private = len(joined.uses()) == 1 and not joined.is_graph_output()
+    is_free = inner.graph is outer.graph and not (rw.is_kept(inner) or rw.is_kept(outer))
+    return is_private and is_free and not outer.domain and axis_of(rw, inner) == axis_of(rw, outer)
 
 
 @rule(op.Concat(name="concat"))

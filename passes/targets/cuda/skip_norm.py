@@ -81,7 +81,10 @@ def _without_positions(rw: Rewriter, skip: Value) -> Value:
 def _proposal(rw: Rewriter, fused: Node, norm: Node, total: Value) -> Replacement:
     """The sum is the last output of `fused`, if that has more than one."""
     if reason := rw.target.objection(rw, fused):
-        return Decline(f"{norm.op_type} nodes stay apart from their Add: {reason}", hint=True)
+        return Decline(
+            f"{norm.op_type} [node stays|nodes stay] apart from [its|their] Add: {reason}",
+            hint=True,
+        )
     result, *others = fused.outputs
     return {norm.outputs[0]: result} | ({total: others[-1]} if others else {})
 

@@ -21,7 +21,7 @@ def bias_split_gelu(rw: Rewriter, left: Value, right: Value) -> Replacement:
         return Decline("no bias vector is added before the split")
     fused = rw.node("BiasSplitGelu", found["x"], found["bias"], domain=ORT_DOMAIN)
     if reason := rw.target.objection(rw, fused):
-        return Decline(f"Gelu gates stay unfused: {reason}", hint=True)
+        return Decline(f"Gelu [gate stays|gates stay] unfused: {reason}", hint=True)
     return fused.outputs
 
 

@@ -40,7 +40,7 @@ def test_the_torch_export_becomes_one_node():
 def test_an_older_opset_gets_a_hint_with_the_flag():
     report = graphopt.optimize(torch_export()).report
     assert [hint.message for hint in report.hints] == [
-        "1 GroupNorm patterns found; `--opset 21` fuses them"
+        "1 GroupNorm pattern found; `--opset 21` fuses it"
     ]
 
 
