@@ -27,6 +27,7 @@ MODEL = """g (float[batch,4] x) => (float[batch,4] y) <float three = {3}> {
 }"""
 PRINTED = {
     "cli": [],
+    "interface": [r"edit probabilities"],
     "pipelines": [r"dist/device.onnx: built", r"dist/device.onnx: up to date"],
     "plugins": [r"reciprocal +1 +0 +0", r"half-right +1 +2 +0", r"plain-relu +1", r"\d nodes"],
     "python": [r"did you mean 'clean-up'"],

@@ -97,12 +97,16 @@ class Comparer:
             found = [next(measured) if isinstance(each, Finding) else each for each in found]
         return found
 
-    def _with_rounding(self, findings: list[Finding], setup: Setup) -> list[Finding]:
+    @cached_property
+    def _shaken(self) -> Program:
         old = replace(self._claim.old, measured=())
-        shaken = Shaken(old, self._lab, set(nested(self._exact)), defined=self._defined).program()
+        return Shaken(old, self._lab, set(nested(self._exact)), defined=self._defined).program()
+
+    def _with_rounding(self, findings: list[Finding], setup: Setup) -> list[Finding]:
+        log.debug("measuring rounding for %s", [(f.sample.probe.kind, f.problem) for f in findings])
         plainly = replace(setup, backend=replace(setup.backend, optimized=False))
         try:
-            return self._lab.call(jobs.measure_rounding, shaken, plainly, findings)
+            return self._lab.call(jobs.measure_rounding, self._shaken, plainly, findings)
         except RunError as error:
             log.debug("rounding could not be measured: %s", error)
             return findings

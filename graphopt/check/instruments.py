@@ -106,6 +106,7 @@ class Shaken(AsOnACard):
         self._exact, self._is_within_exact = exact, False
         self._wide: dict[str, str] = {}
         self._shaken: set[str] = set()
+        self._numbers: dict[object, str] = {}
         self.proto.graph.input.add(name=SLACK, type=tensor_type(ir.DataType.BOOL))
         self.proto.graph.input.add(name=SPIN, type=tensor_type(_SINGLE))
 
@@ -205,7 +206,9 @@ class Shaken(AsOnACard):
         return self.emit(graph, "Sqrt", self.emit(graph, "Max", one, short, long))
 
     def _number(self, number: np.generic | np.ndarray) -> str:
-        return self.read(ir.Value(const_value=ir.tensor(np.asarray(number))))
+        if (key := (number.dtype, number.tobytes())) not in self._numbers:
+            self._numbers[key] = self.read(ir.Value(const_value=ir.tensor(np.asarray(number))))
+        return self._numbers[key]
 
 
 def is_noisy(node: ir.Node) -> bool:

@@ -48,6 +48,12 @@ class _Plan:
         return [operand(keys.cache) for keys in (self.key, self.value) if keys.cache]
 
     @property
+    def copies(self) -> int:
+        """Transposes of keys and values. A cache or an encoder's states may be far longer than the
+        queries, so to copy them costs more than any node that it would save."""
+        return sum(not keys.new.lies_as(self.form) for keys in (self.key, self.value))
+
+    @property
     def sized(self) -> list[Value]:
         """Values from which sizes can be read before the operator runs."""
         operands = (self.query, self.key.new, self.value.new)
@@ -68,7 +74,7 @@ class _Plan:
 def attention(rw: Rewriter, softmax: Node) -> Replacement:
     core = find_core(rw, softmax)
     require_expressible(rw, core.scores)
-    plans = sorted(_plans(rw, core), key=lambda plan: plan.cost)
+    plans = sorted(_plans(rw, core), key=lambda plan: (plan.copies, plan.cost))
     if not plans:
         return Decline("its operands do not come as batches of heads of one type")
     for plan, fused in _drafts(rw, core, plans):  # noqa: B007
@@ -94,7 +100,12 @@ def _suits_multi_head(rw: Rewriter, core: Core, plan: _Plan, best: _Plan) -> boo
     """It has no cap, no shared heads and no zeros for NaN. The standard one is left to do caches
     and causal masks, and operands that would have to be rearranged first."""
     is_plain = not (core.scores.softcap or plan.pasts or leaves_rows_to_zero(rw, core))
-    if plan.form != PACKED or not is_plain or plan.query.sizes[1] != plan.key.new.sizes[1]:
+    if (
+        plan.form != PACKED
+        or plan.copies > best.copies
+        or not is_plain
+        or plan.query.sizes[1] != plan.key.new.sizes[1]
+    ):
         return False
     if not all(isinstance(held.sizes[3], int) for held in (plan.query, plan.value.new)):
         return False

@@ -67,7 +67,7 @@ ORT_CPU = Target(
     "ort-cpu",
     "The lowest latency in ONNX Runtime on a CPU",
     (*_EVERYWHERE, *_FASTER_ON_CPUS),
-    tunable=(*_FASTER_ON_CPUS, "winograd-conv"),
+    tunable=(*_FASTER_ON_CPUS, "winograd-conv", "merge-parallel"),
     opset=23,
     operators={
         "Attention": [opset_up_to(24, "Attention has no kernel from opset 25 on")],
@@ -86,7 +86,7 @@ ORT_CUDA = Target(
     "The fused kernels of ONNX Runtime's CUDA provider",
     (*_EVERYWHERE, "inline-functions", *_FASTER_ON_CUDA),
     opset=23,
-    tunable=(*_FASTER_ON_CUDA, "split-conv-bias"),
+    tunable=(*_FASTER_ON_CUDA, "split-conv-bias", "merge-parallel"),
     operators=CUDA_OPERATORS,
     avoids={"QuantizeLinear": "ONNX Runtime's CUDA provider has almost no int8 kernels"},
     layouts=("nhwc", "nchw"),

@@ -4,6 +4,7 @@ from graphopt import Pass, Phase
 
 from . import (
     activations,
+    branches,
     casts,
     chains,
     concats,
@@ -118,8 +119,16 @@ MERGE_PRODUCTS = Pass(
         products.multiply_without_flattening,
         products.merge_pointwise_conv,
         products.channel_order_into_conv,
+        branches.merge_summed_branches,
     ],
-    description="Write MatMul with its Add or Transpose as Gemm, and merge a 1x1 Conv into a Conv",
+    description="Write MatMul with its Add or Transpose as Gemm, and merge Convs in a row or a sum",
+    phase=Phase.FOLD,
+)
+
+MERGE_PARALLEL = Pass(
+    "merge-parallel",
+    [branches.merge_parallel_products],
+    description="Write MatMuls or Convs that share an input as one, with a Split after it",
     phase=Phase.FOLD,
 )
 
@@ -138,5 +147,6 @@ ALGEBRA = [
     SIMPLIFY_ARITHMETIC,
     FOLD_SCALES,
     MERGE_PRODUCTS,
+    MERGE_PARALLEL,
     SLICES_TO_SPLIT,
 ]

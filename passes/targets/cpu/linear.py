@@ -51,6 +51,8 @@ def linear_as_conv(rw: Rewriter, *, min_weights: int = 500_000) -> Iterator[Repl
         if node.op_type not in ("MatMul", "Gemm"):
             return None
         x, layer = operand(node), _linear(rw, node, min_weights)
+        if any(reader.op_type == "Split" for reader in layer.output.consumers()):
+            raise Decline("ONNX Runtime would lose the widths of its parts, which Attention needs")
         leading = rw.shape(x)[:-1]
         if leading not in known or not all(size.graph for size in known[leading]):
             known[leading] = _count_tokens(rw, x)
