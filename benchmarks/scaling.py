@@ -1,6 +1,6 @@
 """How graphopt's time and memory grow with the number of nodes.
 
-python -m benchmarks.scaling [--nodes 5000,50000] [--kinds chain,bodies] [--peer onnxsim]
+python -m benchmarks.scaling [--nodes 1000,10000] [--kinds chain,bodies] [--peer onnxsim]
 """
 
 import argparse
@@ -116,7 +116,7 @@ def main() -> None:
         "--nodes",
         metavar="N,M",
         type=integers,
-        default=[5_000, 50_000],
+        default=[1_000, 10_000],
     )
     parser.add_argument("--kinds", metavar="A,B", default=",".join(KINDS), help=", ".join(KINDS))
     parser.add_argument("--peer", choices=PEERS, help="measure this tool as well")

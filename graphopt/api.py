@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -104,11 +104,14 @@ def optimize(model: ModelSource, **options: Any) -> Result:
     if settings.strict and (error := _strict_error(report)):
         error.report = report
         raise error
-    timer = None
-    if pipeline.first_sample is not None and report.target == "ort-cpu":
-        original, sample = pipeline.original_file(), pipeline.first_sample
-        timer = partial(speedup_between, original, path, sample, settings, "cpu", _BRIEF_SECONDS)
-    return Result(path, report, pipeline.staging, Origin.of(pipeline.original), timer)
+    original, sample = pipeline.original_file, pipeline.first_sample
+
+    def timer() -> Speedup:
+        return speedup_between(original(), path, sample or {}, settings, "cpu", _BRIEF_SECONDS)
+
+    is_timed = sample is not None and report.target == "ort-cpu"
+    origin = Origin.of(pipeline.original)
+    return Result(path, report, pipeline.staging, origin, timer if is_timed else None)
 
 
 @_few_collections()

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -36,7 +37,7 @@ class Pipeline:
         self.options = self._asked = options
         self.registry = load_registry(options.plugins)
         self.plan = make_plan(self.registry, options)
-        self._source, loaded = source, load(source)
+        loaded = load(source)
         self.before = Summary.of(loaded, size_on_disk(loaded))
         self.lab = Lab(
             options.provider, options.seed, self.registry.definitions, options.custom_ops
@@ -45,6 +46,9 @@ class Pipeline:
         self.original, self._notes = self.presented.model, self.presented.notes
         self.staging = Scratch()
         self.first_sample: Feeds | None = None
+        self._source = None if self.presented.is_edited else source
+        # The original with the interface of the result, in a file that lasts as long as `staging`.
+        self.original_file = partial(own_file, self._source, self.original, self.staging)
         self._notes += filter(None, [self.lab.provider_note])
 
     def run(self) -> tuple[Path, Report]:
@@ -57,9 +61,7 @@ class Pipeline:
                 given = [dict(lossy.samples[0])]
             start = at_requested_opset(self.original, self.options.opset, self.registry.definitions)
             log.info("running the original")
-            path = own_file(
-                None if self.presented.is_edited else self._source, self.original, self.lab.scratch
-            )
+            path = own_file(self._source, self.original, self.lab.scratch)
             self.reference = Reference(self.original, path, given, Checker(self.lab), survey=True)
             self._attempts = Attempts(
                 self.reference, self.options, self.registry, self.plan, self.staging
@@ -70,12 +72,6 @@ class Pipeline:
             return self._finish_lossy(lossy, attempt, comparison)
         finally:
             self.lab.scratch.close()
-
-    def original_file(self) -> Path:
-        """The original with the interface of the result. It lasts as long as `staging`."""
-        return own_file(
-            None if self.presented.is_edited else self._source, self.original, self.staging
-        )
 
     def _finish_lossy(
         self, lossy: LossyStage, exact: Attempt, comparison: Evidence

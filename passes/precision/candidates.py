@@ -101,6 +101,10 @@ class Candidates:
         if layer.dtype != DataType.FLOAT:
             self.reasons[layer.node] = "the integer kernels give float32"
             return Form.WEIGHTS
+        if mode == "auto" and not has_data and layer.node.graph is not self._rw.model.graph:
+            # A body is most often a decoder's step, where unseen outliers change the tokens.
+            self.reasons[layer.node] = "integer arithmetic in a body needs --calibration"
+            return Form.WEIGHTS
         if layer.is_product:
             # Ranges found at run time cost ONNX Runtime no time to speak of, and never clip.
             prefers_dynamic = self._dialect.kernels or not has_data

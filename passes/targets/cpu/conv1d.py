@@ -20,6 +20,8 @@ from .blocked import (
 from .regions import Moved, Region
 
 _HEIGHT = [2]
+# With AVX2. Still narrower layers take too little time for threads to matter.
+_OUTPUTS_OF_ONE_THREAD = 32
 
 
 @graph_rule
@@ -34,6 +36,8 @@ def _move(rw: Rewriter, region: Region, conv: Node) -> Moved | None:
     outputs, inputs, width = shape
     if not is_blocked(outputs, inputs, rw.attribute(conv, "group")):
         raise Decline("its channel counts have no blocked kernel")
+    if BLOCK < outputs <= _OUTPUTS_OF_ONE_THREAD and inputs > BLOCK:
+        raise Decline("with so few outputs and one row, the blocked kernel would use one thread")
     x = region.twin(operand(conv))
     if x is None and width == 1:
         raise Decline("a lone pointwise convolution is a matrix product already")
