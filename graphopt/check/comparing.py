@@ -106,7 +106,7 @@ class Comparer:
         log.debug("measuring rounding for %s", [(f.sample.probe.kind, f.problem) for f in findings])
         plainly = replace(setup, backend=replace(setup.backend, optimized=False))
         try:
-            return self._lab.call(jobs.measure_rounding, self._shaken, plainly, findings)
+            return self._lab.last(partial(jobs.measure_rounding, self._shaken, plainly, findings))
         except RunError as error:
             log.debug("rounding could not be measured: %s", error)
             return findings

@@ -166,10 +166,13 @@ def _judge(sample: Sample, actual: Sequence[Stored], setup: Setup) -> Judge:
     return Judge(expected, list(map(fetch, actual)), setup.growth, sample.probe.kind in EXTREME)
 
 
-def measure_rounding(shaken: Program, setup: Setup, findings: Sequence[Finding]) -> list[Finding]:
+def measure_rounding(
+    shaken: Program, setup: Setup, findings: Sequence[Finding]
+) -> Iterator[list[Finding]]:
     """`findings`, with the mismatches judged again by how far the `shaken` old side moves.
 
-    A visible difference gets no slack: the old side's own rounding has to explain it.
+    A visible difference gets no slack: the old side's own rounding has to explain it. An empty list
+    comes after every run before that, so that each has the time limit to itself.
     """
     session = Session(shaken, replace(setup.backend, lanes=1))
 
@@ -190,6 +193,7 @@ def measure_rounding(shaken: Program, setup: Setup, findings: Sequence[Finding])
                 for earlier in findings[:at] if shaken.random else ():
                     run(earlier, spin, False)
                 judge.widen(run(finding, spin, not is_visible))
+            yield []
             if judge.agrees:
                 break
         results[at] = replace(
@@ -198,4 +202,4 @@ def measure_rounding(shaken: Program, setup: Setup, findings: Sequence[Finding])
         may_be_exempt = probe.is_empty or probe.is_miniature or setup.backend.provider != "cpu"
         if not (judge.agrees or may_be_exempt):
             break
-    return results
+    yield results

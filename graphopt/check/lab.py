@@ -82,6 +82,13 @@ class Lab:
         with self._time_limit() as seconds:
             return WORKER.call(seconds, job, *args, **kwargs)
 
+    def last(self, job: Callable[[], Iterator[R]]) -> R:
+        """The last item of a long job, which has the time limit anew after each."""
+        items: list[R] = []
+        with self._time_limit() as seconds:
+            WORKER.stream(seconds, job, items.append)
+        return items[-1]
+
     def survive(
         self,
         job: Callable[[Setup, Sequence[T]], Iterator[R]],
