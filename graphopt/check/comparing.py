@@ -21,6 +21,8 @@ from graphopt.ort.session import Backend, Program, RunError
 
 log = logging.getLogger("graphopt")
 
+_SLOWNESS_OF_SHAKING = 10
+
 
 class Comparer:
     """Runs both sides of a claim in one `form`, and measures rounding where they are not close."""
@@ -106,7 +108,8 @@ class Comparer:
         log.debug("measuring rounding for %s", [(f.sample.probe.kind, f.problem) for f in findings])
         plainly = replace(setup, backend=replace(setup.backend, optimized=False))
         try:
-            return self._lab.last(partial(jobs.measure_rounding, self._shaken, plainly, findings))
+            job = partial(jobs.measure_rounding, self._shaken, plainly, findings)
+            return self._lab.last(job, _SLOWNESS_OF_SHAKING)
         except RunError as error:
             log.debug("rounding could not be measured: %s", error)
             return findings

@@ -82,11 +82,11 @@ class Lab:
         with self._time_limit() as seconds:
             return WORKER.call(seconds, job, *args, **kwargs)
 
-    def last(self, job: Callable[[], Iterator[R]]) -> R:
-        """The last item of a long job, which has the time limit anew after each."""
+    def last(self, job: Callable[[], Iterator[R]], slowness: float) -> R:
+        """The last item of a long job, which has `slowness` times the time limit for each."""
         items: list[R] = []
         with self._time_limit() as seconds:
-            WORKER.stream(seconds, job, items.append)
+            WORKER.stream(seconds * slowness, job, items.append)
         return items[-1]
 
     def survive(
