@@ -9,6 +9,7 @@ from graphopt.files.ports import required_inputs
 from graphopt.graph.shapes import Shapes
 
 FIRST, LAST = 1, 3
+PERM_TO = {FIRST: (0, 3, 1, 2), LAST: (0, 2, 3, 1)}
 _RANK = 4
 _COLOR_COUNTS = (1, 3, 4)
 

@@ -7,11 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
-from graphopt.graph.images import FIRST, LAST, find_images
+from graphopt.graph.images import FIRST, LAST, PERM_TO, find_images
 from graphopt.graph.wrapping import connect, note_step, take_place_of
 
 _CHANNEL_AXIS = {"nchw": FIRST, "nhwc": LAST}
-_PERM_TO = {FIRST: (0, 3, 1, 2), LAST: (0, 2, 3, 1)}
 
 
 def set_io_layout(model: ir.Model, layout: str) -> list[str]:
@@ -27,10 +26,10 @@ def set_io_layout(model: ir.Model, layout: str) -> list[str]:
     names = [value.name or "" for value in changed]
     for value, axis in changed.items():
         outer = take_place_of(value, model)
-        outer.shape, is_input = _permuted(value.shape, _PERM_TO[wanted]), outer.is_graph_input()
+        outer.shape, is_input = _permuted(value.shape, PERM_TO[wanted]), outer.is_graph_input()
         if is_input:
-            note_step(outer, partial(np.transpose, axes=_PERM_TO[wanted]))
-        perm = ir.AttrInt64s("perm", _PERM_TO[axis if is_input else wanted])
+            note_step(outer, partial(np.transpose, axes=PERM_TO[wanted]))
+        perm = ir.AttrInt64s("perm", PERM_TO[axis if is_input else wanted])
         connect(outer, value, "Transpose", perm, model.graph)
     model.graph.sort()
     return names

@@ -9,10 +9,8 @@ import onnx_ir as ir
 from graphopt.base.errors import InputError
 from graphopt.base.types import Array
 from graphopt.files.pictures import PICTURE_FORM, PictureForm
-from graphopt.graph.images import FIRST, find_images
+from graphopt.graph.images import FIRST, LAST, PERM_TO, find_images
 from graphopt.graph.wrapping import map_port, note_step
-
-_TO_FIRST, _TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
 def take_pixels(model: ir.Model, order: str, form: PictureForm) -> list[str]:
@@ -45,7 +43,7 @@ def _preprocessing(
 ) -> ir.Model:
     """The mean goes first. What follows it folds into a Conv even if that pads with zeros."""
     assert value.shape is not None and value.dtype is not None
-    sizes = [value.shape[axis] for axis in (_TO_LAST if is_first else range(4))]
+    sizes = [value.shape[axis] for axis in (PERM_TO[LAST] if is_first else range(4))]
     shape = ir.Shape([*sizes[:3], len(mean)])
     x = pixels = ir.Value(name=value.name, type=ir.TensorType(ir.DataType.UINT8), shape=shape)
     tape = ir.tape.Tape()
@@ -53,13 +51,13 @@ def _preprocessing(
     def constant(name: str, array: Array) -> ir.Value:
         return tape.initializer(ir.tensor(np.ascontiguousarray(array)), name=name)
 
-    x = tape.op("Transpose", [x], {"perm": list(_TO_FIRST)})
+    x = tape.op("Transpose", [x], {"perm": list(PERM_TO[FIRST])})
     x = tape.op("Cast", [x], {"to": int(ir.DataType.FLOAT)})
     x = tape.op("Sub", [x, constant("mean", mean[channels, None, None])])
     if channels[0]:
         x = tape.op("Gather", [x, constant("order", channels.astype(np.int64))], {"axis": 1})
     x = tape.op("Mul", [x, constant("scale", 1 / std[:, None, None])])
-    x = x if is_first else tape.op("Transpose", [x], {"perm": list(_TO_LAST)})
+    x = x if is_first else tape.op("Transpose", [x], {"perm": list(PERM_TO[LAST])})
     x = tape.op("Cast", [x], {"to": int(value.dtype)})
     graph = ir.Graph([pixels], [x], nodes=tape.nodes, initializers=tape.initializers)
     return ir.Model(graph, ir_version=model.ir_version)
@@ -68,5 +66,5 @@ def _preprocessing(
 def _as_pixels(is_first: bool, mean: Array, std: Array, channels: Array, sample: Array) -> Array:
     if sample.dtype.kind != "f":
         raise TypeError("it holds pixels already")
-    pixels = (sample.transpose(_TO_LAST) if is_first else sample) * std + mean
+    pixels = (sample.transpose(PERM_TO[LAST]) if is_first else sample) * std + mean
     return np.asarray(np.rint(pixels).clip(0, 255).astype(np.uint8)[..., channels])
