@@ -99,24 +99,30 @@ class _Gap:
         self._apart = _distance(expected, actual)
         self._moved = self._base = self._scale = np.zeros((), self._apart.dtype)
         self._largest, self._peers, self.overflowed = 0.0, None, False
+        self._counted: Array | bool = True
         if is_float(expected):
-            finite, limits = np.isfinite(expected), np.finfo(expected.dtype)
-            sizes = np.abs(expected, dtype=self._apart.dtype)
-            if not finite.all():
-                sizes = np.where(finite, sizes, 0)
-                if may_overflow and not (expected < np.inf).all():
-                    self.overflowed = bool(self._apart[~finite].any())
-                    self._apart = np.where(finite, self._apart, 0)
+            sizes, limits = np.abs(expected, dtype=self._apart.dtype), np.finfo(expected.dtype)
+            self._largest = float(sizes.max())
+            if not self._largest < huge(expected.dtype):
+                sizes = self._set_aside_extremes(sizes, may_overflow)
             self._peers = _Peers(sizes)
             self._scale = self._peers.level(sizes)
-            self._largest = float(sizes.max(where=sizes < huge(expected.dtype), initial=0))
             # Half-precision kernels sum in single precision, so the length of a sum does not show.
             ulps = ULPS * (growth if limits.bits > 16 else min(growth, 1))
             floor = limits.tiny if limits.bits > 16 else limits.smallest_subnormal
-            self._base = ulps * (float(limits.eps) * self._scale + float(floor))
+            self._base = ulps * float(limits.eps) * self._scale + ulps * float(floor)
         self._tolerance = self._base
         self.agrees = bool((self._apart <= self._base).all())
         self.error = self._relative(self._apart)
+
+    def _set_aside_extremes(self, sizes: Array, may_overflow: bool) -> Array:
+        """`sizes` without NaN and infinity. Like a mask's values, those count in no figure."""
+        finite, self._counted = np.isfinite(sizes), sizes < huge(self._expected.dtype)
+        self._largest = float(sizes.max(where=self._counted, initial=0))
+        if may_overflow and not (self._expected < np.inf).all():
+            self.overflowed = bool(self._apart[~finite].any())
+            self._apart = np.where(finite, self._apart, 0)
+        return np.where(finite, sizes, 0)
 
     def widen(self, shaken: Any, part: int) -> None:
         arrays = list(_arrays(shaken))
@@ -124,7 +130,7 @@ class _Gap:
             self._moved = np.maximum(self._moved, _distance(self._expected, arrays[part]))
             noise = self._moved
             if self._peers is not None:
-                ordinary = np.where(np.isfinite(noise), noise, 0)
+                ordinary = noise if noise.max() < np.inf else np.where(noise < np.inf, noise, 0)
                 noise = np.maximum(noise, self._peers.level(ordinary) / 2)
             self._tolerance = self._base + NOISE_FACTOR * noise
             self.agrees = bool((self._apart <= self._tolerance).all())
@@ -132,7 +138,7 @@ class _Gap:
     @property
     def is_visible(self) -> bool:
         share = _VISIBLE if self._expected.itemsize > 2 else _VISIBLE_IN_HALF
-        return bool(self._exceeds(share).mean() > _VISIBLE_SHARE)
+        return bool(np.count_nonzero(self._exceeds(share)) > _VISIBLE_SHARE * self._apart.size)
 
     @property
     def is_faint(self) -> bool:
@@ -147,8 +153,9 @@ class _Gap:
         return self._relative(self._moved)
 
     def describe(self, output: int) -> Mismatch:
-        excess = np.where(self._apart > self._tolerance, self._apart, -1)
-        index = tuple(map(int, np.unravel_index(np.argmax(excess), excess.shape)))
+        beyond = np.flatnonzero(self._apart > self._tolerance)
+        worst = beyond[np.argmax(self._apart.ravel()[beyond])]
+        index = tuple(map(int, np.unravel_index(worst, self._apart.shape)))
         is_number = self._peers is not None and np.isfinite(self._apart[index])
         allowed = float(self._tolerance[index]) if is_number else None
         return Mismatch(
@@ -156,35 +163,52 @@ class _Gap:
         )
 
     def _relative(self, distances: Array) -> float:
-        """The largest of `distances`, over the largest element. A mask's values do not count."""
+        """The largest finite one of `distances`, over the largest element."""
         if not self._largest:
             return 0.0
-        counts = (distances < np.inf) & (np.abs(self._expected) <= self._largest)
-        return float(np.where(counts, distances, 0).max()) / self._largest
+        if self._counted is not True or (furthest := distances.max()) == np.inf:
+            furthest = np.where((distances < np.inf) & self._counted, distances, 0).max()
+        return float(furthest) / self._largest
 
 
 class _Peers:
     """Elements are alike if they share a place on an axis, and no gap parts their magnitudes."""
 
     def __init__(self, sizes: Array) -> None:
-        single = np.asarray(sizes, np.float32)
-        binades = (single.view(np.uint32) >> 23).astype(np.uint8)
-        present = np.flatnonzero(np.bincount(binades.ravel()))
-        clusters = np.zeros(256, np.uint8)
-        clusters[present] = np.cumsum(np.diff(present, prepend=present[0]) > _UNLIKE_BINADES)
-        self._cluster = clusters[binades] if clusters.any() else None
+        self._binades = np.asarray(sizes, np.float32).ravel().view(np.uint32) >> 23
+        counts = np.bincount(self._binades)
+        self._present = present = np.flatnonzero(counts)
+        self._counts = counts[present]
+        gaps = present[1:] - present[:-1] > _UNLIKE_BINADES
+        self._cluster = np.concatenate([[0], gaps.cumsum()])
 
     def level(self, values: Array) -> Array:
         """For each element, the peak of `values` among its peers: at least its own."""
-        level = values.mean(dtype=np.float64)
-        if self._cluster is not None:
-            flat = self._cluster.ravel()
-            level = (np.bincount(flat, values.ravel()) / np.bincount(flat))[self._cluster]
-        for axis, length in enumerate(values.shape):
-            if length > 1 and values.size >= _LEAST_PEERS * length:
-                others = tuple(other for other in range(values.ndim) if other != axis)
-                level = np.minimum(level, _SCATTER_OF_A_MEAN * values.mean(others, keepdims=True))
-        return np.asarray(np.maximum(values, (_PEAK_OVER_MEAN * level).astype(values.dtype)))
+        level = np.minimum(self._by_magnitude(values.ravel()), _by_place(values))
+        return np.maximum(values.ravel(), _PEAK_OVER_MEAN * level).reshape(values.shape)
+
+    def _by_magnitude(self, values: Array) -> Array:
+        if not self._cluster[-1]:
+            return np.asarray(values.mean(dtype=np.float64), values.dtype)
+        sums = np.bincount(self._binades, values)
+        means = np.bincount(self._cluster, sums[self._present]) / np.bincount(self._cluster, self._counts)
+        sums[self._present] = means[self._cluster]
+        return sums.astype(values.dtype).take(self._binades)
+
+
+def _by_place(values: Array) -> Array:
+    """For each of the flat elements, the most that the means along its axes allow for."""
+    levels, rest = [], values
+    for length in (length for length in values.shape if length > 1):
+        rows = rest.reshape(length, -1)
+        peers = values.size // length
+        scale = _SCATTER_OF_A_MEAN / peers if peers >= _LEAST_PEERS else None
+        levels.append(rows.sum(1) * scale if scale else np.full(length, np.inf, values.dtype))
+        rest = rows.sum(0)
+    level = np.full(1, np.inf, values.dtype)
+    for outer in reversed(levels):
+        level = np.minimum.outer(outer, level).ravel()
+    return level
 
 
 class _OtherForm:
@@ -216,7 +240,8 @@ def _distance(expected: Array, actual: Array) -> Array:
     if not is_float(expected):
         return np.where(expected != actual, np.float32(math.inf), np.float32(0))
     apart = np.asarray(np.abs(np.subtract(expected, actual, dtype=np.result_type(expected, "f"))))
-    if (undefined := np.isnan(apart)).any():
+    if np.isnan(apart.max()):
+        undefined = np.isnan(apart)
         same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
         return np.where(undefined, np.where(same, 0, math.inf), apart).astype(apart.dtype)
     return apart
