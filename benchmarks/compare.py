@@ -1,16 +1,20 @@
 """Nodes, size, error, time and peak memory of graphopt beside its peers.
 
 python -m benchmarks.compare DIR [--models A,B] [--tools A,B] [--skip errors,again]
+    [--baseline PROGRAM] [--repeats N]
 """
 
 import argparse
 import filecmp
+import itertools
 import json
 import math
 import shlex
+import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 from .accuracy import Reference
@@ -22,11 +26,13 @@ from .models import (
     model_files,
     selected_models,
 )
+from .peers import PEERS
 from .process import CommandFailed, Cost, measure
 from .tables import mean_rows, print_setting, print_table, progress
 from .tools import TOOLS, graphopt_command, output_folder, peer_command
 
 OPTIONAL_STEPS = ["errors", "again"]
+BASELINE = "baseline"
 
 
 @dataclass
@@ -46,11 +52,14 @@ Results = dict[str, dict[str, Outcome]]
 
 
 def run_model(model: CorpusModel, args: argparse.Namespace) -> dict[str, Outcome]:
+    """The tools take turns, so that drift in the machine meets all alike. Costs are medians."""
     outcomes = {"original": Outcome(count_nodes(model.path), model_bytes(model.path))}
-    paths = {"original": model.path}
+    paths, costs = {"original": model.path}, defaultdict(list)
     with output_folder(args.keep) as folder:
-        for tool in args.tools:
+        for _, tool in itertools.product(range(args.repeats), args.tools):
             output = folder / f"{model.name}.{tool}.onnx"
+            for earlier in model_files(output):
+                earlier.unlink(missing_ok=True)
             try:
                 outcome = run_tool(tool, model, output, args)
             except CommandFailed as failure:
@@ -59,6 +68,8 @@ def run_model(model: CorpusModel, args: argparse.Namespace) -> dict[str, Outcome
                 progress(
                     f"{model.name}: {tool}, {outcome.nodes} nodes, {outcome.cost.seconds:.1f} s"
                 )
+                costs[tool].append(astuple(outcome.cost))
+                outcome.cost = Cost(*map(statistics.median_low, zip(*costs[tool], strict=True)))
                 outcomes[tool], paths[tool] = outcome, output
         if "errors" not in args.skip:
             reference = Reference(model)
@@ -68,12 +79,16 @@ def run_model(model: CorpusModel, args: argparse.Namespace) -> dict[str, Outcome
 
 
 def run_tool(tool: str, model: CorpusModel, output: Path, args: argparse.Namespace) -> Outcome:
-    if tool != "graphopt":
+    if tool in PEERS:
         cost = measure(peer_command(tool, model.path, output))
         return Outcome(count_nodes(output), model_bytes(output), cost)
     flags = ["--inputs", model.inputs, *shlex.split(args.flags)]
-    report = output.with_suffix(".json")
-    cost = measure(graphopt_command(model.path, output, *flags, "--report", report))
+    report, program = output.with_suffix(".json"), args.baseline if tool == BASELINE else None
+    cost = measure(
+        graphopt_command(model.path, output, *flags, "--report", report, program=program)
+    )
+    if program:
+        return Outcome(count_nodes(output), model_bytes(output), cost)
     return Outcome(
         count_nodes(output),
         model_bytes(output),
@@ -161,13 +176,13 @@ def print_checks(results: Results) -> None:
 
 def print_results(results: Results, args: argparse.Namespace) -> None:
     tools, everything = args.tools, ["original", *args.tools]
-    best_peer = {"best peer": [tool for tool in tools if tool != "graphopt"]}
-    onnxsim = {"onnxsim": ["onnxsim"]}
-    print_setting(tools)
+    best_peer = {"best peer": [tool for tool in tools if tool in PEERS]}
+    others = {"onnxsim": ["onnxsim"], BASELINE: [BASELINE]}
+    print_setting(tool for tool in tools if tool != BASELINE)
     print_figures("Nodes", results, everything, lambda o: o.nodes, best_peer)
     print_figures("Size, MB", results, everything, lambda o: o.size / 1e6, best_peer)
-    print_figures("Wall time, s", results, tools, lambda o: o.cost.seconds, onnxsim)
-    print_figures("Peak memory, MB", results, tools, lambda o: o.cost.peak_bytes // 10**6, onnxsim)
+    print_figures("Wall time, s", results, tools, lambda o: o.cost.seconds, others)
+    print_figures("Peak memory, MB", results, tools, lambda o: o.cost.peak_bytes // 10**6, others)
     if "errors" not in args.skip:
         print_errors(results, everything)
     if "graphopt" in tools:
@@ -194,7 +209,10 @@ def main() -> None:
         help="errors: the runs in ONNX Runtime; again: graphopt's run on its own output",
     )
     parser.add_argument("--flags", default="", help='for graphopt, as in --flags="--opset 23"')
+    parser.add_argument("--baseline", metavar="PROGRAM", type=Path, help="another graphopt to run")
+    parser.add_argument("--repeats", metavar="N", type=int, default=1, help="runs of each tool")
     args = parser.parse_args()
+    args.tools = args.tools + [BASELINE] * bool(args.baseline)
     results = {model.name: run_model(model, args) for model in selected_models(parser, args)}
     print_results(results, args)
     if "graphopt" in args.tools and any("graphopt" not in row for row in results.values()):

@@ -12,8 +12,10 @@ from . import peers
 TOOLS = ["graphopt", *peers.PEERS]
 
 
-def graphopt_command(source: Path, output: Path, *flags: object) -> list[object]:
-    program = Path(sysconfig.get_path("scripts"), "graphopt")
+def graphopt_command(
+    source: Path, output: Path, *flags: object, program: Path | None = None
+) -> list[object]:
+    program = program or Path(sysconfig.get_path("scripts"), "graphopt")
     return [program, "optimize", source, "-o", output, *flags]
 
 
