@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -37,9 +39,11 @@ def fetch(stored: Stored) -> Any:
 
 
 def store(content: Any, path: Path) -> Stored:
-    """Append `content` to the file at `path` if it is a large array of numbers."""
+    """Append `content` to a file beside `path` if it is a large array of numbers."""
     if not is_numeric(content) or content.nbytes <= INLINE_BYTES:
         return content
+    # Two threads that shared a file would each take its end for their own offset.
+    path = path.with_name(f"{path.name}.{os.getpid()}.{threading.get_ident()}")
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % _ALIGNMENT))
         offset = file.tell()
