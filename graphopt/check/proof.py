@@ -5,7 +5,6 @@ such forms. Equal forms are equal tensors. Any other operator is a source of its
 same wherever it has the same operands. Nothing that the rule says of itself is used.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -15,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.base.types import Array
 from graphopt.check.moves import MOVERS, broadcast, require, require_concat, require_sizes_run
 from graphopt.check.writer import is_plain
 from graphopt.files.walk import bodies
 from graphopt.graph.change import Change
-from graphopt.graph.constants import constant_tensor
+from graphopt.graph.constants import constant_tensor, middle_bytes
 from graphopt.graph.dataflow import has_references, is_deterministic, upstream
 from graphopt.graph.decline import Decline
 from graphopt.graph.index_map import IndexMap
@@ -228,19 +228,22 @@ class _Proof:
 
 
 class _Bytes:
-    """A tensor's data as a key. It is read only to tell it from another of the same length."""
+    """A tensor's data as a key. All of it is read only to tell it from one that looks the same."""
 
     def __init__(self, tensor: ir.TensorProtocol) -> None:
-        self._tensor = tensor
-        self._digest = cache(lambda: hashlib.blake2b(tensor.tobytes()).digest())
+        self._tensor, self._hash = tensor, hash((tensor.nbytes, middle_bytes(tensor)))
 
     def __hash__(self) -> int:
-        return self._tensor.nbytes
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Bytes):
             return False
-        return self._tensor is other._tensor or self._digest() == other._digest()
+        return self._tensor is other._tensor or np.array_equal(self._bits(), other._bits())
+
+    def _bits(self) -> Array:
+        array = self._tensor.numpy()
+        return array.view(f"u{array.itemsize}").ravel()
 
 
 def _in_order(commutes: bool, operands: Sequence[int | None]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -164,11 +164,12 @@ class Work:
     def at(self, sizes: Sizes, most_elements: float = math.inf) -> float:
         """Infinite if a tensor would have more than `most_elements`."""
         known = defaultdict(lambda: _UNKNOWN_SIZE, sizes)
-        total = float(evaluate(self._fixed, known))
+        length = cache(partial(evaluate, sizes=known))
+        total = float(length(self._fixed))
         for (shape, terms), count in self._tensors.items():
             try:
-                elements = abs(math.prod(evaluate(dim, known) for dim in shape))
-                total += count * elements * (1 + abs(evaluate(terms, known)) / _PRODUCTS_AT_ONCE)
+                elements = abs(math.prod(map(length, shape)))
+                total += count * elements * (1 + abs(length(terms)) / _PRODUCTS_AT_ONCE)
             except ZeroDivisionError:
                 continue
             if elements > most_elements:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphopt.files.tensors import LITERAL_TYPES, FileTensor
 
-_FINGERPRINT_BYTES = 512
+_FINGERPRINT_BYTES, _WIDEST_ELEMENT = 512, 16
 _FINGERPRINT_KEY = "graphopt.fingerprint"
 
 
@@ -33,16 +33,20 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 def fingerprint(value: ir.Value) -> Hashable:
     """The type, the shape and some bytes from the middle of a constant."""
     if _FINGERPRINT_KEY not in value.meta and (tensor := constant_tensor(value)) is not None:
-        value.meta[_FINGERPRINT_KEY] = tensor.dtype, tensor.shape.numpy(), _middle(tensor)
+        value.meta[_FINGERPRINT_KEY] = tensor.dtype, tensor.shape.numpy(), middle_bytes(tensor)
     found: Hashable = value.meta.get(_FINGERPRINT_KEY, value)
     return found
 
 
-def _middle(tensor: ir.TensorProtocol) -> bytes:
+def middle_bytes(tensor: ir.TensorProtocol) -> bytes:
+    """Enough to tell most tensors apart, without reading all of one."""
     if tensor.dtype.is_string():
         return b""
     count = min(tensor.nbytes, _FINGERPRINT_BYTES)
-    start = (tensor.nbytes - count) // 2
+    start = (tensor.nbytes - count) // (2 * _WIDEST_ELEMENT) * _WIDEST_ELEMENT
+    if tensor.nbytes == count or tensor.dtype.bitwidth < 8:
+        return tensor.tobytes()[start : start + count]
     if isinstance(tensor, FileTensor):
         return np.fromfile(tensor.path, np.uint8, count, offset=tensor.offset + start).tobytes()
-    return tensor.tobytes()[start : start + count]
+    array = tensor.numpy()
+    return array.flat[start // array.itemsize : (start + count) // array.itemsize].tobytes()

@@ -69,7 +69,9 @@ def is_random(node: ir.Node) -> bool:
 
 def is_deterministic(node: ir.Node) -> bool:
     """Whether `node` is known to give the same outputs for the same inputs, bodies included."""
-    return not any(inner.domain or is_random(inner) for inner in nested([node]))
+    if node.domain or is_random(node):
+        return False
+    return all(is_deterministic(inner) for body in bodies(node) for inner in body)
 
 
 def has_references(node: ir.Node) -> bool:

@@ -81,10 +81,12 @@ class Size:
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         """The value when each symbol has the value that `sizes` gives it."""
-        return sum(
-            coefficient * math.prod(atom.evaluate(sizes) for atom in monomial)
-            for monomial, coefficient in self.terms
-        )
+        total = 0
+        for monomial, term in self.terms:
+            for atom in monomial:
+                term *= atom.evaluate(sizes)
+            total += term
+        return total
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Size) and self.terms == other.terms)
