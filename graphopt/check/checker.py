@@ -1,6 +1,9 @@
 """The checker. Every claim comes here, and leaves with its evidence."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 from graphopt.check import programs
 from graphopt.check.claim import Claim, Equal, Side, Within
@@ -10,38 +13,61 @@ from graphopt.check.measuring import measure
 from graphopt.check.sampling import Sampling
 from graphopt.check.sizing import EVEN, ODD
 from graphopt.check.writer import Unwritable, Writer
+from graphopt.ort.background import Background, done
 from graphopt.ort.jobs import run_each
 from graphopt.ort.placement import find_placement
 from graphopt.ort.session import Program, RunError
 from graphopt.ort.worker import WorkerError
 
+_OBSTACLES = (RunError, Unwritable, WorkerError)
+
 
 class Checker:
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
-        self._regions: dict[bytes, Evidence] = {}
+        self._regions: dict[bytes, Future[Evidence]] = {}
 
     def check(self, claim: Claim) -> Evidence:
+        return self.begin(claim).result()
+
+    def begin(self, claim: Claim, background: Background | None = None) -> Future[Evidence]:
+        """A region may be left to run in the `background`. Its model is free to change even so."""
+        relation = claim.relation
+        if isinstance(relation, Within):
+            return done(self._concluded(partial(self._measure, claim, relation)))
+        if claim.old.path:
+            return done(self._concluded(partial(self._check_model, claim, relation)))
         try:
-            if isinstance(claim.relation, Within):
-                evidence = replace(measure(claim, claim.relation, self.lab), method=Method.MEASURED)
-            else:
-                check = self._check_model if claim.old.path else self._check_region
-                evidence = check(claim, claim.relation)
-        except RunError as error:
-            evidence = Evidence(Verdict.UNCHECKED, reason=f"the old nodes do not run: {error}")
-        except (Unwritable, WorkerError) as error:
-            evidence = Evidence(Verdict.UNCHECKED, reason=str(error))
+            return self._begin_region(claim, relation, background)
+        except _OBSTACLES as error:
+            return done(self._signed(_unchecked(error)))
+
+    def _concluded(self, check: Callable[[], Evidence]) -> Evidence:
+        try:
+            return self._signed(check())
+        except _OBSTACLES as error:
+            return self._signed(_unchecked(error))
+
+    def _signed(self, evidence: Evidence) -> Evidence:
         return replace(evidence, provider=self.lab.provider, device=self.lab.device)
 
-    def _check_region(self, claim: Claim, relation: Equal) -> Evidence:
-        """Regions with the same nodes, constants and shapes share one verdict."""
+    def _measure(self, claim: Claim, relation: Within) -> Evidence:
+        return replace(measure(claim, relation, self.lab), method=Method.MEASURED)
+
+    def _begin_region(
+        self, claim: Claim, relation: Equal, background: Background | None
+    ) -> Future[Evidence]:
+        """Regions with the same nodes, constants and shapes are verified once for all."""
         sampling, sizing = Sampling(claim, relation, self.lab), relation.sizing
         layouts = [sizing.shapes(sizing.ladder(rungs)) for rungs in (ODD, EVEN)]
         sides = sampling.plain.old, sampling.plain.new, sampling.plain.growth
         key = digest((sides, relation.domains, layouts, relation.known))
-        if key not in self._regions or self._regions[key].verdict is Verdict.REJECTED:
-            self._regions[key] = sampling.evidence()
+        if (known := self._regions.get(key)) is None or _is_void(known):
+            conclude = partial(self._concluded, sampling.plan())
+            can_wait = background is not None and sampling.leave_model()
+            self._regions[key] = (
+                background.submit(conclude) if background and can_wait else done(conclude())
+            )
         return self._regions[key]
 
     def _check_model(self, claim: Claim, relation: Equal) -> Evidence:
@@ -50,7 +76,7 @@ class Checker:
         if not relation.known:
             return Evidence(Verdict.UNCHECKED)
         sampling = Sampling(claim, relation, self.lab)
-        evidence = sampling.evidence()
+        evidence = sampling.plan()()
         if not evidence or self.lab.provider == "cpu":
             return evidence
         program = programs.deployed(claim.new, self.lab)
@@ -82,3 +108,17 @@ class Checker:
         except (RunError, Unwritable, WorkerError) as error:
             return str(error)
         return None
+
+
+def _is_void(check: Future[Evidence]) -> bool:
+    """A rejection is found again, since its reason and its inputs are those of one place."""
+    if not check.done():
+        return False
+    return (
+        check.cancelled() or bool(check.exception()) or check.result().verdict is Verdict.REJECTED
+    )
+
+
+def _unchecked(error: Exception) -> Evidence:
+    cause = "the old nodes do not run: " if isinstance(error, RunError) else ""
+    return Evidence(Verdict.UNCHECKED, reason=f"{cause}{error}")

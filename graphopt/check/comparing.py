@@ -1,5 +1,6 @@
 """Running the two sides of a claim on the same probes, and judging what they give."""
 
+import itertools
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +11,11 @@ import onnx_ir as ir
 
 from graphopt.check import jobs, programs
 from graphopt.check.claim import Claim, Equal
-from graphopt.check.instruments import Shaken, is_noisy
+from graphopt.check.instruments import Shaken, is_noisy, is_very_noisy
 from graphopt.check.jobs import Finding, Refusal, Sample, Setup
 from graphopt.check.lab import Lab
 from graphopt.check.probes import Domain, Quest
+from graphopt.check.tolerance import Mismatch
 from graphopt.graph.dataflow import nested
 from graphopt.graph.likeness import common_nodes
 from graphopt.graph.rounding import rounding_growth, rounds
@@ -21,7 +23,7 @@ from graphopt.ort.session import Backend, Program, RunError
 
 log = logging.getLogger("graphopt")
 
-_SLOWNESS_OF_SHAKING = 10
+_SLOWNESS_OF_SHAKING, _ROUGH_SPINS = 10, 6
 
 
 class Comparer:
@@ -94,25 +96,44 @@ class Comparer:
                 partial(jobs.answer_and_compare, self.old, self.new), setup, items, after_crash
             )
         findings = [each for each in found if isinstance(each, Finding)]
-        if self.growth and any(finding.actual for finding in findings):
-            measured = iter(self._with_rounding(findings, setup))
-            found = [next(measured) if isinstance(each, Finding) else each for each in found]
-        return found
+        measured = iter(self._with_rounding(findings, setup))
+        return [next(measured) if isinstance(each, Finding) else each for each in found]
+
+    def write_programs(self) -> None:
+        """Take all that `compare` may need from a region's model, which is then free to change."""
+        _ = self.old, self.new, self._backend, self.growth and self._shaken
 
     @cached_property
     def _shaken(self) -> Program:
+        return self._shaking(lambda _: True)
+
+    @cached_property
+    def _shaken_roughly(self) -> Program:
+        """Only the nodes that add most of the rounding. It loads several times as fast."""
+        return self._shaking(partial(is_very_noisy, shapes=self._claim.old.shapes))
+
+    def _shaking(self, is_shaken: Callable[[ir.Node], bool]) -> Program:
         old = replace(self._claim.old, measured=())
-        return Shaken(old, self._lab, set(nested(self._exact)), defined=self._defined).program()
+        exact = {*nested(self._exact), *itertools.filterfalse(is_shaken, nested(old.nodes))}
+        return Shaken(old, self._lab, exact, defined=self._defined).program()
 
     def _with_rounding(self, findings: list[Finding], setup: Setup) -> list[Finding]:
-        log.debug("measuring rounding for %s", [(f.sample.probe.kind, f.problem) for f in findings])
+        """What a part of the old side's rounding explains, all of it explains too."""
+        is_whole = self._claim.old.path is not None
         plainly = replace(setup, backend=replace(setup.backend, optimized=False))
-        try:
-            job = partial(jobs.measure_rounding, self._shaken, plainly, findings)
-            return self._lab.last(job, _SLOWNESS_OF_SHAKING)
-        except RunError as error:
-            log.debug("rounding could not be measured: %s", error)
-            return findings
+        for is_rough in (True, False) if is_whole else (False,):
+            unexplained = [f for f in findings if isinstance(f.problem, Mismatch)]
+            if not (unexplained and self.growth):
+                break
+            log.debug("measuring rounding for %s", [f.problem for f in unexplained])
+            program = self._shaken_roughly if is_rough else self._shaken
+            spins = jobs.SPINS[: _ROUGH_SPINS if is_rough else None]
+            job = partial(jobs.measure_rounding, program, spins, is_whole, plainly, findings)
+            try:
+                findings = self._lab.last(job, _SLOWNESS_OF_SHAKING)
+            except RunError as error:
+                log.debug("rounding could not be measured: %s", error)
+        return findings
 
     @property
     def _stage(self) -> str:

@@ -26,6 +26,7 @@ from graphopt.graph.rounding import (
     summed_axes,
     terms_in_sum,
 )
+from graphopt.graph.shapes import Shapes
 from graphopt.ort.arrays import INLINE_BYTES
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -207,13 +208,19 @@ class Shaken(AsOnACard):
 
     def _number(self, number: np.generic | np.ndarray) -> str:
         if (key := (number.dtype, number.tobytes())) not in self._numbers:
-            self._numbers[key] = self.read(ir.Value(const_value=ir.tensor(np.asarray(number))))
+            self._numbers[key] = self.read(ir.Value(const_value=ir.Tensor(np.asarray(number))))
         return self._numbers[key]
 
 
 def is_noisy(node: ir.Node) -> bool:
     """Whether a rewrite may round `node` otherwise: not so, where the last bit decides a step."""
     return rounds(node) and not (node.op_type in ELEMENTWISE and feeds_a_step(node.outputs[0]))
+
+
+def is_very_noisy(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether `node` may be off by many ulps of a result, as a long sum or a gate is."""
+    is_gate = node.op_type in _GATES or node.op_type in _GATED
+    return is_gate or summed_axes(node, shapes) is not None
 
 
 def _inlined(rw: Builder, call: ir.Node) -> Sequence[ir.Value]:

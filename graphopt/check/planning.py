@@ -32,6 +32,31 @@ _LOCAL = frozenset(
 _LIMITS = {False: (1e9, 1 << 24), True: (6e10, 1 << 27)}
 
 
+class Outline:
+    """All that the choice of values needs to know of the sides. It holds when their model changes.
+
+    is_local: whether the nodes do the same at every place, so that a few places say all.
+    ports: the inputs that are the model's own. defaults: the shapes of those that have a value.
+    """
+
+    def __init__(self, sides: Sequence[Side]) -> None:
+        old = sides[0]
+        self.work = Work(old.nodes, old.inputs.values(), old.shapes)
+        self.is_local = all(node.op_type in _LOCAL for side in sides for node in side.nodes)
+        self.tests_for_nonfinite = tests_for_nonfinite(sides)
+        operands = (value for node in old.nodes for value in node.inputs if value)
+        tensors = (tensor for value in operands if (tensor := constant_tensor(value)) is not None)
+        weights = (t for t in tensors if t.dtype.is_floating_point() or t.nbytes > INLINE_BYTES)
+        self.weight_sizes = {size for tensor in weights for size in tensor.shape.numpy()}
+        self.ports = {name for name, value in old.inputs.items() if value in old.model.graph.inputs}
+        self.defaults = {
+            name: tuple(tensor.shape.numpy())
+            for name, value in old.inputs.items()
+            if (tensor := value.const_value) is not None and tensor.size <= _OVERRIDDEN_ELEMENTS
+            if old.path is not None and name in sides[-1].inputs
+        }
+
+
 class Planner:
     """Plans quests for `sides`. What is beyond its `effort` goes into `left_out`."""
 
@@ -49,14 +74,8 @@ class Planner:
         self._is_whole = sides[0].path is not None
 
     @cached_property
-    def work(self) -> Work:
-        old = self._sides[0]
-        return Work(old.nodes, old.inputs.values(), old.shapes)
-
-    @cached_property
-    def is_local(self) -> bool:
-        """Whether the nodes do the same at every place, so that a few places say all."""
-        return all(node.op_type in _LOCAL for side in self._sides for node in side.nodes)
+    def outline(self) -> Outline:
+        return Outline(self._sides)
 
     def probe(self, kind: str, shapes: Mapping[str, Shape], turn: int = 0, **more: Any) -> Probe:
         number = zlib.crc32(repr((kind, turn, list(shapes.values()))).encode())
@@ -87,7 +106,8 @@ class Planner:
         tried = {repr(probe.shapes) for probe in real}
         quests = []
         for label, choices in self._size_choices(min(known, key=self._bulk, default=None)):
-            choices = [sizes for sizes in choices if sizing.shapes(sizes) is not None]
+            distinct = {tuple(sizes.items()): sizes for sizes in choices}.values()
+            choices = [sizes for sizes in distinct if sizing.shapes(sizes) is not None]
             within = [sizes for sizes in choices if self._cost(sizes) <= self._effort]
             if choices[:1] != within[:1]:
                 self.left_out[label] = None
@@ -107,10 +127,10 @@ class Planner:
         case = min(usable, key=_how_little_it_tells)
         cost = (
             0
-            if self.is_local and not self._is_whole
-            else self.work.at(self._sizing.read(case.shapes))
+            if self.outline.is_local and not self._is_whole
+            else self.outline.work.at(self._sizing.read(case.shapes))
         )
-        kinds = [*KINDS, *["nonfinite"] * tests_for_nonfinite(self._sides)]
+        kinds = [*KINDS, *["nonfinite"] * self.outline.tests_for_nonfinite]
         kinds += ["huge"] * any(d.dtype == np.float16 for d in self._domains.values())
         marks = max(len(domain.landmarks) for domain in self._domains.values())
         again = ["signed", "large", "holes", *["ties"] * min(2 * marks + 1, 12)]
@@ -129,7 +149,7 @@ class Planner:
         """A region's `probe` with its long axes cut down, but for those that a weight has too."""
         if self._is_whole or probe.elements <= _SMALL_ELEMENTS or self._pinned(probe):
             return []
-        fixed = self._weight_sizes.union(kept)
+        fixed = self.outline.weight_sizes.union(kept)
         found = [probe]
         for least, sizes in _MINIATURE_SIZES:
             long = (n for shape in probe.shapes.values() for n in shape if n >= least)
@@ -140,13 +160,6 @@ class Planner:
                 shapes = {k: tuple(shrunk.get(n, n) for n in s) for k, s in probe.shapes.items()}
                 found.insert(0, replace(probe, shapes=shapes, is_miniature=True))
         return found[:-1]
-
-    @cached_property
-    def _weight_sizes(self) -> set[int]:
-        operands = (value for node in self._sides[0].nodes for value in node.inputs if value)
-        tensors = (tensor for value in operands if (tensor := constant_tensor(value)) is not None)
-        weights = (t for t in tensors if t.dtype.is_floating_point() or t.nbytes > INLINE_BYTES)
-        return {size for tensor in weights for size in tensor.shape.numpy()}
 
     def _size_choices(self, real: Sizes | None) -> Iterator[tuple[str, list[Sizes]]]:
         sizing = self._sizing
@@ -185,18 +198,12 @@ class Planner:
 
     def _variants(self, case: Probe, kind: str, turn: int) -> Iterator[Probe]:
         """The boldest first. Sizes that follow from other values keep their real ones."""
-        old, pinned = self._sides[0], self._pinned(case)
+        pinned, defaults = self._pinned(case), self.outline.defaults
         probe = self.probe(kind, case.shapes, turn, fixed=pinned, cautious=False)
         tied = {
             name: content
             for name, content in pinned.items()
-            if name not in self._domains or old.inputs[name] not in old.model.graph.inputs
-        }
-        defaults = {
-            name: tuple(tensor.shape.numpy())
-            for name, value in old.inputs.items()
-            if (tensor := value.const_value) is not None and tensor.size <= _OVERRIDDEN_ELEMENTS
-            if self._is_whole and name in self._sides[-1].inputs
+            if name not in self._domains or name not in self.outline.ports
         }
         if len(tied) < len(pinned) or (defaults and turn % 2):
             yield replace(probe, fixed=tied, shapes={**defaults, **probe.shapes})
@@ -220,7 +227,7 @@ class Planner:
 
     def _cost(self, sizes: Sizes) -> float:
         most_work, most_elements = _LIMITS[self._is_whole]
-        work = self.work.at(sizes, most_elements)
+        work = self.outline.work.at(sizes, most_elements)
         return work if work <= most_work else math.nan  # which no effort reaches
 
     def _bulk(self, sizes: Sizes) -> tuple[int, int]:

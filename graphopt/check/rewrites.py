@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import onnx
@@ -24,6 +26,7 @@ from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import Feeds, Shape
+from graphopt.ort.background import Background
 
 _EFFORT = 1.5e9
 _MEASURED_RUNS = 2
@@ -36,7 +39,10 @@ class RewriteChecks:
     With `lossy`, a change that states an error is held to that on those samples.
     """
 
-    def __init__(self, editor: Editor, reference: Reference, reproducers: Reproducers) -> None:
+    def __init__(
+        self, editor: Editor, reference: Reference, reproducers: Reproducers, background: Background
+    ) -> None:
+        self._background = background
         self._editor, self._shapes, self._reproducers = editor, editor.shapes, reproducers
         self._checker, self._lab = reference.checker, reference.lab
         feeds = list(map(reference.feeds, reference.ordinary_samples))
@@ -50,7 +56,8 @@ class RewriteChecks:
     def allow_lossy(self, samples: Sequence[Feeds]) -> None:
         self._fitting = Captures(self._editor, self._lab, samples)
 
-    def check(self, change: Change, title: str) -> Evidence:
+    def check(self, change: Change, title: str, may_wait: bool) -> Evidence | Future[Evidence]:
+        """If the evidence `may_wait`, its runs can go on while the model changes."""
         if change.error == math.inf and self._fitting is not None:
             return Evidence(Verdict.VERIFIED, method=Method.MEASURED)  # The budget alone judges it.
         if is_proved(change, self._editor.model, self._shapes):
@@ -61,15 +68,17 @@ class RewriteChecks:
         if change.error is not None and self._fitting is not None:
             evidence = self._measure(old, new, region, change.error, self._fitting)
         else:
-            evidence = self._compare(old, new, runs)
+            background = self._background if may_wait else None
+            checking = self._checker.begin(self._claim(old, new, runs), background)
+            if may_wait and not checking.done():
+                return checking
+            evidence = checking.result()
         if evidence.difference is None or change.tentative:
             return evidence
         inputs, old = evidence.difference.inputs, replace(old, outputs=region.old_outputs)
         before, after = (programs.standalone(side, self._lab, inputs) for side in (old, new))
-        return replace(
-            evidence,
-            reproducer=self._reproducers.write(title, evidence.reason, (before, after), inputs),
-        )
+        folder = self._reproducers.write(title, evidence.reason, (before, after), inputs)
+        return replace(evidence, reproducer=folder)
 
     def _sides(self, region: Region, runs: Sequence[int]) -> tuple[Side, Side]:
         inputs = {f"x{position}": value for position, value in enumerate(region.inputs)}
@@ -94,7 +103,7 @@ class RewriteChecks:
             return Evidence(Verdict.UNCHECKED, reason="no sample reaches it")
         return self._checker.check(Claim(old, new, Within(samples, rms=rms)))
 
-    def _compare(self, old: Side, new: Side, runs: Sequence[int]) -> Evidence:
+    def _claim(self, old: Side, new: Side, runs: Sequence[int]) -> Claim:
         domains, sizing = domains_of([old, new]), self._sizing(old)
         pinned = [
             n for n in old.inputs if n not in domains or domains[n].is_size or n in sizing.contents
@@ -124,7 +133,7 @@ class RewriteChecks:
         known = list({repr((p.shapes, p.fixed)): p for p in real.values()}.values())
         if not known and len(sizing.axes) < len(old.inputs):
             known = [planner.probe("signed", shapes) for shapes in self._guessed_layouts(old)]
-        return self._checker.check(Claim(old, new, Equal(sizing, domains, known, capture, _EFFORT)))
+        return Claim(old, new, Equal(sizing, domains, known, capture, _EFFORT))
 
     def _sizing(self, side: Side) -> Sizing:
         shapes = self._shapes
@@ -139,7 +148,7 @@ class RewriteChecks:
             if (items := shapes.contents(value)) is not None
         }
         is_complete = len(axes) == len(side.inputs)
-        return Sizing(axes, self._leading, shapes.minimum, contents, is_complete)
+        return Sizing(axes, self._leading, cache(shapes.minimum), contents, is_complete)
 
     def _real_probes(
         self, side: Side, pinned: Sequence[str], runs: Sequence[int], planner: Planner

@@ -35,29 +35,41 @@ class Sampling:
         self._claim, self._relation, self._lab = claim, relation, lab
         self._domains = relation.domains
         self.plain = _like_for_like(claim, lab)
+        self._stand_ins = lab.definitions.names([*claim.old.nodes, *claim.new.nodes])
+        self._new_definitions = lab.definitions.names(claim.new.nodes, stand_in=False)
+        self._has_vendor_kernel = lab.definitions.has_vendor_kernel(claim.new.nodes)
 
-    def evidence(self) -> Evidence:
+    def plan(self) -> Callable[[], Evidence]:
+        """Choose the first probes, and return what runs all and concludes."""
         claim, relation = self._claim, self._relation
         captured = relation.capture()
         self._domains = _with_masks(self._domains, captured)
         sides, lab = (claim.old, claim.new), self._lab
         planner = Planner(sides, relation.sizing, self._domains, lab.seed, relation.effort)
-        if claim.old.path is None:
-            self._sample_region(planner, captured)
-        else:
-            self._sample_model(planner)
-        return self._conclusion(tuple(planner.left_out))
+        if claim.old.path is not None:
+            return partial(self._sample_model, planner)
+        return partial(self._sample_region, planner, self._first_quests(planner, captured))
 
-    def _sample_region(self, planner: Planner, captured: Sequence[Probe]) -> None:
+    def leave_model(self) -> bool:
+        """After `plan`, do without a region's model if that can be done, and say whether it was.
+
+        A second opinion would write the nodes again, by their definitions.
+        """
+        if self._new_definitions:
+            return False
+        self.plain.write_programs()
+        return True
+
+    def _first_quests(self, planner: Planner, captured: Sequence[Probe]) -> list[Quest]:
         """The first real size runs in full, unless the nodes do the same at every place."""
         known = [probe for probe in self._relation.known if isinstance(probe, Probe)]
         real = [*captured, *(p for p in known if all(p.shapes != c.shapes for c in captured))]
         lengths = [{n for shape in probe.shapes.values() for n in shape} for probe in real]
         varying = set().union(*lengths) - set.intersection(*lengths) if real else set()
-        varying = set() if planner.is_local else varying
+        varying = set() if planner.outline.is_local else varying
         quests: list[Quest] = [
             [
-                *(planner.miniatures(p, varying) if at or planner.is_local else ()),
+                *(planner.miniatures(p, varying) if at or planner.outline.is_local else ()),
                 p,
                 replace(p, cautious=True),
             ]
@@ -65,34 +77,43 @@ class Sampling:
         ]
         if not any(probe.fixed for probe in known):
             quests += planner.sizes(real)
-        self._run(self.plain, quests * (2 if self._claim.old.seeds else 1))
+        return quests * (2 if self._claim.old.seeds else 1)
+
+    def _sample_region(self, planner: Planner, quests: Sequence[Quest]) -> Evidence:
+        self._run(self.plain, quests)
         if not self._failure:
             probes = [finding.sample.probe for finding in self.findings]
             self._run(
                 self.plain, planner.values([p for p in probes if not p.is_miniature] or probes)
             )
+        return self._conclusion(tuple(planner.left_out))
 
-    def _sample_model(self, planner: Planner) -> None:
+    def _sample_model(self, planner: Planner) -> Evidence:
         samples = [sample for sample in self._relation.known if isinstance(sample, Sample)]
         samples += self._answered(planner.sizes([sample.probe for sample in samples]))
         samples += self._answered(planner.values([sample.probe for sample in samples]))
-        samples.sort(key=lambda sample: sample.probe.is_empty)
+        samples = sorted(_distinct(samples), key=lambda sample: sample.probe.is_empty)
         if self._claim.old.seeds and samples != self._relation.known:
             samples = self._answered([[sample.probe] for sample in samples])
-        self._run(self.plain, samples)
+        pairs = zip(samples, self._run(self.plain, samples), strict=True)
+        samples = [f.sample if isinstance(f, Finding) and f.sample.shaken else s for s, f in pairs]
         if not self._failure:
             usual = [s for s in samples if s.probe.kind in ORDINARY and s.probe.cautious]
             usual = [s for s in usual if _may_be_deployed(s.probe, self._claim.old)]
             deployed = Comparer(self._claim, self._lab, programs.deployed)
             self._run(deployed, samples if self._claim.old.seeds else usual)
+        return self._conclusion(tuple(planner.left_out))
 
     def _answered(self, quests: Sequence[Quest]) -> list[Sample]:
         found = self.plain.answer(self._domains, quests)
         self.refusals += [each for each in found if isinstance(each, Refusal)]
         return [each for each in found if isinstance(each, Sample)]
 
-    def _run(self, comparer: Comparer, items: Sequence[Quest] | Sequence[Sample]) -> None:
-        for at, found in enumerate(comparer.compare(self._domains, items)):
+    def _run(
+        self, comparer: Comparer, items: Sequence[Quest] | Sequence[Sample]
+    ) -> list[Finding | Refusal]:
+        results = comparer.compare(self._domains, items)
+        for at, found in enumerate(results):
             if isinstance(found, Finding) and found.problem and found.sample.probe.is_miniature:
                 item = items[at]
                 assert not isinstance(item, Sample)
@@ -105,6 +126,7 @@ class Sampling:
             doubtful = [f for f in self.findings if (f.problem or f.is_muddy) and applies(f)]
             if doubtful:
                 self._ask_again(other(), doubtful, exemption)
+        return results
 
     def _second_opinions(
         self, first: Comparer
@@ -112,15 +134,14 @@ class Sampling:
         """Each exemption, the findings that it may excuse, and the comparison that decides."""
         again = partial(Comparer, self._claim, self._lab, first.form)
         by_definition = partial(Comparer, self._claim, self._lab, programs.plain, defined=True)
-        definitions = self._lab.definitions
 
         def is_refused_as_empty(finding: Finding) -> bool:
             is_refused = isinstance(finding.problem, str) and finding.sample.probe.is_empty
-            return is_refused and bool(definitions.names(self._claim.new.nodes, stand_in=False))
+            return is_refused and bool(self._new_definitions)
 
         def is_hard_on_a_device(finding: Finding) -> bool:
             is_extreme = finding.sample.probe.kind not in ORDINARY
-            return is_extreme and definitions.has_vendor_kernel(self._claim.new.nodes)
+            return is_extreme and self._has_vendor_kernel
 
         return [
             (Exemption.AS_DEPLOYED, lambda _: first is not self.plain, again),
@@ -153,7 +174,7 @@ class Sampling:
         return next((finding for finding in self.findings if finding.problem), None)
 
     def _conclusion(self, left_out: tuple[str, ...]) -> Evidence:
-        findings, lab = self.findings, self._lab
+        findings = self.findings
         probes = list(
             {(f.sample.probe.kind, f.sample.probe.seed): f.sample.probe for f in findings}.values()
         )
@@ -172,7 +193,7 @@ class Sampling:
             shapes=distinct_shapes(probes),
             error=max((finding.error for finding in natural), default=0.0),
             noise_floor=max((finding.noise or 0 for finding in natural), default=0) or None,
-            definitions=lab.definitions.names([*self._claim.old.nodes, *self._claim.new.nodes]),
+            definitions=self._stand_ins,
             exceptions=tuple(each for each in Exemption if each in self.exemptions),
             failing_shapes=distinct_shapes(
                 [r.probe for r in self.refusals if r.probe.kind == "signed"]
@@ -222,6 +243,14 @@ def _like_for_like(claim: Claim, lab: Lab) -> Comparer:
             if by_definition.old and by_definition.new:
                 return by_definition
     return Comparer(claim, lab, programs.plain)
+
+
+def _distinct(samples: Sequence[Sample]) -> list[Sample]:
+    """Quests that ask for different sizes may all end at one probe."""
+    found: dict[Hashable, Sample] = {}
+    for sample in samples:
+        found.setdefault(id(sample) if sample.probe.fixed else repr(sample.probe), sample)
+    return list(found.values())
 
 
 def _may_be_deployed(probe: Probe, side: Side) -> bool:

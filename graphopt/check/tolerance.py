@@ -7,6 +7,7 @@ Anything else is exact, except where that rounding changes this very element.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,14 @@ class Judge:
                     self._gaps[at, part] = _Gap(a, b, growth, may_overflow)
         self.error = max((gap.error for gap in self._gaps.values()), default=0.0)
         self.overflowed = any(gap.overflowed for gap in self._gaps.values())
+        self._is_widened = False
 
     def widen(self, shaken: Sequence[Any]) -> None:
         """Take note of another run of the old side, in which it rounded differently."""
         for (at, part), gap in self._gaps.items():
             if not gap.agrees:
                 gap.widen(shaken[at], part)
+                self._is_widened = True
 
     @property
     def agrees(self) -> bool:
@@ -76,7 +79,7 @@ class Judge:
         """Whether even the largest difference is far from visible."""
         return all(gap.agrees or gap.is_faint for gap in self._gaps.values())
 
-    @property
+    @cached_property
     def is_visible(self) -> bool:
         """Whether a user would see the difference, whatever its cause."""
         return any(gap.is_visible for gap in self._gaps.values())
@@ -87,8 +90,14 @@ class Judge:
         return next(wrong, None)
 
     @property
-    def noise(self) -> float:
-        return max((gap.noise for gap in self._gaps.values()), default=0.0)
+    def noise(self) -> float | None:
+        """How far rounding moves the old side, if that was needed."""
+        return max(gap.noise for gap in self._gaps.values()) if self._is_widened else None
+
+    @property
+    def is_muddy(self) -> bool:
+        """Whether the sides differ visibly, and rounding alone moves the old side as far."""
+        return self._is_widened and self.agrees and self.is_visible
 
 
 class _Gap:
@@ -185,13 +194,15 @@ class _Peers:
     def level(self, values: Array) -> Array:
         """For each element, the peak of `values` among its peers: at least its own."""
         level = np.minimum(self._by_magnitude(values.ravel()), _by_place(values))
-        return np.maximum(values.ravel(), _PEAK_OVER_MEAN * level).reshape(values.shape)
+        return np.asarray(np.maximum(values, _PEAK_OVER_MEAN * level.reshape(values.shape)))
 
     def _by_magnitude(self, values: Array) -> Array:
         if not self._cluster[-1]:
             return np.asarray(values.mean(dtype=np.float64), values.dtype)
         sums = np.bincount(self._binades, values)
-        means = np.bincount(self._cluster, sums[self._present]) / np.bincount(self._cluster, self._counts)
+        means = np.bincount(self._cluster, sums[self._present]) / np.bincount(
+            self._cluster, self._counts
+        )
         sums[self._present] = means[self._cluster]
         return sums.astype(values.dtype).take(self._binades)
 

@@ -9,7 +9,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -54,6 +55,8 @@ class Worker:
         self._parent = os.getpid()
         self._lock = threading.RLock()
         self._deadline = math.inf
+        self._serving: threading.Thread | None = None
+        self._dismissed: set[threading.Thread] = set()
 
     def start(self) -> subprocess.Popen[bytes]:
         with self._lock:
@@ -86,8 +89,10 @@ class Worker:
 
     def _exchange(self, seconds: float, receive: Callable[[Any], None], request: object) -> None:
         with self._lock:
+            self._refuse_dismissed()
             process = self.start()
             self._deadline = time.monotonic() + seconds
+            self._serving = threading.current_thread()
             try:
                 _send(process, request)
                 assert process.stdout is not None
@@ -96,6 +101,7 @@ class Worker:
                     receive(*reply)
             except (EOFError, OSError, pickle.UnpicklingError):
                 self.stop()
+                self._refuse_dismissed()
                 if time.monotonic() >= self._deadline:
                     limit = f"{seconds:.0f} s, a limit that GRAPHOPT_TIME_LIMIT raises"
                     raise WorkerTimeout(f"ONNX Runtime took more than {limit}") from None
@@ -104,13 +110,26 @@ class Worker:
                 self.stop()
                 raise
             finally:
-                self._deadline = math.inf
+                self._deadline, self._serving = math.inf, None
             if isinstance(reply, MemoryError | WorkerError):
                 self.stop()  # A device that has failed once stays unusable in that process.
         if isinstance(reply, MemoryError):
             raise WorkerError("the check ran out of memory")
         if reply is not None:
             raise reply
+
+    @contextmanager
+    def dismissing(self, thread: threading.Thread) -> Iterator[None]:
+        """For this block, each job of `thread` ends in `CancelledError`, a running one too."""
+        self._dismissed.add(thread)
+        try:
+            yield
+        finally:
+            self._dismissed.discard(thread)
+
+    def _refuse_dismissed(self) -> None:
+        if threading.current_thread() in self._dismissed:
+            raise CancelledError
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -121,7 +140,7 @@ class Worker:
 
     def _watch(self, process: subprocess.Popen[bytes]) -> None:
         while self._process is process:
-            if time.monotonic() >= self._deadline:
+            if time.monotonic() >= self._deadline or self._serving in self._dismissed:
                 process.kill()
             time.sleep(_WATCH_SECONDS)
 

@@ -3,8 +3,9 @@
 import itertools
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -37,7 +38,7 @@ _COMMITS_PER_NODE, _SPARE_COMMITS = 10, 200
 _NAMED_PLACES = 8
 _SHARE_BEFORE_ANOTHER = 0.85
 
-Check = Callable[[Change, str], Evidence]
+Check = Callable[[Change, str, bool], Evidence | Future[Evidence]]
 
 
 class Unsettled(Exception):
@@ -46,6 +47,10 @@ class Unsettled(Exception):
     def __init__(self, suspects: Sequence[str]) -> None:
         super().__init__(", ".join(suspects))
         self.suspects = suspects
+
+
+class Premature(BaseException):
+    """A rewrite that was built on has not been verified. The model is of no use."""
 
 
 class _LimitReached(BaseException):
@@ -61,9 +66,18 @@ class Restrictions:
 
 
 class Driver:
+    """Until `confirm`, it builds on rewrites of `trusted` passes while they are being checked."""
+
     def __init__(
-        self, editor: Editor, rewriter: Rewriter, check: Check, restrictions: Restrictions
+        self,
+        editor: Editor,
+        rewriter: Rewriter,
+        check: Check,
+        restrictions: Restrictions,
+        trusted: Container[str] = (),
     ) -> None:
+        self._trusted = trusted
+        self._awaited: deque[tuple[int, Future[Evidence]]] = deque()
         self.journal = Journal()
         self.editor, self._rw, self._check = editor, rewriter, check
         self._restrictions = restrictions
@@ -84,6 +98,18 @@ class Driver:
                     self._collect_hints(starting)
         except _LimitReached:
             pass
+
+    def confirm(self) -> None:
+        """Wait for the checks that are under way, and from now on for each before going on."""
+        self._trusted = ()
+        self._collect_evidence(wait=True)
+
+    def _collect_evidence(self, *, wait: bool) -> None:
+        while self._awaited and (wait or self._awaited[0][1].done()):
+            position, checking = self._awaited.popleft()
+            if not (evidence := checking.result()):
+                raise Premature
+            self.journal.amend(position, evidence)
 
     def run_lossy(self, passes: Sequence[Pass], calibration: Calibration) -> None:
         """Run the last phase, after `run`. Each search leaves some of the budget to the next."""
@@ -244,7 +270,7 @@ class Driver:
             raise _LimitReached
         evidence = self._restrictions.banned.get(identity, self._against_target(change))
         if evidence is None:
-            evidence = self._check(change, "/".join(identity[:2]))
+            evidence = self._evidence(identity, change)
         if evidence.verdict is not Verdict.VERIFIED and change.tentative:
             return None
         tolerated = evidence.verdict is Verdict.UNCHECKED and self._rw.options.allow_unchecked
@@ -257,6 +283,15 @@ class Driver:
         if self._repeats[identity] > _MAX_REPEATS or len(self.journal.commits) > self._max_commits:
             raise self._unsettled()
         return touched
+
+    def _evidence(self, identity: Identity, change: Change) -> Evidence:
+        self._collect_evidence(wait=False)
+        may_wait = identity[0] in self._trusted and not change.tentative
+        found = self._check(change, "/".join(identity[:2]), may_wait)
+        if isinstance(found, Evidence):
+            return found
+        self._awaited.append((len(self.journal.records), found))
+        return Evidence(Verdict.VERIFIED)
 
     def _against_target(self, change: Change) -> Evidence | None:
         """A change may bring in only what the target takes, or what it finds there already."""

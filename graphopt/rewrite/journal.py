@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -48,14 +49,7 @@ class Journal:
             nodes=[node.name or "" for node in removed[:_NAMED_NODES]],
             removed=dict(Counter(node.op_type for node in removed)),
             added=dict(Counter(node.op_type for node in added)),
-            probes=evidence.samples,
-            error=evidence.error,
-            reason=evidence.reason,
-            definitions=list(evidence.definitions),
-            reproducer=evidence.reproducer,
-            method=evidence.method,
-            exceptions=list(evidence.exceptions),
-            left_out=list(evidence.left_out),
+            **_grounds(evidence),
         )
         drawn = self._drawn.setdefault((pass_name, rule_name, evidence.verdict), set())
         if change and record.kind not in drawn and len(drawn) < _DRAWN_KINDS:
@@ -65,9 +59,26 @@ class Journal:
         if committed and change is not None:
             self.commits.append(identity)
 
+    def amend(self, position: int, evidence: Evidence) -> None:
+        """Give a record the evidence that came after it was made."""
+        self.records[position] = replace(self.records[position], **_grounds(evidence))
+
     def note(self, text: str) -> None:
         if text:
             self.notes[text] = None
+
+
+def _grounds(evidence: Evidence) -> dict[str, Any]:
+    return {
+        "probes": evidence.samples,
+        "error": evidence.error,
+        "reason": evidence.reason,
+        "definitions": list(evidence.definitions),
+        "reproducer": evidence.reproducer,
+        "method": evidence.method,
+        "exceptions": list(evidence.exceptions),
+        "left_out": list(evidence.left_out),
+    }
 
 
 def _drawing(change: Change) -> Drawing:

@@ -20,9 +20,10 @@ from graphopt.files.load import copy_of
 from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
 from graphopt.graph.editor import Editor
+from graphopt.ort.background import Background
 from graphopt.plugins.plan import Plan
 from graphopt.plugins.registry import Registry
-from graphopt.rewrite.driver import Driver, Restrictions, Unsettled
+from graphopt.rewrite.driver import Driver, Premature, Restrictions, Unsettled
 from graphopt.rewrite.journal import Identity, Journal
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import Pass, Phase
@@ -68,6 +69,8 @@ class Attempts:
         self._reproducers = Reproducers(options.reproducers)
         self.definitions = registry.definitions
         self._banned: dict[Identity, Evidence] = {}
+        # Built-in rules are right by themselves, so waiting for each check would be time lost.
+        self._trusted = {found.name for found in plan.passes if registry.is_builtin(found.name)}
 
     @property
     def passes(self) -> list[Pass]:
@@ -98,16 +101,31 @@ class Attempts:
         )
 
     def _attempt(self, start: ir.Model, limit: int | None) -> Attempt:
+        try:
+            with Background() as background:
+                return self._rewritten(start, limit, background)
+        except Premature:
+            log.debug("a rewrite was not verified; starting again, with one check at a time")
+            self._trusted = set()
+            return self._attempt(start, limit)
+
+    def _rewritten(self, start: ir.Model, limit: int | None, background: Background) -> Attempt:
         reference, options = self._reference, self._options
         editor = Editor(copy_of(start), options.keep, reference.side.shapes.aliases)
-        checks = RewriteChecks(editor, reference, self._reproducers)
+        checks = RewriteChecks(editor, reference, self._reproducers, background)
         rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, reference.lab))
-        driver = Driver(editor, rewriter, checks.check, Restrictions(self._banned, limit))
+        restrictions = Restrictions(self._banned, limit)
+        driver = Driver(editor, rewriter, checks.check, restrictions, self._trusted)
         waiting = Phase.QUANTIZE if options.is_lossy else None
-        driver.run([found for found in self.passes if found.phase is not waiting])
-        editor.finish()
         path = self._staging.file(".onnx")
-        save(editor.model, path)
+        try:
+            driver.run([found for found in self.passes if found.phase is not waiting])
+            editor.finish()
+            save(editor.model, path)
+        except Exception:
+            driver.confirm()  # A wrong rewrite would be the real cause.
+            raise
+        driver.confirm()
         return Attempt(start, editor.model, path, driver, checks)
 
     def _compare(self, attempt: Attempt) -> Evidence:

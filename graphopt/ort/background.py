@@ -1,0 +1,41 @@
+"""A thread that waits on the worker, so that this process can go on meanwhile."""
+
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self, TypeVar
+
+from graphopt.ort.worker import WORKER
+
+T = TypeVar("T")
+
+# The worker stands idle for as long as the thread that serves it waits for the interpreter.
+_SWITCH_SECONDS = 2e-4
+
+
+class Background:
+    """Runs tasks in turn. On leaving its `with` statement, those that are not done are given up."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "graphopt")
+        self._thread = self._pool.submit(threading.current_thread).result()
+        self._usual_switch = sys.getswitchinterval()
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        return self._pool.submit(task)
+
+    def __enter__(self) -> Self:
+        sys.setswitchinterval(min(self._usual_switch, _SWITCH_SECONDS))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        sys.setswitchinterval(self._usual_switch)
+        with WORKER.dismissing(self._thread):
+            self._pool.shutdown(cancel_futures=True)
+
+
+def done(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
