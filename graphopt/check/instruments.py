@@ -1,11 +1,13 @@
 """Two ways to write a side so that it shows what a CPU's run hides: float16, and rounding."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from graphopt.base.types import Array
 from graphopt.check.claim import Side, tensor_type
 from graphopt.check.definitions import Spelling
 from graphopt.check.jobs import SLACK, SPIN
@@ -150,11 +152,7 @@ class Shaken(AsOnACard):
         if (dtype := self.side.shapes.dtype(value)) not in FLOATS or dtype is None:
             return name
         wide = _SINGLE if dtype is _HALF else dtype
-        reach = _SHAKE_ULPS[dtype] * float(np.finfo(dtype.numpy()).eps)
-        width, one, limit = (
-            self._number(np.array(number, wide.numpy()))
-            for number in (2 * reach, 1, huge(dtype.numpy()))
-        )
+        width, one, limit = map(self._number, _settings(dtype, wide))
         if gain and (gain == SLACK or dtype is not _HALF):
             width = self.emit(graph, "Mul", width, self.emit(graph, "Cast", gain, to=int(wide)))
         magnitude = self.emit(graph, "Abs", name)
@@ -208,8 +206,15 @@ class Shaken(AsOnACard):
 
     def _number(self, number: np.generic | np.ndarray) -> str:
         if (key := (number.dtype, number.tobytes())) not in self._numbers:
-            self._numbers[key] = self.read(ir.Value(const_value=ir.Tensor(np.asarray(number))))
+            self._numbers[key] = self.constant(np.asarray(number))
         return self._numbers[key]
+
+
+@cache
+def _settings(dtype: ir.DataType, wide: ir.DataType) -> tuple[Array, ...]:
+    """The width of the noise, 1, and the magnitude from which there is none."""
+    reach = _SHAKE_ULPS[dtype] * float(np.finfo(dtype.numpy()).eps)
+    return tuple(np.array(n, wide.numpy()) for n in (2 * reach, 1, huge(dtype.numpy())))
 
 
 def is_noisy(node: ir.Node) -> bool:

@@ -89,7 +89,7 @@ def answer_and_compare(
     old: Program, new: Program, setup: Setup, quests: Sequence[Quest]
 ) -> Iterator[Finding | Refusal]:
     """Both steps at once, for sides that are small enough to be open together."""
-    side = _NewSide(new, setup)
+    side = _NewSide(new, setup, setup.scratch)
     setup = replace(setup, backend=replace(setup.backend, lanes=side.lanes))
     yield from _answers(old, setup, quests, side.judge)
 
@@ -97,7 +97,7 @@ def answer_and_compare(
 def _answers(
     old: Program, setup: Setup, quests: Sequence[Quest], then: Callable[[Sample, Feeds], T]
 ) -> Iterator[T | Refusal]:
-    session = Session.kept(old, setup.backend, setup.scratch)
+    session = Session(old, setup.backend, setup.scratch)
     if old.random:
         # A run that failed has used up random numbers, which the other side will not.
         found = list(_in_order(session, setup, quests, lambda sample, _: sample))
@@ -163,11 +163,11 @@ def _kept(outputs: Sequence[Any], setup: Setup) -> list[Stored]:
 
 
 class _NewSide:
-    def __init__(self, program: Program, setup: Setup) -> None:
+    def __init__(self, program: Program, setup: Setup, owner: object = None) -> None:
         self._program, self._setup = program, setup
         self._session: Session | RunError
         try:
-            self._session = Session(program, setup.backend)
+            self._session = Session(program, setup.backend, owner)
         except RunError as error:
             self._session = error
         self.lanes = 1 if program.random else setup.backend.lanes
@@ -213,7 +213,7 @@ def measure_rounding(
     A visible difference gets no slack: the old side's own rounding has to explain it. An empty list
     comes after every run before that, so that each has the time limit to itself.
     """
-    session = Session(shaken, replace(setup.backend, lanes=1))
+    session = Session(shaken, replace(setup.backend, lanes=1), setup.scratch)
 
     def run(feeds: Feeds, spin: float, slack: bool) -> list[Any]:
         settings = {SLACK: np.array(slack), SPIN: np.array(spin, np.float32)}

@@ -111,7 +111,7 @@ class Lab:
                     WORKER.stream(seconds, partial(job, setup, items[len(done) :]), receive)
             except WorkerCrash as crash:
                 # With several runs at once, it is not known which of them crashed.
-                if setup.backend.lanes == 1:
+                if setup.backend.lanes == 1 or len(done) + 1 == len(items):
                     receive(after_crash(items[len(done)], str(crash)))
                 setup = replace(setup, backend=replace(setup.backend, lanes=1))
             except WorkerError as error:

@@ -182,7 +182,7 @@ def _varied(domain: Domain, shape: Shape, like: Array, rng: Generator) -> Array:
 
 def _resized(array: Array, shape: Shape) -> Array:
     for axis, size in enumerate(shape):
-        array = np.take(array, np.arange(size), axis, mode="wrap")
+        array = array.take(np.arange(size) % array.shape[axis], axis)
     return array
 
 

@@ -1,5 +1,8 @@
 """The forms in which a side runs. A whole model runs from its own file wherever it can."""
 
+from functools import lru_cache
+from pathlib import Path
+
 import onnx
 import onnx_ir as ir
 
@@ -9,22 +12,29 @@ from graphopt.check.lab import Lab
 from graphopt.check.writer import Writer, add_shapes_output, set_seed
 from graphopt.files import walk, wire
 from graphopt.files.formats import read_model_file
-from graphopt.ort.arrays import Feeds
+from graphopt.files.tensors import Stamp, stamp_of
+from graphopt.ort.arrays import INLINE_BYTES, Feeds
 from graphopt.ort.session import Program
+
+_QUICKLY_READ_BYTES = 8 << 20
 
 
 def plain(side: Side, lab: Lab, *, defined: bool = False) -> Program:
     """As the standard says that it computes. It is meant to run with no optimizations."""
     if lab.provider == "cpu" and computes_in_half(side):
         return AsOnACard(side, lab, defined=defined).program()
-    return _from_file(side, lab, defined) or Writer(side, lab, defined=defined).program()
+    if not _runs_from_file(side, lab, defined):
+        return Writer(side, lab, defined=defined).program()
+    assert side.path is not None
+    is_heavy = side.path.stat().st_size > _QUICKLY_READ_BYTES
+    return _outlined(side) if is_heavy or side.seeds or side.measured else Program(str(side.path))
 
 
 def deployed(side: Side, lab: Lab, *, defined: bool = False) -> Program:
     """As a user's session gets it."""
-    return _from_file(side, lab, defined) or (
-        Writer(side, lab, weights="constant", defined=defined).program()
-    )
+    if not _runs_from_file(side, lab, defined):
+        return Writer(side, lab, weights="constant", defined=defined).program()
+    return _outlined(side) if side.seeds else Program(str(side.path))
 
 
 def measured(side: Side, lab: Lab) -> Program:
@@ -53,18 +63,16 @@ def standalone(side: Side, lab: Lab, feeds: Feeds) -> onnx.ModelProto:
     return writer.proto
 
 
-def _from_file(side: Side, lab: Lab, defined: bool) -> Program | None:
-    """The file, if its operators have kernels. Seeds and `measured` are added to it in memory."""
-    if side.path is None or lab.definitions.names(side.nodes, stand_in=not defined):
-        return None
-    if not (side.seeds or side.measured):
-        return Program(str(side.path))
-    proto, _ = read_model_file(side.path)
-    for tensor in walk.tensor_protos(proto):
-        for entry in tensor.external_data:
-            if entry.value == wire.IN_MODEL_FILE:
-                entry.value = side.path.name
-    _seed(proto, side)
+def _runs_from_file(side: Side, lab: Lab, defined: bool) -> bool:
+    return side.path is not None and not lab.definitions.names(side.nodes, stand_in=not defined)
+
+
+def _outlined(side: Side) -> Program:
+    """The file with its large weights mapped where they lie, and with seeds and `measured`."""
+    assert side.path is not None
+    proto = onnx.ModelProto.FromString(_outline(side.path, stamp_of(side.path.stat())))
+    if side.seeds:
+        _seed(proto, side)
     if side.measured:
         add_shapes_output(proto.graph, [value.name or "" for value in side.measured])
     return Program(
@@ -73,6 +81,26 @@ def _from_file(side: Side, lab: Lab, defined: bool) -> Program | None:
         folder=str(side.path.parent),
         notes_shapes=bool(side.measured),
     )
+
+
+@lru_cache(maxsize=2)
+def _outline(path: Path, _: Stamp) -> bytes:
+    """Short lists stay inside, since ONNX Runtime infers no shapes from external data."""
+    proto, _ = read_model_file(path)
+    with path.open("rb") as file:
+        for tensor in walk.tensor_protos(proto):
+            place = {entry.key: entry.value for entry in tensor.external_data}
+            if place.get("location") == wire.IN_MODEL_FILE:
+                offset, length = int(place["offset"]), int(place["length"])
+                wire.set_reference(tensor, path.name, offset, length)
+                if length <= INLINE_BYTES:
+                    wire.clear_reference(tensor)
+                    file.seek(offset)
+                    tensor.raw_data = file.read(length)
+    for body in walk.body_protos(proto):
+        for node in body.node:
+            node.ClearField("metadata_props")  # Exporters' stack traces can be most of the bytes.
+    return bytes(proto.SerializeToString())
 
 
 def _seed(proto: onnx.ModelProto, side: Side) -> None:

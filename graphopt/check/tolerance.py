@@ -53,7 +53,7 @@ class Judge:
     ) -> None:
         self._gaps: dict[tuple[int, int], _Gap | _OtherForm] = {}
         for at, (old, new) in enumerate(zip(expected, actual, strict=True)):
-            if _form(old) != _form(new):
+            if not _have_one_form(old, new):
                 self._gaps[at, 0] = _OtherForm(old, new)
                 continue
             for part, (a, b) in enumerate(zip(_arrays(old), _arrays(new), strict=True)):
@@ -256,6 +256,11 @@ def _distance(expected: Array, actual: Array) -> Array:
         same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
         return np.where(undefined, np.where(same, 0, math.inf), apart).astype(apart.dtype)
     return apart
+
+
+def _have_one_form(a: Any, b: Any) -> bool:
+    is_plain = isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape
+    return (is_plain and a.dtype == b.dtype) or _form(a) == _form(b)
 
 
 def _form(content: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import onnx
 import onnx_ir as ir
 
+from graphopt.base.types import Array
 from graphopt.check.claim import Side, tensor_type
 from graphopt.check.definitions import Spelling
 from graphopt.check.lab import Lab
@@ -115,10 +116,18 @@ class Writer:
         proto.output.extend("" if value.name == "" else self.fresh() for value in node.outputs)
         return list(proto.output)
 
-    def emit(self, graph: onnx.GraphProto, op_type: str, *inputs: str, **settings: object) -> str:
-        node = graph.node.add(op_type=op_type, input=inputs, output=[self.fresh()])
-        node.attribute.extend(onnx.helper.make_attribute(*item) for item in settings.items())
-        return str(node.output[0])
+    def emit(self, graph: onnx.GraphProto, op_type: str, *inputs: str, **settings: int) -> str:
+        node = graph.node.add(op_type=op_type, input=inputs, output=[name := self.fresh()])
+        for key, number in settings.items():
+            node.attribute.add(name=key, type=onnx.AttributeProto.INT, i=number)
+        return name
+
+    def constant(self, array: Array) -> str:
+        data_type, name = ir.DataType.from_numpy(array.dtype), self.fresh()
+        self.proto.graph.initializer.add(
+            name=name, data_type=data_type, dims=array.shape, raw_data=array.tobytes()
+        )
+        return name
 
     def fresh(self) -> str:
         self._count += 1

@@ -103,8 +103,8 @@ def open_draft(draft: Path) -> Iterator[BinaryIO]:
 
 
 def copy_to_draft(source: Path, draft: Path) -> None:
-    with source.open("rb") as original, open_draft(draft) as copy:
-        shutil.copyfileobj(original, copy)
+    with open_draft(draft):
+        shutil.copyfile(source, draft)
 
 
 def publish(draft: Path, path: Path) -> None:

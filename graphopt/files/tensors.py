@@ -39,7 +39,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
 def tensor_of(array: npt.NDArray[Any]) -> ir.TensorProtocol:
     """A tensor in memory. Text must be encoded first, or onnx-ir would write its pointers."""
     if array.dtype.kind not in "OSU":
-        return ir.tensor(np.asarray(array, order="C"))
+        return ir.Tensor(np.asarray(array, order="C"))
     encoded = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
     return ir.StringTensor(encoded, shape=ir.Shape(array.shape))
 

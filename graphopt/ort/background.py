@@ -1,9 +1,9 @@
-"""A thread that waits on the worker, so that this process can go on meanwhile."""
+"""Threads that wait on the worker, so that this process can go on meanwhile."""
 
 import sys
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Self, TypeVar
 
 from graphopt.ort.worker import WORKER
@@ -12,14 +12,15 @@ T = TypeVar("T")
 
 # The worker stands idle for as long as the thread that serves it waits for the interpreter.
 _SWITCH_SECONDS = 2e-4
+# One reads the results of its job and plans the next, while the other's job runs.
+_THREADS = 2
 
 
 class Background:
-    """Runs tasks in turn. On leaving its `with` statement, those that are not done are given up."""
+    """Runs tasks. On leaving its `with` statement, those that are not done are given up."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, "graphopt")
-        self._thread = self._pool.submit(threading.current_thread).result()
+        self._pool = ThreadPoolExecutor(_THREADS, "graphopt", partial(WORKER.enlist, self))
         self._usual_switch = sys.getswitchinterval()
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
@@ -31,7 +32,7 @@ class Background:
 
     def __exit__(self, *_: object) -> None:
         sys.setswitchinterval(self._usual_switch)
-        with WORKER.dismissing(self._thread):
+        with WORKER.dismissing(self):
             self._pool.shutdown(cancel_futures=True)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphopt.ort import narrow
 from graphopt.ort.arrays import Feeds, Mapped, Stored, fetch
@@ -16,8 +16,10 @@ from graphopt.ort.worker import WorkerError
 _EXHAUSTED = re.compile(r"bad_alloc|Failed to allocate|out of memory", re.IGNORECASE)
 _SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : |\S+\.(?:cc|cpp|h):\d+ (?:.*?\) |\w+ )?")
 
+_KEPT_SESSIONS = 8
+
 _opened: set[str] = set()
-_kept: dict[object, "Session"] = {}
+_kept: dict["_Loaded", Any] = {}
 
 
 class RunError(Exception):
@@ -87,22 +89,26 @@ class Program:
         return any(isinstance(weight, Mapped) for weight in self.weights.values())
 
 
+class _Loaded(NamedTuple):
+    model: bytes | str
+    folder: str
+    backend: Backend
+    owner: object
+
+
 class Session:
-    def __init__(self, program: Program, backend: Backend) -> None:
-        _kept.clear()
+    """With an `owner`, what was loaded stays for its further jobs, as long as there is room."""
+
+    def __init__(self, program: Program, backend: Backend, owner: object = None) -> None:
         self.program, self.backend = program, backend
-        self._session = _open(program, backend)
+        key = _Loaded(program.model, program.folder, backend, owner)
+        self._session = _kept.pop(key, None)
+        _make_room()
+        self._session = self._session or _open(program, backend)
+        if owner is not None and not (program.random or program.constants):
+            _kept[key] = self._session
         self._is_narrow = narrow.is_needed(self._session)
         self._weights: dict[str, Any] = {}
-
-    @staticmethod
-    def kept(program: Program, backend: Backend, owner: object) -> "Session":
-        """A file's session stays open until the next is opened, for further jobs of its `owner`."""
-        if program.random or not (isinstance(program.model, str) or program.folder):
-            return Session(program, backend)
-        if (key := (program.model, backend, owner)) not in _kept:
-            _kept[key] = Session(program, backend)
-        return _kept[key]
 
     @property
     def lanes(self) -> int:
@@ -147,6 +153,13 @@ class Session:
 
     def finish_profile(self) -> Path:
         return Path(self._session.end_profiling())
+
+
+def _make_room() -> None:
+    """A file's model goes when another comes. Those that are fed their weights are small."""
+    for age, key in enumerate(reversed(list(_kept))):
+        if age >= _KEPT_SESSIONS or isinstance(key.model, str) or key.folder:
+            del _kept[key]
 
 
 def rule_out_device(

@@ -55,8 +55,9 @@ class Worker:
         self._parent = os.getpid()
         self._lock = threading.RLock()
         self._deadline = math.inf
-        self._serving: threading.Thread | None = None
-        self._dismissed: set[threading.Thread] = set()
+        self._thread = threading.local()
+        self._serving: object = None
+        self._dismissed: set[object] = set()
 
     def start(self) -> subprocess.Popen[bytes]:
         with self._lock:
@@ -92,7 +93,7 @@ class Worker:
             self._refuse_dismissed()
             process = self.start()
             self._deadline = time.monotonic() + seconds
-            self._serving = threading.current_thread()
+            self._serving = self._team
             try:
                 _send(process, request)
                 assert process.stdout is not None
@@ -105,6 +106,7 @@ class Worker:
                 if time.monotonic() >= self._deadline:
                     limit = f"{seconds:.0f} s, a limit that GRAPHOPT_TIME_LIMIT raises"
                     raise WorkerTimeout(f"ONNX Runtime took more than {limit}") from None
+                self.start()  # It loads while the caller deals with the crash.
                 raise WorkerCrash(f"ONNX Runtime crashed (status {process.returncode})") from None
             except BaseException:
                 self.stop()
@@ -118,17 +120,25 @@ class Worker:
         if reply is not None:
             raise reply
 
+    def enlist(self, team: object) -> None:
+        """Make the calling thread one of those that are dismissed as `team`."""
+        self._thread.team = team
+
     @contextmanager
-    def dismissing(self, thread: threading.Thread) -> Iterator[None]:
-        """For this block, each job of `thread` ends in `CancelledError`, a running one too."""
-        self._dismissed.add(thread)
+    def dismissing(self, team: object) -> Iterator[None]:
+        """For this block, each job of `team` ends in `CancelledError`, a running one too."""
+        self._dismissed.add(team)
         try:
             yield
         finally:
-            self._dismissed.discard(thread)
+            self._dismissed.discard(team)
+
+    @property
+    def _team(self) -> object:
+        return getattr(self._thread, "team", None)
 
     def _refuse_dismissed(self) -> None:
-        if threading.current_thread() in self._dismissed:
+        if self._team in self._dismissed:
             raise CancelledError
 
     def stop(self) -> None:
