@@ -8,7 +8,5 @@ SMALL = ("filelock", "jinja2", "pillow", "pluggy", "rich", "typer")
 
 if __name__ == "__main__":
     project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
-    floors = dict(
-        re.match(r"([\w-]+)>=([\d.]+)", each).groups() for each in project["dependencies"]
-    )
+    floors = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(project["dependencies"])))
     print(*(f"{name}=={floors[name]}" for name in SMALL))
