@@ -58,13 +58,13 @@ def affine_of(rw: Rewriter, node: Node | None) -> Affine | None:
     """
     if node is None or rw.producer(node.outputs[0], *AFFINE) is None:
         return None
-    if rw.shapes.dtype(node.outputs[0]) not in FLOATS or feeds_a_step(node.outputs[0]):
+    if rw.shapes.dtype(node.outputs[0]) not in FLOATS:
         return None
     with np.errstate(all="ignore"):
         found = _batch_norm(rw, node) if node.op_type == "BatchNormalization" else _step(rw, node)
     if found is None or not (np.isfinite(found.scale).all() and np.isfinite(found.shift).all()):
         return None
-    return found
+    return None if feeds_a_step(node.outputs[0]) else found
 
 
 def stored(array: Array, dtype: DataType) -> Array:

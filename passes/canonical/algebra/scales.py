@@ -16,6 +16,7 @@ from .linear import WEIGHTED, Linear, linear_of
 
 _LONGEST_CHAIN = 3
 _WEIGHTED = op(*WEIGHTED)(name="before")
+_VIEW = op(*VIEWS, "Transpose")
 
 
 @rule(op(*AFFINE)(_WEIGHTED, ...) | op.Sub("_", _WEIGHTED))
@@ -66,7 +67,7 @@ def _scale_alike(linear: Linear, step: Affine, other: Linear, other_step: Affine
     )
 
 
-@rule(op(*AFFINE)(name="node"))
+@rule(op(*AFFINE)(_VIEW, ..., name="node") | op.Sub("_", _VIEW, name="node"))
 def into_weights_before_views(rw: Rewriter, node: Node) -> Replacement:
     """Across views and Transposes that move the channels to another axis, or split them."""
     if (step := affine_of(rw, node)) is None:
