@@ -151,7 +151,7 @@ def verify(
         if differences := calling_differences(original, other):
             return Evidence(Verdict.REJECTED, lab.provider, "; ".join(differences))
         path = own_file(None if presented.is_edited else a, original, lab.scratch)
-        reference = Reference(original, path, given, Checker(lab))
+        reference = Reference(original, path, given, Checker(lab)).explored()
         side = Side.whole(other, Shapes(other), own_file(b, other, lab.scratch))
         if not settings.is_lossy:
             comparison = reference.compare(side)

@@ -237,7 +237,7 @@ def _follows_softmax(value: ir.Value | None) -> bool:
 def size_marks(sides: Sequence[Side], symbols: Sequence[str]) -> dict[str, set[int]]:
     """For each symbol, its sizes at which some length reaches an integer that a node holds."""
     meetings: set[tuple[Size, int]] = set()
-    structure = Structure()
+    structure = Structure(value for side in sides for value in side.inputs.values())
     for side in sides:
         for node in nested(side.nodes):
             if node.op_type not in _WITHOUT_MARKS and (numbers := _numbers(node, side, structure)):

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import ParamSpec, TypeVar
 
+import onnx
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
@@ -19,7 +21,8 @@ from graphopt.base.options import StrPath
 from graphopt.check.claim import Side
 from graphopt.check.definitions import Definition, Definitions
 from graphopt.check.jobs import Setup
-from graphopt.files import atomic
+from graphopt.files import atomic, walk
+from graphopt.files.formats import read_outline
 from graphopt.files.scratch import Scratch
 from graphopt.files.tensors import FileTensor
 from graphopt.graph.constants import constant_tensor
@@ -59,6 +62,16 @@ class Lab:
         self.scratch = Scratch()
         self.arrays = self.scratch.file(".bin")
         self._seconds, self._weight_seconds = _base_seconds(), 0.0
+        self._outlines: dict[Path, bytes] = {}
+
+    def outline(self, path: Path) -> onnx.ModelProto:
+        """A new copy of the model in the file, its weights left there. Each file is read once."""
+        if path not in self._outlines:
+            model = read_outline(path)
+            for node in (node for body in walk.body_protos(model) for node in body.node):
+                node.ClearField("metadata_props")  # Exporters' stack traces, which can be long.
+            self._outlines[path] = model.SerializeToString()
+        return onnx.load_model_from_string(self._outlines[path])
 
     def allow_time_for(self, side: Side) -> None:
         self._weight_seconds = _SECONDS_PER_MEGABYTE * _weight_bytes(side) / 1e6

@@ -1,8 +1,5 @@
 """The forms in which a side runs. A whole model runs from its own file wherever it can."""
 
-from functools import lru_cache
-from pathlib import Path
-
 import onnx
 import onnx_ir as ir
 
@@ -10,10 +7,8 @@ from graphopt.check.claim import Side
 from graphopt.check.instruments import AsOnACard, computes_in_half, holds_half
 from graphopt.check.lab import Lab
 from graphopt.check.writer import Writer, add_shapes_output, set_seed
-from graphopt.files import walk, wire
-from graphopt.files.formats import read_model_file
-from graphopt.files.tensors import Stamp, stamp_of
-from graphopt.ort.arrays import INLINE_BYTES, Feeds
+from graphopt.files import walk
+from graphopt.ort.arrays import Feeds
 from graphopt.ort.session import Program
 
 _QUICKLY_READ_BYTES = 8 << 20
@@ -27,14 +22,16 @@ def plain(side: Side, lab: Lab, *, defined: bool = False) -> Program:
         return Writer(side, lab, defined=defined).program()
     assert side.path is not None
     is_heavy = side.path.stat().st_size > _QUICKLY_READ_BYTES
-    return _outlined(side) if is_heavy or side.seeds or side.measured else Program(str(side.path))
+    return (
+        _outlined(side, lab) if is_heavy or side.seeds or side.measured else Program(str(side.path))
+    )
 
 
 def deployed(side: Side, lab: Lab, *, defined: bool = False) -> Program:
     """As a user's session gets it."""
     if not _runs_from_file(side, lab, defined):
         return Writer(side, lab, weights="constant", defined=defined).program()
-    return _outlined(side) if side.seeds else Program(str(side.path))
+    return _outlined(side, lab) if side.seeds else Program(str(side.path))
 
 
 def measured(side: Side, lab: Lab) -> Program:
@@ -67,10 +64,10 @@ def _runs_from_file(side: Side, lab: Lab, defined: bool) -> bool:
     return side.path is not None and not lab.definitions.names(side.nodes, stand_in=not defined)
 
 
-def _outlined(side: Side) -> Program:
+def _outlined(side: Side, lab: Lab) -> Program:
     """The file with its large weights mapped where they lie, and with seeds and `measured`."""
     assert side.path is not None
-    proto = onnx.ModelProto.FromString(_outline(side.path, stamp_of(side.path.stat())))
+    proto = lab.outline(side.path)
     if side.seeds:
         _seed(proto, side)
     if side.measured:
@@ -81,26 +78,6 @@ def _outlined(side: Side) -> Program:
         folder=str(side.path.parent),
         notes_shapes=bool(side.measured),
     )
-
-
-@lru_cache(maxsize=2)
-def _outline(path: Path, _: Stamp) -> bytes:
-    """Short lists stay inside, since ONNX Runtime infers no shapes from external data."""
-    proto, _ = read_model_file(path)
-    with path.open("rb") as file:
-        for tensor in walk.tensor_protos(proto):
-            place = {entry.key: entry.value for entry in tensor.external_data}
-            if place.get("location") == wire.IN_MODEL_FILE:
-                offset, length = int(place["offset"]), int(place["length"])
-                wire.set_reference(tensor, path.name, offset, length)
-                if length <= INLINE_BYTES:
-                    wire.clear_reference(tensor)
-                    file.seek(offset)
-                    tensor.raw_data = file.read(length)
-    for body in walk.body_protos(proto):
-        for node in body.node:
-            node.ClearField("metadata_props")  # Exporters' stack traces can be most of the bytes.
-    return bytes(proto.SerializeToString())
 
 
 def _seed(proto: onnx.ModelProto, side: Side) -> None:

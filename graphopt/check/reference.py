@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -24,6 +25,7 @@ from graphopt.check.sampling import distinct_shapes
 from graphopt.check.sizing import LARGE, ONES, SMALL, Sizes, Sizing, leading_symbols
 from graphopt.check.ties import Stretch, find_aliases
 from graphopt.check.writer import Unwritable
+from graphopt.files.load import copy_of
 from graphopt.files.own_file import own_file
 from graphopt.files.ports import is_fixed
 from graphopt.graph.caches import find_caches
@@ -43,7 +45,7 @@ _WITH_CONTAINERS = ("Optional", "Sequence", "ZipMap")
 
 
 class Reference:
-    """`model`, as it is in the file at `path`. `obstacle` says why it has no `samples`.
+    """`model`, as it is in the file at `path`. `explored` finds its `samples`, or an `obstacle`.
 
     With `survey`, its runs also note the shapes that the checks of rewrites will want.
     """
@@ -76,8 +78,12 @@ class Reference:
         self._undrawn = {name: item for name, item in first.items() if name not in self.domains}
         self._size(first)
         self._surveyed = _worth_surveying(model.graph) if survey else []
+        self._given_samples, self.obstacle = given, ""
+
+    def explored(self) -> Self:
+        """This reference, after the runs of the model that all else needs."""
         try:
-            self.obstacle = self._find_samples(given)
+            self.obstacle = self._find_samples(self._given_samples)
         except (RunError, Unwritable) as error:
             self.obstacle = (
                 f"ONNX Runtime cannot load the original ({error}); "
@@ -87,6 +93,7 @@ class Reference:
             self.obstacle = (
                 f"the original does not finish ({error}); give --inputs on which it does"
             )
+        return self
 
     def compare(
         self, new: Side, effort: float = math.inf, *, is_composed: bool = False
@@ -201,7 +208,9 @@ class Reference:
                 self._surveyed = []
             elif self.side.path == self._own_file:
                 # ONNX Runtime refuses unsorted functions and repeated names, which loading mends.
-                self.side = replace(self.side, path=own_file(None, self.model, lab.scratch))
+                # Saving edits a model for a moment, and another thread may be reading this one.
+                mended = own_file(None, copy_of(self.model), lab.scratch)
+                self.side = replace(self.side, path=mended)
             else:
                 raise
             return self._answers(quests)

@@ -1,10 +1,10 @@
 """The claim that a change makes: its region, on the values and shapes of real runs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import onnx
@@ -40,21 +40,36 @@ class RewriteChecks:
     """
 
     def __init__(
-        self, editor: Editor, reference: Reference, reproducers: Reproducers, background: Background
+        self,
+        editor: Editor,
+        reference: Callable[[], Reference],
+        reproducers: Reproducers,
+        background: Background,
     ) -> None:
-        self._background = background
         self._editor, self._shapes, self._reproducers = editor, editor.shapes, reproducers
-        self._checker, self._lab = reference.checker, reference.lab
-        feeds = list(map(reference.feeds, reference.ordinary_samples))
-        self._captures = Captures(editor, self._lab, feeds, reference.surveys)
+        self._original, self._background = reference, background
         self._fitting: Captures | None = None
         self._regions = Regions()
         self._leading = leading_symbols(editor.model, editor.shapes)
-        # All runs give shapes. Values take a run of their own, so a heavy model gives them once.
-        self._valued_runs = len(feeds) if reference.is_light() else 1
+
+    @property
+    def _reference(self) -> Reference:
+        """Proofs do without it, so the passes need not wait until the original has run."""
+        return self._original()
+
+    @cached_property
+    def _captures(self) -> Captures:
+        reference = self._reference
+        feeds = list(map(reference.feeds, reference.ordinary_samples))
+        return Captures(self._editor, reference.lab, feeds, reference.surveys)
+
+    @cached_property
+    def _valued_runs(self) -> int:
+        """All runs give shapes. Values take a further run, so a heavy model gives them once."""
+        return len(self._captures.runs) if self._reference.is_light() else 1
 
     def allow_lossy(self, samples: Sequence[Feeds]) -> None:
-        self._fitting = Captures(self._editor, self._lab, samples)
+        self._fitting = Captures(self._editor, self._reference.lab, samples)
 
     def check(self, change: Change, title: str, may_wait: bool) -> Evidence | Future[Evidence]:
         """If the evidence `may_wait`, its runs can go on while the model changes."""
@@ -69,14 +84,16 @@ class RewriteChecks:
             evidence = self._measure(old, new, region, change.error, self._fitting)
         else:
             background = self._background if may_wait else None
-            checking = self._checker.begin(self._claim(old, new, runs), background)
+            checking = self._reference.checker.begin(self._claim(old, new, runs), background)
             if may_wait and not checking.done():
                 return checking
             evidence = checking.result()
         if evidence.difference is None or change.tentative:
             return evidence
         inputs, old = evidence.difference.inputs, replace(old, outputs=region.old_outputs)
-        before, after = (programs.standalone(side, self._lab, inputs) for side in (old, new))
+        before, after = (
+            programs.standalone(side, self._reference.lab, inputs) for side in (old, new)
+        )
         folder = self._reproducers.write(title, evidence.reason, (before, after), inputs)
         return replace(evidence, reproducer=folder)
 
@@ -101,14 +118,14 @@ class RewriteChecks:
         samples = [dict(zip(old.inputs, values, strict=False)) for values in found if values]
         if not samples:
             return Evidence(Verdict.UNCHECKED, reason="no sample reaches it")
-        return self._checker.check(Claim(old, new, Within(samples, rms=rms)))
+        return self._reference.checker.check(Claim(old, new, Within(samples, rms=rms)))
 
     def _claim(self, old: Side, new: Side, runs: Sequence[int]) -> Claim:
         domains, sizing = domains_of([old, new]), self._sizing(old)
         pinned = [
             n for n in old.inputs if n not in domains or domains[n].is_size or n in sizing.contents
         ]
-        planner = Planner([old, new], sizing, domains, self._lab.seed)
+        planner = Planner([old, new], sizing, domains, self._reference.lab.seed)
         real = dict(self._real_probes(old, pinned, runs, planner))
         data = {
             name: value

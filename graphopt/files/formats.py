@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphopt.base.errors import InputError
-from graphopt.files import limits, wire
+from graphopt.files import limits, walk, wire
 from graphopt.files.tensors import Stamp, stamp_of
 from graphopt.files.text import decode_text
 
@@ -34,6 +34,7 @@ _OTHER_FORMATS = (
     (rb"\s*<(?i:!doctype|html|\?xml)", "a web page or XML, not a model; " + _DOWNLOAD),
 )
 _TEXT_MODEL = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*<\s*(ir_version|opset_import)\s*:")
+_SHORT_LIST_BYTES = 16 << 10
 _MAX_BRACKETS = 4 * limits.MAX_NESTING
 
 
@@ -49,6 +50,25 @@ def read_model_file(path: Path) -> tuple[onnx.ModelProto, Stamp]:
                 return _parse(data, path.suffix.lower()), stamp_of(status)
     except OSError as error:
         raise InputError(f"cannot read the file ({error.strerror}); check its access") from error
+
+
+def read_outline(path: Path) -> onnx.ModelProto:
+    """A binary file that is known to be sound, with its large weights as references into it.
+
+    Short lists stay inside, since ONNX Runtime infers no shapes from external data.
+    """
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(wire.strip_weights(data))
+        for tensor in walk.tensor_protos(model):
+            place = {entry.key: entry.value for entry in tensor.external_data}
+            if place.get("location") == wire.IN_MODEL_FILE:
+                offset, length = int(place["offset"]), int(place["length"])
+                if length > _SHORT_LIST_BYTES:
+                    wire.set_reference(tensor, path.name, offset, length)
+                else:
+                    wire.clear_reference(tensor)
+                    tensor.raw_data = data[offset : offset + length]
+    return model
 
 
 def _check_is_file(path: Path) -> None:
@@ -77,6 +97,7 @@ def _parse(data: mmap.mmap, suffix: str) -> onnx.ModelProto:
     limits.enforce("bytes in one model file", len(data), limits.MAX_FILE_BYTES, remedy)
     model = onnx.ModelProto()
     try:
+        wire.refuse_floods(data)
         model.ParseFromString(wire.strip_weights(data))
     except DecodeError as error:
         if is_binary:

@@ -74,7 +74,6 @@ def strip_weights(data: _Buffer) -> bytes:
             return any(attribute.type in _TENSOR_HOLDERS for attribute in node.attribute)
         return size > SMALL_TENSOR_BYTES
 
-    _count_parts(data)
     editor = _Editor(data, may_hold_weight, lambda field: [_strip_tensor(data, field)])
     return b"".join(piece for piece in editor.edit() if isinstance(piece, bytes))
 
@@ -147,7 +146,7 @@ class _Editor(NamedTuple):
         return [*pieces, self.data[copied : message.end]]
 
 
-def _count_parts(data: _Buffer) -> None:
+def refuse_floods(data: _Buffer) -> None:
     """Refuse a flood of tiny messages, each of which would take a hundred times its size parsed."""
     waiting, steps = [("model", _Field(0, 0, 0, len(data)))], itertools.count()
     while waiting and len(data) > limits.MAX_ENTRIES * _LEAST_ENTRY_BYTES:

@@ -86,10 +86,10 @@ def reads_shape_only(node: ir.Node) -> bool:
 
 
 class Structure:
-    """The values that follow from shapes and constants alone."""
+    """The values that follow from shapes and constants alone. The `inputs` are known not to."""
 
-    def __init__(self) -> None:
-        self._known: dict[ir.Value, bool] = {}
+    def __init__(self, inputs: Iterable[ir.Value] = ()) -> None:
+        self._known = dict.fromkeys(inputs, False)
 
     def __contains__(self, value: ir.Value) -> bool:
         known = self._known

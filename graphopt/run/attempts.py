@@ -2,7 +2,11 @@
 
 import bisect
 import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,6 +16,7 @@ from graphopt.base.options import Options
 from graphopt.check.claim import Side
 from graphopt.check.evaluation import Evaluator
 from graphopt.check.evidence import Evidence, Verdict
+from graphopt.check.lab import Lab
 from graphopt.check.reference import ROUTINE_EFFORT, Reference
 from graphopt.check.reproducer import Reproducers
 from graphopt.check.rewrites import RewriteChecks
@@ -20,6 +25,7 @@ from graphopt.files.load import copy_of
 from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
 from graphopt.graph.editor import Editor
+from graphopt.graph.shapes.symbols import Aliases
 from graphopt.ort.background import Background
 from graphopt.plugins.plan import Plan
 from graphopt.plugins.registry import Registry
@@ -52,25 +58,35 @@ class WrongStart(Exception):
     """The model differs from the reference before any rewrite."""
 
 
+class _SizesUntied(BaseException):
+    """Sizes that the passes took for equal are not. No guard around a rule may swallow this."""
+
+
 class Attempts:
     """`stopped` says, for each pass that had to be left out, why."""
 
     def __init__(
         self,
-        reference: Reference,
+        original: Future[Reference],
+        lab: Lab,
         options: Options,
         registry: Registry,
         plan: Plan,
         staging: Scratch,
     ) -> None:
         self.stopped: dict[str, str] = {}
-        self._reference, self._options, self._registry = reference, options, registry
+        self._original, self._lab, self._options, self._registry = original, lab, options, registry
         self._plan, self._staging = plan, staging
         self._reproducers = Reproducers(options.reproducers)
         self.definitions = registry.definitions
         self._banned: dict[Identity, Evidence] = {}
         # Built-in rules are right by themselves, so waiting for each check would be time lost.
         self._trusted = {found.name for found in plan.passes if registry.is_builtin(found.name)}
+
+    @property
+    def reference(self) -> Reference:
+        """Waits until the original has run."""
+        return self._original.result()
 
     @property
     def passes(self) -> list[Pass]:
@@ -101,40 +117,46 @@ class Attempts:
         )
 
     def _attempt(self, start: ir.Model, limit: int | None) -> Attempt:
-        try:
-            with Background() as background:
-                return self._rewritten(start, limit, background)
-        except Premature:
-            log.debug("a rewrite was not verified; starting again, with one check at a time")
-            self._trusted = set()
-            return self._attempt(start, limit)
+        """The passes run ahead of the checks, and start again if those do not bear them out."""
+        while True:
+            try:
+                with Background() as background:
+                    return self._rewritten(start, limit, background)
+            except _SizesUntied:
+                log.debug("the inputs use one name for several sizes; starting again")
+            except Premature:
+                log.debug("a rewrite was not verified; starting again, with one check at a time")
+                self._trusted = set()
 
     def _rewritten(self, start: ir.Model, limit: int | None, background: Background) -> Attempt:
-        reference, options = self._reference, self._options
-        editor = Editor(copy_of(start), options.keep, reference.side.shapes.aliases)
+        options = self._options
+        aliases = self.reference.side.shapes.aliases if self._original.done() else {}
+        editor = Editor(copy_of(start), options.keep, aliases)
+        reference = partial(self._reference_with, aliases)
         checks = RewriteChecks(editor, reference, self._reproducers, background)
-        rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, reference.lab))
+        rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._lab))
         restrictions = Restrictions(self._banned, limit)
         driver = Driver(editor, rewriter, checks.check, restrictions, self._trusted)
         waiting = Phase.QUANTIZE if options.is_lossy else None
         path = self._staging.file(".onnx")
-        try:
+        with _confirming(reference, driver.confirm):
             driver.run([found for found in self.passes if found.phase is not waiting])
             editor.finish()
             save(editor.model, path)
-        except Exception:
-            driver.confirm()  # A wrong rewrite would be the real cause.
-            raise
-        driver.confirm()
         return Attempt(start, editor.model, path, driver, checks)
 
+    def _reference_with(self, aliases: Aliases) -> Reference:
+        if self.reference.side.shapes.aliases != aliases:
+            raise _SizesUntied
+        return self.reference
+
     def _compare(self, attempt: Attempt) -> Evidence:
-        if fault := structural_fault(self._reference.model, attempt.model, attempt.path):
-            return Evidence(Verdict.REJECTED, self._reference.lab.provider, fault)
+        if fault := structural_fault(self.reference.model, attempt.model, attempt.path, self._lab):
+            return Evidence(Verdict.REJECTED, self._lab.provider, fault)
         side = Side.whole(attempt.model, attempt.driver.editor.shapes, attempt.path)
         landed = [record for record in attempt.journal.records if record.committed]
         is_composed = all(record.verdict is Verdict.VERIFIED for record in landed)
-        return self._reference.compare(side, ROUTINE_EFFORT, is_composed=is_composed)
+        return self.reference.compare(side, ROUTINE_EFFORT, is_composed=is_composed)
 
     def _ban_culprit(self, attempt: Attempt, comparison: Evidence) -> None:
         """Find the first commit after which the whole model differs."""
@@ -153,7 +175,20 @@ class Attempts:
             raise WrongStart(wrong[0].reason)
         culprit, difference = commits[count - 1], wrong[count].difference
         reason = f"with it, the whole model is wrong: {wrong[count].reason}"
-        sides = self._reference.model, self._attempt(attempt.start, count).model
+        sides = self.reference.model, self._attempt(attempt.start, count).model
         inputs = difference.inputs if difference else {}
         folder = self._reproducers.write("/".join(culprit[:2]), reason, sides, inputs)
         self._banned[culprit] = Evidence(Verdict.REJECTED, reason=reason, reproducer=folder)
+
+
+@contextmanager
+def _confirming(*premises: Callable[[], object]) -> Iterator[None]:
+    """Test the `premises` at the end. After an error too, since a false one would be its cause."""
+    try:
+        yield
+    except Exception:
+        for premise in premises:
+            premise()
+        raise
+    for premise in premises:
+        premise()

@@ -165,7 +165,9 @@ class Presented:
             given += read_samples(self._options.inputs or [], mapped)[:2]
         reason = "; ".join(calling_differences(mapped, edited))
         if not reason:
-            reference = Reference(mapped, own_file(None, mapped, lab.scratch), given, Checker(lab))
+            reference = Reference(
+                mapped, own_file(None, mapped, lab.scratch), given, Checker(lab)
+            ).explored()
             side = Side.whole(edited, Shapes(edited), own_file(None, edited, lab.scratch))
             evidence = reference.compare(side, ROUTINE_EFFORT)
             if evidence.verdict is Verdict.UNCHECKED:

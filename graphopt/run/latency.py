@@ -131,7 +131,7 @@ def _find_feeds(
 ) -> Mapping[str, Stored]:
     sized = load(model)
     fix_sizes(sized, dim, shape)
-    reference = Reference(sized, own_file(None, sized, lab.scratch), [], Checker(lab))
+    reference = Reference(sized, own_file(None, sized, lab.scratch), [], Checker(lab)).explored()
     if not reference.samples:
         raise InputError(reference.obstacle)
     return reference.feeds(reference.samples[0])

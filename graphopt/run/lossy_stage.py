@@ -71,7 +71,7 @@ class LossyStage:
                 raise CheckError(f"nothing was quantized, because pass {found.name} {problem}")
         editor.finish()
         save(editor.model, path)
-        if fault := structural_fault(reference.model, editor.model, path):
+        if fault := structural_fault(reference.model, editor.model, path, reference.lab):
             raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
         side = Side.whole(editor.model, editor.shapes, path)
         if failure := reference.checker.refusal(reference.side, side):

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from graphopt.base.errors import InputError
 from graphopt.check.claim import Side
 from graphopt.check.definitions import Definition
-from graphopt.check.reference import Reference
 from graphopt.graph.dataflow import nested
 from graphopt.graph.opset import upgrade_opset
 from graphopt.graph.shapes import Shapes
@@ -32,9 +31,9 @@ def at_requested_opset(
     return upgraded
 
 
-def at_best_opset(attempts: Attempts, reference: Reference, plan: Plan) -> tuple[Attempt, str]:
+def at_best_opset(attempts: Attempts, model: ir.Model, plan: Plan) -> tuple[Attempt, str]:
     """The passes' result at an opset in which every operator left in it has a kernel."""
-    attempt, note = _at_most(attempts, reference, plan, plan.target.opset)
+    attempt, note = _at_most(attempts, model, plan, plan.target.opset)
     limits, reached = plan.target.last_opsets, attempt.model.opset_imports.get("", 0)
     left = {node.op_type for node in nested(attempt.model.graph) if not node.domain}
     lost = sorted(name for name in left if limits.get(name, reached) < reached)
@@ -42,11 +41,11 @@ def at_best_opset(attempts: Attempts, reference: Reference, plan: Plan) -> tuple
         return attempt, note
     ceiling = min(limits[name] for name in lost)
     cause = f"{plan.target.name} has no kernel for {' or '.join(lost)} after opset {ceiling}"
-    if ceiling >= reference.model.opset_imports[""]:
-        attempt, _ = _at_most(attempts, reference, plan, ceiling)
+    if ceiling >= model.opset_imports[""]:
+        attempt, _ = _at_most(attempts, model, plan, ceiling)
     else:
         try:
-            attempt = attempts.settled(lower_opset(reference.model, ceiling, attempts.definitions))
+            attempt = attempts.settled(lower_opset(model, ceiling, attempts.definitions))
         except InputError as error:
             return attempt, f"{cause}, but {error}"
     attempt.journal.hints = [
@@ -56,20 +55,20 @@ def at_best_opset(attempts: Attempts, reference: Reference, plan: Plan) -> tuple
 
 
 def _at_most(
-    attempts: Attempts, reference: Reference, plan: Plan, wanted: int | None
+    attempts: Attempts, model: ir.Model, plan: Plan, wanted: int | None
 ) -> tuple[Attempt, str]:
     """The passes' result at `wanted`, unless they do as much at the least that they need."""
-    least, note = _raised(reference, plan.needed_opset)
+    least, note = _raised(attempts, model, plan.needed_opset)
     current = least.opset_imports.get("", 0)
     if (wanted or 0) <= current:
         return attempts.settled(least), note
-    highest, higher_note = _raised(reference, wanted)
+    highest, higher_note = _raised(attempts, model, wanted)
     higher = attempts.settled(highest)
     written = {
         name for record in higher.journal.records if record.committed for name in record.added
     }
     is_new = (onnx.defs.has(name) and not onnx.defs.has(name, current) for name in written)
-    if highest is reference.model or any(is_new):
+    if highest is model or any(is_new):
         return higher, higher_note
     lower = attempts.settled(least)
     lower.journal.hints = higher.journal.hints  # Its own would only ask for the higher opset.
@@ -78,20 +77,21 @@ def _at_most(
     return (higher, higher_note) if gains - same else (lower, note)
 
 
-def _raised(reference: Reference, wanted: int | None) -> tuple[ir.Model, str]:
+def _raised(attempts: Attempts, model: ir.Model, wanted: int | None) -> tuple[ir.Model, str]:
     """Raise the opset unasked only where the result can be checked, and as far as it loads.
 
     The text says why it went no further, if it fell short.
     """
-    model = reference.model
     current = model.opset_imports.get("")
-    if not (wanted and current and reference.samples):
+    if not (wanted and current and wanted > current and attempts.reference.samples):
         return model, ""
     obstacle = ""
     for version in range(wanted, current, -1):
         try:
             upgraded = upgrade_opset(model, version)
-            failure = reference.checker.load_failure(Side.whole(upgraded, Shapes(upgraded)))
+            failure = attempts.reference.checker.load_failure(
+                Side.whole(upgraded, Shapes(upgraded))
+            )
         except InputError as error:
             failure = str(error)
         if failure is None:

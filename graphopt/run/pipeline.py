@@ -1,6 +1,7 @@
 """One run: load, plan, rewrite, check the whole model, and report."""
 
 import logging
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from graphopt.files.save import data_path_of, size_on_disk
 from graphopt.files.scratch import Scratch
 from graphopt.graph.builder import Builder
 from graphopt.ort.arrays import Feeds
+from graphopt.ort.background import Background
 from graphopt.plugins.plan import make_plan
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report, Summary
@@ -53,7 +55,7 @@ class Pipeline:
 
     def run(self) -> tuple[Path, Report]:
         """The result's file, which lasts as long as `staging`, and the report."""
-        try:
+        with closing(self.lab.scratch), Background() as background:
             given = self.presented.samples(self.options.inputs)
             lossy = LossyStage(self.options, self.presented) if self.options.is_lossy else None
             self.first_sample = given[0] if given else None
@@ -62,16 +64,15 @@ class Pipeline:
             start = at_requested_opset(self.original, self.options.opset, self.registry.definitions)
             log.info("running the original")
             path = own_file(self._source, self.original, self.lab.scratch)
-            self.reference = Reference(self.original, path, given, Checker(self.lab), survey=True)
+            original = Reference(self.original, path, given, Checker(self.lab), survey=True)
+            reference = background.submit(original.explored)
             self._attempts = Attempts(
-                self.reference, self.options, self.registry, self.plan, self.staging
+                reference, self.lab, self.options, self.registry, self.plan, self.staging
             )
             attempt, comparison = self._first_right_attempt(start)
             if lossy is None:
                 return attempt.path, self._report(attempt, comparison)
             return self._finish_lossy(lossy, attempt, comparison)
-        finally:
-            self.lab.scratch.close()
 
     def _finish_lossy(
         self, lossy: LossyStage, exact: Attempt, comparison: Evidence
@@ -80,7 +81,11 @@ class Pipeline:
         self.staging.discard(exact.path)
         attempt = replace(exact, path=self.staging.file(".onnx"))
         accuracy = lossy.run(
-            attempt.driver, attempt.checks, self._attempts.passes, self.reference, attempt.path
+            attempt.driver,
+            attempt.checks,
+            self._attempts.passes,
+            self._attempts.reference,
+            attempt.path,
         )
         report = self._report(attempt, comparison)
         report.problems += lossy.problems
@@ -89,7 +94,7 @@ class Pipeline:
     def _first_right_attempt(self, start: ir.Model) -> tuple[Attempt, Evidence]:
         attempts, asked = self._attempts, self.options.opset
         if asked is None:
-            attempt, note = at_best_opset(attempts, self.reference, self.plan)
+            attempt, note = at_best_opset(attempts, self.original, self.plan)
             self._notes += filter(None, [note])
         else:
             attempt = attempts.settled(start)
