@@ -1,7 +1,7 @@
 """Shapes and values from real runs of the model, for any value in it.
 
-Shapes come from runs of the whole graph. Values are computed when they are first asked for,
-from the nearest ones that are already on disk, so memory never holds all of a model's values.
+Shapes follow from the sizes that runs of the whole graph showed. Values are computed when first
+asked for, from the nearest ones that are on disk, so memory never holds all of a model's values.
 """
 
 from collections.abc import Mapping, Sequence
@@ -54,10 +54,7 @@ class Captures:
         editor.on_replace.append(self._replaced)
 
     def shapes(self, values: Sequence[ir.Value], run: int) -> tuple[Shape, ...] | None:
-        """The shapes of `values`, if they are known without computing anything more.
-
-        Those of values that are newer than the run follow from the sizes that it showed.
-        """
+        """The shapes of `values`, if they are known without computing anything more."""
         known = self._shapes[run]
         for value in values:
             if value not in known:

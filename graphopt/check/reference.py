@@ -29,7 +29,6 @@ from graphopt.files.load import copy_of
 from graphopt.files.own_file import own_file
 from graphopt.files.ports import is_fixed
 from graphopt.graph.caches import find_caches
-from graphopt.graph.dataflow import Structure
 from graphopt.graph.shapes import Dim, Shapes, Size
 from graphopt.ort.arrays import Feeds, Shape, fetch, split_shapes
 from graphopt.ort.session import LoadError, RunError
@@ -77,7 +76,7 @@ class Reference:
         }
         self._undrawn = {name: item for name, item in first.items() if name not in self.domains}
         self._size(first)
-        self._surveyed = _worth_surveying(model.graph) if survey else []
+        self._surveyed = _worth_surveying(model.graph, self.side.shapes) if survey else []
         self._given_samples, self.obstacle = given, ""
 
     def explored(self) -> Self:
@@ -143,8 +142,12 @@ class Reference:
     def surveys(self) -> list[Mapping[str, Shape]]:
         """The shapes by name in each of `ordinary_samples`."""
         names = [value.name or "" for value in self._surveyed]
+        tensors = {n for n, v in self.side.inputs.items() if isinstance(v.type, ir.TensorType)}
         return [
-            dict(zip(names, split_shapes(fetch(sample.outputs[-1])), strict=True)) if names else {}
+            {name: shape for name, shape in sample.probe.shapes.items() if name in tensors}
+            | dict(
+                zip(names, split_shapes(fetch(sample.outputs[-1])) if names else (), strict=True)
+            )
             for sample in self.ordinary_samples
         ]
 
@@ -392,13 +395,21 @@ class Reference:
         )
 
 
-def _worth_surveying(graph: ir.Graph) -> list[ir.Value]:
-    """The values that can be inputs of a region, and whose operator is likely to give a tensor."""
-    structure = Structure()
+def _worth_surveying(graph: ir.Graph, shapes: Shapes) -> list[ir.Value]:
+    """The likely tensors whose shapes do not follow from those of earlier ones."""
     nodes = (node for node in graph if not any(word in node.op_type for word in _WITH_CONTAINERS))
-    values = [value for value in graph.inputs if isinstance(value.type, ir.TensorType)]
-    values += [value for node in nodes for value in node.outputs if value.name]
-    return [value for value in values if value not in structure]
+    known = {name for value in graph.inputs for name in _bare_symbols(shapes.shape(value))}
+    found = []
+    for value in (value for node in nodes for value in node.outputs if value.name):
+        dims = shapes.shape(value)
+        if dims is None or any(isinstance(d, Size) and not d.symbols <= known for d in dims):
+            found.append(value)
+            known.update(_bare_symbols(dims))
+    return found
+
+
+def _bare_symbols(dims: Sequence[Dim] | None) -> list[str]:
+    return [dim.name for dim in dims or () if isinstance(dim, Size) and dim.name]
 
 
 def _switches(probe: Probe) -> tuple[object, ...]:

@@ -25,7 +25,7 @@ from graphopt.check.sizing import Sizing, leading_symbols
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.editor import Editor
-from graphopt.ort.arrays import Feeds, Shape
+from graphopt.ort.arrays import Feeds, Shape, Stored
 from graphopt.ort.background import Background
 
 _EFFORT = 1.5e9
@@ -136,15 +136,13 @@ class RewriteChecks:
         def capture() -> list[Probe]:
             probes = []
             for run in list(real)[: self._valued_runs] if data else ():
-                found = dict(
-                    zip(data, self._captures.values(list(data.values()), run) or (), strict=False)
-                )
-                if found and all(
-                    getattr(x, "shape", ()) == real[run].shapes[n] for n, x in found.items()
-                ):
-                    probes.append(
-                        replace(real[run], kind="captured", fixed={**real[run].fixed, **found})
-                    )
+                if found := self._captures.values(list(data.values()), run):
+                    fixed = {**real[run].fixed, **dict(zip(data, found, strict=True))}
+                    shapes = {
+                        **real[run].shapes,
+                        **dict(zip(data, map(_shape_of, found), strict=True)),
+                    }
+                    probes.append(replace(real[run], kind="captured", shapes=shapes, fixed=fixed))
             return probes
 
         known = list({repr((p.shapes, p.fixed)): p for p in real.values()}.values())
@@ -176,7 +174,7 @@ class RewriteChecks:
             if pinned or (shapes := self._captures.shapes(values, run)) is None:
                 if (found := self._captures.values(values, run)) is None:
                     continue
-                shapes = tuple(getattr(item, "shape", ()) for item in found)
+                shapes = tuple(map(_shape_of, found))
                 fixed = {n: item for n, item in zip(side.inputs, found, strict=True) if n in pinned}
             layout = dict(zip(side.inputs, shapes, strict=True))
             yield run, planner.probe("signed", layout, fixed=fixed, cautious=False)
@@ -210,6 +208,10 @@ class RewriteChecks:
             *(s for node in value.consumers() if node in side.nodes for s in _fitting(node)),
             *_GUESSED_SHAPES,
         ]
+
+
+def _shape_of(content: Stored) -> Shape:
+    return getattr(content, "shape", ())
 
 
 def _fitting(node: ir.Node) -> Iterator[Shape]:

@@ -43,11 +43,12 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 class Size:
     """An integer that is known only at run time. Sizes that compare equal are always equal."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_symbols", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(terms)
+        self._symbols: frozenset[str] | None = None
 
     @staticmethod
     def symbol(name: str, low: int = 0, age: int = 0) -> Size:
@@ -77,7 +78,9 @@ class Size:
 
     @property
     def symbols(self) -> frozenset[str]:
-        return frozenset().union(*(atom.symbols for atom in self.atoms))
+        if self._symbols is None:
+            self._symbols = frozenset().union(*(atom.symbols for atom in self.atoms))
+        return self._symbols
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         """The value when each symbol has the value that `sizes` gives it."""
