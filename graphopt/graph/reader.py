@@ -97,8 +97,9 @@ class Reader:
 
     def sole_consumer(self, value: ir.Value) -> ir.Node | None:
         """The one node that reads `value`; None if there are more, or it is a graph output."""
-        consumers = [node for node in value.consumers() if node.graph is not None]
-        return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+        readers = (use.node for use in value.uses() if use.node.graph is not None)
+        first = None if value.is_graph_output() else next(readers, None)
+        return first if all(node is first for node in readers) else None
 
     def is_deterministic(self, node: ir.Node) -> bool:
         """Whether `node` is a standard operator that draws no random numbers, bodies included."""
