@@ -35,6 +35,7 @@ _EVERYWHERE = (
 
 _FASTER_ON_CPUS = (
     "hoist-selection",
+    "scale-queries",
     "avoid-skip-norm",
     "conv-before-upsampling",
     "shift-as-conv",

@@ -4,6 +4,7 @@ from .affine import SHIFT_AS_CONV
 from .channels import FILL_BLOCKS
 from .conv1d import CONV_1D
 from .linear import LINEAR_AS_CONV
+from .queries import SCALE_QUERIES
 from .residual_norm import RESIDUAL_NORM
 from .selection import HOIST_SELECTION
 from .upsampling import UPSAMPLED_CONV
@@ -11,6 +12,7 @@ from .winograd import WINOGRAD
 
 CPU_PASSES = [
     HOIST_SELECTION,
+    SCALE_QUERIES,
     RESIDUAL_NORM,
     SHIFT_AS_CONV,
     UPSAMPLED_CONV,

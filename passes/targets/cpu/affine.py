@@ -21,7 +21,7 @@ from graphopt import (
     rule,
 )
 
-from .blocked import is_blocked, require_float_model
+from .blocked import is_blocked, require_blocked_kernels
 
 _FUSED_ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish")
 
@@ -33,7 +33,7 @@ _SCALED = op.Mul("x", const("scale"))
 def shift_as_conv(
     rw: Rewriter, x: Value, scale: Array | None, shift: Array, add: Node
 ) -> Replacement:
-    require_float_model(rw)
+    require_blocked_kernels(rw)
     if rw.match(_CONVOLVED, x) is None or rw.rank(x) != 4 or rw.dtype(x) != DataType.FLOAT:
         return None
     if not any(node.op_type == "Conv" for node in add.outputs[0].consumers()):

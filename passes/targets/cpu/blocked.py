@@ -15,17 +15,20 @@ TO_CHANNELS_FIRST = (0, 3, 1, 2)
 TO_CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def require_float_model(rw: Rewriter) -> None:
-    """Decline where a later phase is about to pick other kernels."""
+def require_blocked_kernels(rw: Rewriter) -> None:
+    """Decline where a later phase is about to pick other kernels, or ONNX Runtime would."""
     if rw.options.int8 or rw.options.int4:
         raise Decline("quantized layers have kernels of their own")
     if rw.options.layout == "nhwc":
         raise Decline("the layout is to be NHWC")
+    functions = (function.graph for function in rw.model.functions.values())
+    if rw.graph is not rw.model.graph and all(rw.graph is not graph for graph in functions):
+        raise Decline("a Conv in a body is not blocked, since its weight lies outside")
 
 
 def weight_shape(rw: Rewriter, node: Node) -> tuple[int, ...]:
     """The shape of the weight, which must be a float32 constant. Its data stays unread."""
-    require_float_model(rw)
+    require_blocked_kernels(rw)
     weight = rw.tensor(operand(node, 1))
     if weight is None or weight.dtype != DataType.FLOAT:
         raise Decline("the weight is not a float32 constant")

@@ -72,8 +72,8 @@ def _linear(rw: Rewriter, node: Node, min_weights: int) -> Linear:
     shape = weight_shape(rw, node)
     if len(shape) != 2 or rw.rank(operand(node)) < 2:
         raise Decline("it is not a product of rows and a matrix")
-    if shape[0] * shape[1] < min_weights or shape[0] % BLOCK or shape[1] % BLOCK:
-        raise Decline("the matrix is small, or not whole blocks of channels")
+    if shape[0] * shape[1] < min_weights or shape[rw.attribute(node, "transB", 0)] % BLOCK:
+        raise Decline("the matrix is small, or its inputs are not whole blocks of channels")
     if node.op_type == "MatMul":
         return _with_added_bias(rw, constant(rw, operand(node, 1)).T, node.outputs[0])
     if [rw.attribute(node, name) for name in ("transA", "alpha", "beta")] != [0, 1, 1]:

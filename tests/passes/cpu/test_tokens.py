@@ -136,3 +136,57 @@ def test_a_selection_stops_at_what_needs_every_token(changes, selected):
 )
 def test_a_feature_or_a_slice_that_may_be_empty_stays(selection):
     assert selected_values(last_layer(selection)) == {"all"}
+
+
+def test_a_layer_may_have_any_number_of_outputs():
+    model = parse("g (float[N,S,16] x) => (float[N,S,37] y) { y = MatMul(x, w) }", w=normal(16, 37))
+    result = optimized(model, target="ort-cpu", pass_options=SMALL_LAYERS)
+    assert operators(result)["Conv"] == 1
+    assert_same_outputs(model, result, {"x": normal(2, 3, 16)})
+
+
+def test_a_layer_in_a_body_stays_a_product():
+    model = parse(
+        """g (float[N,S,16] x, bool c) => (float[N,S,32] y) { y = If(c) <
+            then_branch = a () => (float[N,S,32] p) { p = MatMul(x, w) },
+            else_branch = b () => (float[N,S,32] q) { q = MatMul(x, v) }> }""",
+        w=normal(16, 32),
+        v=normal(16, 32, seed=1),
+    )
+    assert operators(optimized(model, target="ort-cpu", pass_options=SMALL_LAYERS))["MatMul"] == 2
+
+
+def attention(queries, keys, settings=""):
+    return parse(
+        f"""<ir_version: 11, opset_import: ["" : 23]>
+        g (float[B,2,{queries},16] q, float[B,2,{keys},16] k, float[B,2,{keys},16] v)
+            => (float[B,2,{queries},16] y) {{ y = Attention{settings}(q, k, v) }}"""
+    )
+
+
+def scales(model):
+    return [a.f for node in model.graph.node for a in node.attribute if a.name == "scale"]
+
+
+@pytest.mark.parametrize("settings", ["", "<scale = 0.3>", "<scale = 0.3, softcap = 2.0>"])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 200), ("Q", "K")])
+def test_a_decoders_attention_gets_scaled_queries(queries, keys, settings):
+    model = attention(queries, keys, settings)
+    result = optimized(model, target="ort-cpu")
+    assert scales(result) == [1.0]
+    k, v = normal(3, 2, 200, 16, seed=1), normal(3, 2, 200, 16, seed=2)
+    assert_same_outputs(model, result, {"q": normal(3, 2, 1, 16), "k": k, "v": v})
+
+
+@pytest.mark.parametrize(("queries", "keys", "scale"), [(2, "K", 0.5), (1, 8, 0.5), (1, "K", 2.0)])
+def test_other_attention_keeps_its_scale(queries, keys, scale):
+    model = attention(queries, keys, f"<scale = {scale}>")
+    assert scales(optimized(model, target="ort-cpu")) == [scale]
+
+
+def test_self_attention_keeps_its_scale():
+    model = parse(
+        """<ir_version: 11, opset_import: ["" : 23]>
+        g (float[B,2,S,16] x) => (float[B,2,S,16] y) { y = Attention<scale = 0.5>(x, x, x) }"""
+    )
+    assert scales(optimized(model, target="ort-cpu")) == [0.5]
