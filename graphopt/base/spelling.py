@@ -1,11 +1,17 @@
-"""How names are written in messages, and what is said of one that is not known."""
+"""How names are written and matched, and what is said of one that is not known."""
 
 import difflib
+import fnmatch
 from collections.abc import Iterable
 
 
 def operator_name(domain: str, op_type: str) -> str:
     return f"{domain}::{op_type}" if domain else op_type
+
+
+def matches(name: str, glob: str) -> bool:
+    """A name with brackets in it matches itself too."""
+    return name == glob or fnmatch.fnmatchcase(name, glob)
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

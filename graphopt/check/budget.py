@@ -1,6 +1,5 @@
 """The accuracy that a user asks for, output by output."""
 
-import fnmatch
 import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 from graphopt.base.errors import InputError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import Metric, Options, by_glob
-from graphopt.base.spelling import unknown
+from graphopt.base.spelling import matches, unknown
 
 _DEFAULT_SQNR, _DEFAULT_SQNR_IN_HALF = 20.0, 35.0
 
@@ -54,10 +53,6 @@ class Budget:
                 f"the metric raised {describe_fault(error)}; it takes the original's outputs and "
                 "the result's, each by name, and returns a number"
             ) from error
-
-
-def matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatch.fnmatchcase(name, glob)
 
 
 def _limit(limits: Mapping[str, float], output: str) -> float | None:

@@ -12,8 +12,8 @@ from graphopt.base.errors import CheckError
 from graphopt.base.types import Array
 from graphopt.check.accuracy import Accuracy, LayerChoice
 from graphopt.check.captures import Captures
-from graphopt.check.judging import Judge, Score, Step
 from graphopt.check.lab import Lab
+from graphopt.check.scoring import HOPELESS, Score, Scorer, Step
 from graphopt.check.split import Split
 from graphopt.check.trial import SampleError, Trial, open_trial
 from graphopt.graph.editor import Editor
@@ -23,7 +23,6 @@ _JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES = 16, 64 << 20
 # Rewrites that follow may move a few roundings, so a search stays 0.2 dB inside the budget. A
 # divergence varies much from text to text, and gets more room for that.
 _MARGIN, _KL_SHARE = 0.955, 0.88
-_FAILING = 1e6
 
 
 class Calibration:
@@ -36,15 +35,15 @@ class Calibration:
     choices, notes, problems: what the report will say. Rules append to them.
     """
 
-    def __init__(self, editor: Editor, lab: Lab, split: Split, judge: Judge) -> None:
-        self.min_sqnr = judge.budget.default_sqnr
+    def __init__(self, editor: Editor, lab: Lab, split: Split, scorer: Scorer) -> None:
+        self.min_sqnr = scorer.budget.default_sqnr
         self.fitting, self.held_out = split.fitting, split.held_out
         self.is_synthetic = split.source == "synthetic"
         self.share = 1.0
         self.choices: list[LayerChoice] = []
         self.notes: list[str] = []
         self.problems: list[str] = []
-        self._editor, self._lab, self._samples, self._judge = editor, lab, split.samples, judge
+        self._editor, self._lab, self._samples, self._scorer = editor, lab, split.samples, scorer
         self._outputs = editor.model.graph.outputs
         self._closest: tuple[float, str] = math.inf, ""
         with self.trial(list(self._outputs)) as trial:
@@ -78,7 +77,6 @@ class Calibration:
             return
         for sample in self.fitting:
             captures = Captures(self._editor, self._lab, [self._samples[sample]])
-            self._editor.on_replace.pop()  # It is not kept up to date, and need not stay alive.
             if captures.reaches(graph, 0) and (found := captures.values(values, 0)):
                 yield list(map(fetch, found))
 
@@ -87,14 +85,14 @@ class Calibration:
 
         The held-out samples decide in the end. They are few, so the others must agree.
         """
-        held_out, pooled = Score(self._judge), Score(self._judge)
+        held_out, pooled = Score(self._scorer), Score(self._scorer)
         with self.trial(list(self._outputs), replace) as trial:
             for sample, steps in self._exact.items():
                 scores = [pooled, held_out] if sample in self.held_out else [pooled]
                 try:
-                    self._judge.replay(partial(trial.run_on, sample=sample), steps, *scores)
+                    self._scorer.replay(partial(trial.run_on, sample=sample), steps, *scores)
                 except SampleError:
-                    return _FAILING
+                    return HOPELESS
         strain = float(max(each.strains(_KL_SHARE).max() for each in (held_out, pooled)))
         if replace and strain < self._closest[0]:
             self._closest = strain, _figure(held_out.accuracy("", 0))
@@ -120,11 +118,11 @@ class Calibration:
             recorded = {sample: self._recorded(trial, sample) for sample in samples}
 
             def score_with(data: Mapping[ir.Value, Array]) -> Score:
-                score = Score(self._judge)
+                score = Score(self._scorer)
                 for sample, steps in recorded.items():
                     run = partial(trial.run_on, sample=sample, free=data)
                     try:
-                        self._judge.replay(run, steps, score)
+                        self._scorer.replay(run, steps, score)
                     except SampleError:
                         score.add(
                             list(map(fetch, steps[0].outputs)), [[]] * len(self._outputs), False
@@ -134,7 +132,7 @@ class Calibration:
             yield score_with
 
     def _recorded(self, trial: Trial, sample: int) -> list[Step]:
-        steps = self._judge.record(partial(trial.run_on, sample=sample), self._samples[sample])
+        steps = self._scorer.record(partial(trial.run_on, sample=sample), self._samples[sample])
         return [Step(step.feeds, list(map(self._lab.store, step.outputs))) for step in steps]
 
 

@@ -18,12 +18,15 @@ from graphopt.files import walk
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.editor import Editor
+from graphopt.graph.shapes import Dim, Shapes
 from graphopt.graph.shapes.size import Size, evaluate
 from graphopt.ort.arrays import Feeds, Shape, Stored, fetch
 from graphopt.ort.jobs import run_each
 from graphopt.ort.session import RunError
 from graphopt.ort.threads import CORES
 from graphopt.ort.worker import WorkerError
+
+_WITH_CONTAINERS = ("Optional", "Sequence", "ZipMap")
 
 
 class Captures:
@@ -51,7 +54,6 @@ class Captures:
             for survey in surveys or [{}] * len(feeds)
         ]
         self._sizes = list(map(self._symbols_in, self._shapes))
-        editor.on_replace.append(self._replaced)
 
     def shapes(self, values: Sequence[ir.Value], run: int) -> tuple[Shape, ...] | None:
         """The shapes of `values`, if they are known without computing anything more."""
@@ -93,7 +95,8 @@ class Captures:
                     return False
         return True
 
-    def _replaced(self, old: ir.Value, new: ir.Value) -> None:
+    def hand_over(self, old: ir.Value, new: ir.Value) -> None:
+        """Let `new`, which replaces `old`, have what is known of that."""
         for table in (*self._values, *self._shapes):
             if old in table:
                 table.setdefault(new, table[old])
@@ -179,3 +182,20 @@ def type_of(value: ir.Value, content: Stored) -> onnx.TypeProto | None:
         item = type_of(value, content[0]) if content else None
         return item and onnx.helper.make_sequence_type_proto(item)
     return tensor_type(ir.DataType.from_numpy(content.dtype)) if hasattr(content, "dtype") else None
+
+
+def worth_surveying(graph: ir.Graph, shapes: Shapes) -> list[ir.Value]:
+    """The likely tensors whose shapes do not follow from those of earlier ones."""
+    nodes = (node for node in graph if not any(word in node.op_type for word in _WITH_CONTAINERS))
+    known = {name for value in graph.inputs for name in _bare_symbols(shapes.shape(value))}
+    found = []
+    for value in (value for node in nodes for value in node.outputs if value.name):
+        dims = shapes.shape(value)
+        if dims is None or any(isinstance(d, Size) and not d.symbols <= known for d in dims):
+            found.append(value)
+            known.update(_bare_symbols(dims))
+    return found
+
+
+def _bare_symbols(dims: Sequence[Dim] | None) -> list[str]:
+    return [dim.name for dim in dims or () if isinstance(dim, Size) and dim.name]

@@ -14,10 +14,10 @@ from graphopt.check.accuracy import Accuracy
 from graphopt.check.claim import Claim, Within
 from graphopt.check.decoding import Decoder
 from graphopt.check.evidence import Difference, Evidence, Verdict
-from graphopt.check.judging import Judge, Score, Step
 from graphopt.check.lab import Lab
+from graphopt.check.scoring import Run, Score, Scorer, Step
 from graphopt.check.trial import SampleError, Trial
-from graphopt.ort.arrays import fetch
+from graphopt.ort.arrays import Feeds, fetch
 
 # A prediction holds on average; a sample of a few elements scatters around it.
 _SLACK = 2.0
@@ -31,33 +31,56 @@ def measure(claim: Claim, within: Within, lab: Lab) -> Evidence:
     """A whole model runs as it is deployed, against the original with no optimizations."""
     is_whole, samples, old = claim.new.path is not None, within.samples, claim.old
     new = (programs.measured if is_whole else programs.plain)(claim.new, lab)
-    names = [value.name or "" for value in claim.new.outputs]
-    judge = within.budget and Judge(within.budget, names, Decoder.of(old.model, old.shapes))
-    score, errors = judge and Score(judge), []
+    if within.budget is None:
+        meter: _RootMeanSquare | _Budgeted = _RootMeanSquare(within)
+    else:
+        names = [value.name or "" for value in claim.new.outputs]
+        meter = _Budgeted(within, Scorer(within.budget, names, Decoder.of(old.model, old.shapes)))
     with (
         Trial(lab, programs.plain(old, lab), samples, deployed=False) as before,
         Trial(lab, new, samples, deployed=is_whole) as after,
     ):
         for number, feeds in enumerate(samples):
-            exact, lossy = (partial(trial.run_on, sample=number) for trial in (before, after))
-            steps = judge.record(exact, feeds) if judge else [Step(feeds, exact(feeds))]
+            steps = meter.record(partial(before.run_on, sample=number), feeds)
             try:
-                if judge and score:
-                    judge.replay(lossy, steps, score)
-                else:
-                    errors.append(max(map(_deviation, steps[0].outputs, lossy(feeds))))
+                meter.replay(partial(after.run_on, sample=number), steps)
             except (CheckError, SampleError) as error:
                 cause = getattr(error, "cause", error)
                 return _rejection(f"it fails where the original runs: {cause}", feeds)
             except UncheckedError as error:
                 return Evidence(Verdict.UNCHECKED, reason=str(error))
-    if score:
-        return _by_budget(score.accuracy(within.source, len(samples)))
-    rms, relative = max(errors)
-    if rms <= _SLACK * within.rms:
-        return Evidence(Verdict.VERIFIED, samples=len(samples), error=relative)
-    reason = f"its error is {rms:.3g} (root mean square), not at most {within.rms:.3g}"
-    return _rejection(reason, samples[errors.index(max(errors))])
+    return meter.evidence()
+
+
+class _RootMeanSquare:
+    def __init__(self, within: Within) -> None:
+        self._within = within
+        self._errors: list[tuple[float, float]] = []
+
+    def record(self, run: Run, feeds: Feeds) -> list[Step]:
+        return [Step(feeds, run(feeds))]
+
+    def replay(self, run: Run, steps: Sequence[Step]) -> None:
+        self._errors.append(max(map(_deviation, steps[0].outputs, run(steps[0].feeds))))
+
+    def evidence(self) -> Evidence:
+        (rms, relative), within = max(self._errors), self._within
+        if rms <= _SLACK * within.rms:
+            return Evidence(Verdict.VERIFIED, samples=len(within.samples), error=relative)
+        reason = f"its error is {rms:.3g} (root mean square), not at most {within.rms:.3g}"
+        return _rejection(reason, within.samples[self._errors.index((rms, relative))])
+
+
+class _Budgeted:
+    def __init__(self, within: Within, scorer: Scorer) -> None:
+        self._within, self._scorer, self._score = within, scorer, Score(scorer)
+        self.record = scorer.record
+
+    def replay(self, run: Run, steps: Sequence[Step]) -> None:
+        self._scorer.replay(run, steps, self._score)
+
+    def evidence(self) -> Evidence:
+        return _by_budget(self._score.accuracy(self._within.source, len(self._within.samples)))
 
 
 def _by_budget(accuracy: Accuracy) -> Evidence:

@@ -1,6 +1,5 @@
 """The user's own model: the inputs on which it runs, what it gives, and claims against it."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,27 +7,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
 from graphopt.check import programs
+from graphopt.check.captures import worth_surveying
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Claim, Equal, Side, Within
-from graphopt.check.clues import domains_of, size_marks
+from graphopt.check.clues import domains_of
 from graphopt.check.comparing import answers
 from graphopt.check.evidence import Evidence, Verdict
+from graphopt.check.itinerary import Itinerary
 from graphopt.check.jobs import Refusal, Sample, Setup
 from graphopt.check.planning import Planner
-from graphopt.check.probes import KINDS, ORDINARY, Probe, Quest
+from graphopt.check.probes import ORDINARY, Probe, Quest
 from graphopt.check.sampling import distinct_shapes
-from graphopt.check.sizing import LARGE, ONES, SMALL, Sizes, Sizing, leading_symbols
+from graphopt.check.sizing import Sizing, leading_symbols
 from graphopt.check.ties import Stretch, find_aliases
 from graphopt.check.writer import Unwritable
 from graphopt.files.load import copy_of
 from graphopt.files.own_file import own_file
 from graphopt.files.ports import is_fixed
-from graphopt.graph.caches import find_caches
 from graphopt.graph.shapes import Dim, Shapes, Size
 from graphopt.ort.arrays import Feeds, Shape, fetch, split_shapes
 from graphopt.ort.session import LoadError, RunError
@@ -37,10 +36,7 @@ from graphopt.ort.worker import WorkerError
 ROUTINE_EFFORT = 3e8
 """The work that `optimize` puts into further probes of a whole model. Its regions had them all."""
 
-_MAX_GUESSES, _MAX_BRANCH_GUESSES, _MAX_BRANCH_VALUES, _MAX_ELEMENTS = 400, 60, 8, 1 << 24
 _CAPTURES, _GIVEN_CAPTURES = 6, 2
-_PROMPT, _LATER_STEPS = 3, 2
-_WITH_CONTAINERS = ("Optional", "Sequence", "ZipMap")
 
 
 class Reference:
@@ -76,7 +72,7 @@ class Reference:
         }
         self._undrawn = {name: item for name, item in first.items() if name not in self.domains}
         self._size(first)
-        self._surveyed = _worth_surveying(model.graph, self.side.shapes) if survey else []
+        self._surveyed = worth_surveying(model.graph, self.side.shapes) if survey else []
         self._given_samples, self.obstacle = given, ""
 
     def explored(self) -> Self:
@@ -234,8 +230,9 @@ class Reference:
             yield name, dims
 
     def _find_samples(self, given: Sequence[Feeds]) -> str:
+        itinerary = Itinerary(self.side, self.sizing, self.domains, self._undrawn, self.lab.seed)
         real = [self._given(number, feeds) for number, feeds in enumerate(given)]
-        if not real and not self._run([self._guesses()]):
+        if not real and not self._run([itinerary.guesses()]):
             cause = (
                 self._refusals[0].reason
                 if self._refusals
@@ -247,7 +244,9 @@ class Reference:
         earlier = [[sample.probe] for sample in self.samples if self.side.seeds]
         self.samples = [] if earlier else self.samples
         try:
-            self._run([*earlier, *([probe] for probe in real), *self._quests(base, bool(real))])
+            self._run(
+                [*earlier, *([probe] for probe in real), *itinerary.routine(base, bool(real))]
+            )
             self._untie(given[0] if given else {})
         except WorkerError as error:
             if not self.samples:
@@ -285,131 +284,6 @@ class Reference:
         shapes = {name: tuple(item.shape) for name, item in feeds.items() if hasattr(item, "shape")}
         fixed = {name: self.lab.store(item) for name, item in feeds.items()}
         return self._planner.probe("given", shapes, number, fixed=fixed)
-
-    def _quest(
-        self, choices: Iterator[Sizes], kind: str, fixed: Feeds | None = None, **more: object
-    ) -> list[Probe]:
-        probes = self._planner.quest(
-            choices, kind, fixed={**self._undrawn, **(fixed or {})}, **more
-        )
-        return [probe for probe in probes if probe.elements <= _MAX_ELEMENTS]
-
-    def _guessed_sizes(self, count: int) -> Iterator[Sizes]:
-        marks = size_marks([self.side], self.sizing.symbols)
-        constants = sorted({size for sizes in marks.values() for size in sizes})[-12:]
-        return itertools.islice(
-            self.sizing.guesses(constants, np.random.default_rng(self.lab.seed)), count
-        )
-
-    def _guesses(self) -> Quest:
-        signed = self._quest(self._guessed_sizes(_MAX_GUESSES), "signed")
-        switches = self._branch_values()[:1]
-        signed = [
-            replace(probe, fixed={**probe.fixed, **next(iter(switches), {})}) for probe in signed
-        ]
-        usual = [each for probe in signed for each in (probe, replace(probe, kind="positive"))]
-        return [
-            *usual,
-            *(
-                replace(p, kind=kind, cautious=False, fixed=self._undrawn)
-                for p in signed[:1]
-                for kind in KINDS
-                if kind != "ties"
-            ),
-        ]
-
-    def _quests(self, base: Sizes, is_given: bool) -> Iterator[Quest]:
-        """What every check of the whole model runs: other sizes, each branch, and a few steps."""
-        sizing = self.sizing
-        doubled = list(sizing.around(base, 2, [*sizing.thirds(base), *SMALL]))
-        if next(sizing.around(base, 1, ONES)) != base:
-            yield self._quest(iter(doubled), "varied")
-            yield self._quest(sizing.around(base, 1, ONES), "signed")
-        else:
-            # The sizes are at their least already, so one run can vary both size and values.
-            unlike = [(doubled, "signed"), (doubled, "varied"), ([base], "negative")]
-            yield [probe for sizes, kind in unlike for probe in self._quest(iter(sizes), kind)]
-        if len(sizing.symbols) > 1:
-            yield self._quest(sizing.around(base, 3, SMALL), "positive")
-            yield [] if is_given else self._quest(sizing.around(base, 1, LARGE), "signed")
-        for fixed in self._branch_values():
-            guesses = itertools.chain([base], self._guessed_sizes(_MAX_BRANCH_GUESSES))
-            yield self._quest(guesses, "varied", fixed)
-        yield from self._steps(base)
-        if sizing.leading:
-            yield self._quest(sizing.around(base, 0, SMALL[:1]), "signed")
-
-    def _branch_values(self) -> list[Feeds]:
-        """Values of one-element inputs that lie on each side of what they are compared with."""
-        found: list[Feeds] = []
-        for name, dims in self.sizing.axes.items():
-            domain = self.domains[name]
-            if all(dim == 1 for dim in dims) and domain.container is None and not domain.table:
-                marks = [mark + step for step in (0, 1, -1) for mark in domain.marks]
-                for mark in (True, False) if domain.dtype.kind == "b" else dict.fromkeys(marks):
-                    found.append({name: np.full((1,) * len(dims), mark).astype(domain.dtype)})
-        return found[:_MAX_BRANCH_VALUES]
-
-    def _steps(self, base: Sizes) -> Iterator[Quest]:
-        """A decoder's prompt on an empty cache, then single tokens on the cache that it left."""
-        caches = find_caches(self.model, self.side.shapes)
-        outputs = list(self.side.outputs)
-        carried = {past.name or "": outputs.index(present) for past, present in caches.items()}
-        lengths = (dim for name in carried for dim in self.sizing.axes.get(name, ()))
-        pasts = {d.name for d in lengths if isinstance(d, Size) and d.name in self.sizing.free}
-        others = [symbol for symbol in self.sizing.free if symbol not in pasts][:4]
-        switches = [
-            fixed for fixed in self._branch_values() if all(x.dtype == bool for x in fixed.values())
-        ]
-        past = 0
-        for step, tokens in enumerate([_PROMPT, *[1] * _LATER_STEPS] if pasts else ()):
-            start = {**base, **dict.fromkeys(self.sizing.leading, 2), **dict.fromkeys(pasts, past)}
-            lengths_of = itertools.product(*([tokens, past + tokens, base[s]] for s in others))
-            choices = [start | dict(zip(others, sizes, strict=True)) for sizes in lengths_of]
-            # A mask is as long as the cache and the tokens together, and a memory keeps its length.
-            choices.sort(
-                key=lambda sizes: sum(
-                    sizes[s] != self._role(s, base, pasts, tokens, past) for s in others
-                )
-            )
-            flags = sorted(switches, key=lambda fixed: bool(*fixed.values()) != bool(step)) or [{}]
-            more = {"carried": carried} if step else {}
-            yield [
-                p for fixed in flags for p in self._quest(iter(choices), "varied", fixed, **more)
-            ]
-            past += tokens
-
-    def _role(self, symbol: str, base: Sizes, pasts: set[str], tokens: int, past: int) -> int:
-        """The likeliest length of `symbol` in a step: the ids come first, and floats are memory."""
-        holders = [
-            name
-            for name, dims in self.sizing.axes.items()
-            if any(getattr(d, "name", None) == symbol for d in dims)
-        ]
-        if any((self.domains[name].table or 0) > 1 for name in holders):
-            return tokens
-        return (
-            base[symbol]
-            if all(self.domains[name].dtype.kind == "f" for name in holders)
-            else past + tokens
-        )
-
-
-def _worth_surveying(graph: ir.Graph, shapes: Shapes) -> list[ir.Value]:
-    """The likely tensors whose shapes do not follow from those of earlier ones."""
-    nodes = (node for node in graph if not any(word in node.op_type for word in _WITH_CONTAINERS))
-    known = {name for value in graph.inputs for name in _bare_symbols(shapes.shape(value))}
-    found = []
-    for value in (value for node in nodes for value in node.outputs if value.name):
-        dims = shapes.shape(value)
-        if dims is None or any(isinstance(d, Size) and not d.symbols <= known for d in dims):
-            found.append(value)
-            known.update(_bare_symbols(dims))
-    return found
-
-
-def _bare_symbols(dims: Sequence[Dim] | None) -> list[str]:
-    return [dim.name for dim in dims or () if isinstance(dim, Size) and dim.name]
 
 
 def _switches(probe: Probe) -> tuple[object, ...]:

@@ -61,15 +61,19 @@ class RewriteChecks:
     def _captures(self) -> Captures:
         reference = self._reference
         feeds = list(map(reference.feeds, reference.ordinary_samples))
-        return Captures(self._editor, reference.lab, feeds, reference.surveys)
+        return self._following(Captures(self._editor, reference.lab, feeds, reference.surveys))
 
     @cached_property
     def _valued_runs(self) -> int:
         """All runs give shapes. Values take a further run, so a heavy model gives them once."""
         return len(self._captures.runs) if self._reference.is_light() else 1
 
+    def _following(self, captures: Captures) -> Captures:
+        self._editor.on_replace.append(captures.hand_over)
+        return captures
+
     def allow_lossy(self, samples: Sequence[Feeds]) -> None:
-        self._fitting = Captures(self._editor, self._reference.lab, samples)
+        self._fitting = self._following(Captures(self._editor, self._reference.lab, samples))
 
     def check(self, change: Change, title: str, may_wait: bool) -> Evidence | Future[Evidence]:
         """If the evidence `may_wait`, its runs can go on while the model changes."""

@@ -17,7 +17,8 @@ from graphopt.ort.arrays import Feeds, fetch, is_float
 Run = Callable[[Feeds], Sequence[Any]]
 
 _LATER_STEPS = 4
-_LARGEST = 1e6
+HOPELESS = 1e6
+"""The strain of a result that fails or is not finite."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Step:
     outputs: Sequence[Any]
 
 
-class Judge:
+class Scorer:
     def __init__(self, budget: Budget, names: Sequence[str], decoder: Decoder | None) -> None:
         self.budget, self.names, self.decoder = budget, names, decoder
         cached = decoder.caches.values() if decoder else ()
@@ -69,18 +70,18 @@ class Judge:
 class Score:
     """Differences pooled over samples: for each output, and again for it in later steps."""
 
-    def __init__(self, judge: Judge) -> None:
-        self._judge, count = judge, len(judge.names)
-        self._limits = [judge.budget.limits(name) for name in judge.names] * 2
-        self._meters = [AccuracyMeter([name]) for name in [*judge.names] * 2]
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, count = scorer, len(scorer.names)
+        self._limits = [scorer.budget.limits(name) for name in scorer.names] * 2
+        self._meters = [AccuracyMeter([name]) for name in [*scorer.names] * 2]
         self._divergences = np.zeros((2 * count, 2))
         self._seen: set[int] = set()
         self._errors: list[float] = []
 
     def add(self, expected: Sequence[Any], actual: Sequence[Any], is_later: bool) -> None:
-        names, budget = self._judge.names, self._judge.budget
+        names, budget = self._scorer.names, self._scorer.budget
         for at, (exact, lossy) in enumerate(zip(expected, actual, strict=False)):
-            if exact is None and at in self._judge.cached:
+            if exact is None and at in self._scorer.cached:
                 continue
             self._seen.add(slot := at + is_later * len(names))
             self._meters[slot].add([exact], [lossy])
@@ -101,21 +102,21 @@ class Score:
             found.append(total / rows / kl / kl_share if kl and rows else 0.0)
         if self._errors:
             found.append(
-                max(float(np.mean(self._errors)), 0) / (self._judge.budget.max_metric or 1e-30)
+                max(float(np.mean(self._errors)), 0) / (self._scorer.budget.max_metric or 1e-30)
             )
-        return np.asarray(np.nan_to_num(found, nan=_LARGEST).clip(max=_LARGEST))
+        return np.asarray(np.nan_to_num(found, nan=HOPELESS).clip(max=HOPELESS))
 
     def noise(self) -> float:
         """The power of the worst output's error, as a share of its own."""
         return max(float(meter.noise()[0]) for meter in self._meters)
 
     def accuracy(self, source: str, samples: int) -> Accuracy:
-        count, budget = len(self._judge.names), self._judge.budget
+        count, budget = len(self._scorer.names), self._scorer.budget
         rows = [self._row(slot) for slot in sorted(self._seen) if slot < count]
         if later := [slot for slot in self._seen if slot >= count]:
             strains = self.strains()[: 4 * count].reshape(-1, 2).max(1)
             row = self._row(max(later, key=lambda slot: strains[slot]))
-            name = f"{counted(len(self._judge.cached), 'cache')}, by later {row.name}"
+            name = f"{counted(len(self._scorer.cached), 'cache')}, by later {row.name}"
             rows.append(replace(row, name=name))
         metric = float(np.mean(self._errors)) if self._errors else None
         return Accuracy(budget.default_sqnr, source, samples, rows, [], metric, budget.max_metric)
@@ -123,5 +124,5 @@ class Score:
     def _row(self, slot: int) -> OutputAccuracy:
         [row], (sqnr, kl) = self._meters[slot].outputs(), self._limits[slot]
         total, rows = self._divergences[slot]
-        measured = min(float(total / rows), _LARGEST) if rows else None
+        measured = min(float(total / rows), HOPELESS) if rows else None
         return replace(row, kl=measured, min_sqnr=sqnr, max_kl=kl)

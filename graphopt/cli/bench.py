@@ -28,7 +28,7 @@ def bench(
     threads: Annotated[int, typer.Option(metavar="N", help="ONNX Runtime's threads.")] = 1,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 3.0,
     cuda_graph: Annotated[
-        bool, typer.Option("--cuda-graph", help="Capture each model, and time its replay.")
+        bool, flags.switch("--cuda-graph", "Capture each model, and time its replay.")
     ] = False,
     json: flags.Json = False,
 ) -> None:

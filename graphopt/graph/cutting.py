@@ -1,12 +1,12 @@
 """Cuts a model down to what lies between some of its values."""
 
 import difflib
-import fnmatch
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
+from graphopt.base.spelling import matches
 from graphopt.files import walk
 from graphopt.graph.builder import detach
 from graphopt.graph.shapes import Shapes
@@ -16,11 +16,7 @@ _SUGGESTIONS = 3
 
 def typed_values(model: ir.Model, glob: str) -> list[ir.Value]:
     """The inputs and computed values whose names match, with the types that can be derived."""
-    found = [
-        value
-        for name, value in _named_values(model).items()
-        if name == glob or fnmatch.fnmatchcase(name, glob)
-    ]
+    found = [value for name, value in _named_values(model).items() if matches(name, glob)]
     _declare(model, found)
     return found
 

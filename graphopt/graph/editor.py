@@ -1,12 +1,12 @@
 """The only code that edits the model while passes run."""
 
-import fnmatch
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from graphopt.base.spelling import matches
 from graphopt.files import walk
 from graphopt.files.walk import bodies
 from graphopt.graph.builder import detach
@@ -50,7 +50,7 @@ class Editor:
                 self._small_constants.setdefault(key, value)
 
     def is_kept(self, node: ir.Node) -> bool:
-        return any(fnmatch.fnmatchcase(node.name or "", glob) for glob in self._keep)
+        return any(matches(node.name or "", glob) for glob in self._keep)
 
     def touches_kept(self, change: Change) -> bool:
         bypassed = [node for value in change.replace if (node := value.producer()) is not None]

@@ -1,12 +1,11 @@
 """Gives float inputs and outputs another float type, with a Cast for each."""
 
-import fnmatch
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
-from graphopt.base.spelling import unknown
+from graphopt.base.spelling import matches, unknown
 from graphopt.files.ports import required_inputs
 from graphopt.graph.wrapping import connect, take_place_of
 
@@ -21,7 +20,7 @@ def set_io_types(model: ir.Model, types: Mapping[str, str]) -> None:
     for glob, name in types.items():
         if (dtype := _TYPES.get(name.strip().lower())) is None:
             raise InputError(f"--io-type {glob}={name} is not a type; choose float16 or float32")
-        found = [v for v in floats if v.name == glob or fnmatch.fnmatchcase(v.name or "", glob)]
+        found = [v for v in floats if matches(v.name or "", glob)]
         if not found:
             raise InputError(unknown("float input or output", glob, [v.name or "" for v in floats]))
         wanted |= dict.fromkeys(found, dtype)

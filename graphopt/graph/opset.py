@@ -31,7 +31,7 @@ def upgrade_opset(model: ir.Model, version: int) -> ir.Model:
         for function in upgraded.functions.values():
             _adapt_graph(function.graph, function.opset_imports.get("", current), upgrade, function)
     except DependsOnCaller as error:
-        return upgrade_opset(_inlined(model, error.function), version)
+        return upgrade_opset(inlined(model, error.function), version)
     upgraded.opset_imports[""] = version
     for function in upgraded.functions.values():
         function.opset_imports[""] = version
@@ -69,11 +69,13 @@ def _changed_between(op_type: str, older: int, newer: int) -> bool:
     return known and onnx.defs.get_schema(op_type, newer).since_version > older
 
 
-def _inlined(model: ir.Model, identifier: ir.OperatorIdentifier) -> ir.Model:
+def inlined(model: ir.Model, only: ir.OperatorIdentifier | None = None) -> ir.Model:
+    """A copy of `model` with its functions inlined, or `only` one of them."""
     copy = load(model)
     # A function may import another version, but only one that spells its operators the same way.
     for function in copy.functions.values():
         function.opset_imports.update(copy.opset_imports)
-    InlinePass(criteria=lambda function: function.identifier() == identifier)(copy)
-    copy.functions.pop(identifier, None)
+    InlinePass(criteria=only and (lambda function: function.identifier() == only))(copy)
+    if only:
+        copy.functions.pop(only, None)
     return load(copy)

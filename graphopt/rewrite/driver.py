@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,6 @@ import onnx_ir as ir
 
 from graphopt.base.errors import GraphoptError
 from graphopt.base.faults import describe_fault
-from graphopt.base.units import agreeing
 from graphopt.check.calibration import Calibration
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.files import walk
@@ -26,7 +25,6 @@ from graphopt.rewrite.journal import Identity, Journal, identity_of
 from graphopt.rewrite.offers import Offers
 from graphopt.rewrite.pattern import roots
 from graphopt.rewrite.proposal import Rewrite, as_rewrite, resolve
-from graphopt.rewrite.records import Hint
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
 
@@ -35,7 +33,6 @@ log = logging.getLogger("graphopt")
 _MAX_ROUNDS = 40
 _MAX_REPEATS = 12
 _COMMITS_PER_NODE, _SPARE_COMMITS = 10, 200
-_NAMED_PLACES = 8
 _SHARE_BEFORE_ANOTHER = 0.85
 
 Check = Callable[[Change, str, bool], Evidence | Future[Evidence]]
@@ -86,7 +83,6 @@ class Driver:
         self._last_idle: dict[str, int] = {}
         self._refreshed_at = 0
         self._offers: Offers | None = None
-        self._hints: dict[tuple[str, str, object], tuple[str, ir.Node | None]] = {}
         nodes = sum(len(graph) for graph in walk.graphs(editor.model))
         self._max_commits = _COMMITS_PER_NODE * nodes + _SPARE_COMMITS
 
@@ -95,7 +91,7 @@ class Driver:
             for phase in Phase:
                 if starting := [found.name for found in passes if found.phase is phase]:
                     self._settle([found for found in passes if found.phase <= phase])
-                    self._collect_hints(starting)
+                    self.journal.count_hints(starting)
         except _LimitReached:
             pass
 
@@ -127,7 +123,7 @@ class Driver:
                 detach([node for change in offers.changes.values() for node in change.added])
                 detach(self._rw._finish_attempt()[1])
                 self._run_pass(found)
-        self._collect_hints([found.name for found in passes if found.phase is Phase.QUANTIZE])
+        self.journal.count_hints([found.name for found in passes if found.phase is Phase.QUANTIZE])
 
     def _settle(self, passes: Sequence[Pass]) -> None:
         commits = self.journal.commits
@@ -322,18 +318,7 @@ class Driver:
     ) -> None:
         log.debug("%s/%s declined %s: %s", found.name, rule_name, at and at.name, decline.reason)
         if decline.hint:
-            self._hints[found.name, decline.reason, at] = decline.reason, at
-
-    def _collect_hints(self, pass_names: Sequence[str]) -> None:
-        """Count hints as their phase ends, before later passes take their patterns apart."""
-        places: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for (pass_name, _, _), (reason, node) in self._hints.items():
-            if pass_name in pass_names and (node is None or node.graph is not None):
-                places[pass_name, reason].append((node.name or "") if node else "")
-        for (pass_name, reason), names in places.items():
-            named = list(filter(None, names))[:_NAMED_PLACES]
-            message = f"{len(names)} {agreeing(reason, len(names))}"
-            self.journal.hints.append(Hint(pass_name, len(names), message, named))
+            self.journal.hint(found.name, decline.reason, at)
 
 
 def _operators_in(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.OperatorIdentifier]:

@@ -1,12 +1,13 @@
 """The record of what the driver proposed and what became of it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
 
+from graphopt.base.units import agreeing
 from graphopt.check.evidence import Evidence
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
@@ -34,6 +35,7 @@ class Journal:
     problems: dict[str, str] = field(default_factory=dict)
     """For each pass that was stopped, why."""
     _drawn: dict[tuple[str, str, str], set[object]] = field(default_factory=dict)
+    _hinted: dict[tuple[str, str, ir.Node | None], None] = field(default_factory=dict)
 
     def record(
         self, identity: Identity, change: Change | None, evidence: Evidence, committed: bool
@@ -66,6 +68,20 @@ class Journal:
     def note(self, text: str) -> None:
         if text:
             self.notes[text] = None
+
+    def hint(self, pass_name: str, reason: str, at: ir.Node | None) -> None:
+        self._hinted[pass_name, reason, at] = None
+
+    def count_hints(self, pass_names: Sequence[str]) -> None:
+        """Call this as their phase ends, before later passes take their patterns apart."""
+        places: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for pass_name, reason, node in self._hinted:
+            if pass_name in pass_names and (node is None or node.graph is not None):
+                places[pass_name, reason].append((node.name or "") if node else "")
+        for (pass_name, reason), names in places.items():
+            named = list(filter(None, names))[:_NAMED_NODES]
+            message = f"{len(names)} {agreeing(reason, len(names))}"
+            self.hints.append(Hint(pass_name, len(names), message, named))
 
 
 def _grounds(evidence: Evidence) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from graphopt.base.errors import InputError
 from graphopt.check.definitions import Definition
@@ -14,7 +13,7 @@ from graphopt.graph.dataflow import nested
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor
 from graphopt.graph.older_spellings import SPELLINGS
-from graphopt.graph.opset import upgrade_opset
+from graphopt.graph.opset import inlined, upgrade_opset
 from graphopt.graph.opset_lowering import LOWEST_OPSET, cannot_lower, respell
 from graphopt.rewrite.proposal import as_rewrite, resolve
 
@@ -28,11 +27,7 @@ def lower_opset(model: ir.Model, version: int, definitions: Sequence[Definition]
         raise InputError(f"--opset {version} is too old; choose {LOWEST_OPSET} or higher")
     if any(node.op_type == "GroupNormalization" for node in nested(model.graph)):
         model = upgrade_opset(model, max(model.opset_imports[""], _GROUP_NORM_BY_CHANNEL))
-    copy = load(model)
-    for function in copy.functions.values():
-        function.opset_imports.update(copy.opset_imports)
-    InlinePass()(copy)
-    editor = Editor(load(copy))
+    editor = Editor(inlined(model))
     spellings = _spellings(editor.model.opset_imports[""], version, definitions)
     pending = list(nested(editor.model.graph))[::-1]
     while pending:

@@ -80,7 +80,7 @@ class Attempts:
         self._reproducers = Reproducers(options.reproducers)
         self.definitions = registry.definitions
         self._banned: dict[Identity, Evidence] = {}
-        # Built-in rules are right by themselves, so waiting for each check would be time lost.
+        # Built-in rules seldom fail, so waiting for each of their checks would be time lost.
         self._trusted = {found.name for found in plan.passes if registry.is_builtin(found.name)}
 
     @property

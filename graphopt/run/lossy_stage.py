@@ -12,9 +12,9 @@ from graphopt.check.calibration import Calibration
 from graphopt.check.claim import Side, Within
 from graphopt.check.decoding import Decoder
 from graphopt.check.evidence import Verdict
-from graphopt.check.judging import Judge
 from graphopt.check.reference import Reference
 from graphopt.check.rewrites import RewriteChecks
+from graphopt.check.scoring import Scorer
 from graphopt.check.split import Split, require_numbers, with_every_branch
 from graphopt.check.structure import structural_fault
 from graphopt.check.trial import open_trial
@@ -57,8 +57,8 @@ class LossyStage:
                 editor, reference.lab, [], list(editor.model.graph.outputs), {}, ()
             ) as trial:
                 split = with_every_branch(split, trial, decoder)
-        judge = Judge(self._budget, self._names, decoder)
-        calibration = Calibration(editor, reference.lab, split, judge)
+        scorer = Scorer(self._budget, self._names, decoder)
+        calibration = Calibration(editor, reference.lab, split, scorer)
         ends = [*split.fitting[:_CHECKED_SAMPLES], *split.fitting[-_CHECKED_SAMPLES:]]
         checks.allow_lossy([split.samples[at] for at in dict.fromkeys(ends)])
         try:
