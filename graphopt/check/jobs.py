@@ -116,22 +116,25 @@ def _answers(
 def _in_order(
     session: Session, setup: Setup, quests: Sequence[Quest], then: Callable[[Sample, Feeds], T]
 ) -> Iterator[T | Refusal]:
-    """Quests run side by side, except those that carry on from the one before."""
-
     def answered(quest: Quest) -> T | Refusal:
         found, feeds = _first_answer(session, setup, quest)
         return then(found, feeds) if isinstance(found, Sample) else found
 
-    answers = side_by_side(answered, [q for q in quests if not q[0].carried], session.lanes)
+    answers = side_by_side(answered, filter(_may_overlap, quests), session.lanes)
     last: T | Refusal | None = None
     for quest in quests:
         if not quest[0].carried:
-            last = next(answers)
+            last = next(answers) if _may_overlap(quest) else answered(quest)
         elif isinstance(last, Sample):
             last = answered([_continuing(probe, last, setup) for probe in quest])
         else:
             last = Refusal(quest[0], "the step before it failed")
         yield last
+
+
+def _may_overlap(quest: Quest) -> bool:
+    """Empty inputs are what crashes kernels, and a crash in company has to be repeated alone."""
+    return not (quest[0].carried or quest[0].is_empty)
 
 
 def _first_answer(session: Session, setup: Setup, quest: Quest) -> tuple[Sample | Refusal, Feeds]:

@@ -22,6 +22,8 @@ _BOOTSTRAP = (
     "from graphopt.ort.server import serve; serve()"
 )
 _WATCH_SECONDS = 0.25
+# Huge pages spare the kernel most of its page faults on large tensors.
+_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -70,7 +72,7 @@ class Worker:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=None if os.environ.get("GRAPHOPT_WORKER_LOG") else subprocess.DEVNULL,
-                    env=os.environ | _ENVIRONMENT,
+                    env=_DEFAULTS | os.environ | _ENVIRONMENT,
                 )
                 _send(self._process, [os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
                 threading.Thread(target=self._watch, args=[self._process], daemon=True).start()
