@@ -24,7 +24,9 @@ _EXAMPLES_PER_SEED = 40
 
 def check(example, target):
     model = example.model
-    result = graphopt.optimize(model, target=target)
+    is_too_old = target == "tensorrt" and model.opset_import[0].version < 9
+    options = {"target": target, "opset": 9 if is_too_old else None}
+    result = graphopt.optimize(model, **options)
     assert not result.report.problems, result.report.problems
     refused = [record for record in result.report.rewrites if record.verdict != "verified"]
     assert not refused, [f"{r.pass_name}/{r.rule} was {r.verdict}: {r.reason}" for r in refused]
@@ -34,9 +36,9 @@ def check(example, target):
     if not any(record.definitions for record in result.report.rewrites):
         for sample in example.samples:
             _assert_close(support.run(model, sample), support.run(result.model, sample))
-    again = graphopt.optimize(model, target=target)
+    again = graphopt.optimize(model, **options)
     assert again.model.SerializeToString() == result.model.SerializeToString(), "other bytes"
-    second = graphopt.optimize(result.model, target=target).report.rewrites
+    second = graphopt.optimize(result.model, **options).report.rewrites
     assert not second, [f"a second run applied {r.pass_name}/{r.rule}" for r in second]
 
 

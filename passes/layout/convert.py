@@ -64,16 +64,16 @@ def _continues(rw: Rewriter, before: Step, step: Step) -> bool:
 
 def _converted(rw: Rewriter, chain: Sequence[Step]) -> dict[Value, Value]:
     inside = {node for step in chain for node in step.nodes}
-    moved: dict[Value, Value] = {}
+    moved: dict[tuple[Value, int], Value] = {}
     replace = {}
     for step in chain:
         rank = max(map(rw.rank, step.inputs))
         for value in step.inputs:
-            if value not in moved:
-                moved[value] = _with_channels_last(rw, value, rank)
-        results = step.draft(*(moved[value] for value in step.inputs))
+            if (value, rank) not in moved:
+                moved[value, rank] = _with_channels_last(rw, value, rank)
+        results = step.draft(*(moved[value, rank] for value in step.inputs))
         for old, new in zip(step.outputs, results, strict=True):
-            moved[old] = new
+            moved[old, rw.rank(old)] = new
             if old.is_graph_output() or any(node not in inside for node in old.consumers()):
                 replace[old] = new if step.restores else transposed(rw, new, to_first(rw.rank(old)))
     return replace

@@ -61,6 +61,8 @@ def _by_passage(rw: Rewriter, node: Node) -> Step | None:
     rank = max((rw.rank(value) for value in node.inputs if value is not None), default=0)
     if (way := passage(rw, node, to_last(rank))) is None:
         return None
+    if all(rw.rank(operand(node, position)) < rank for position in way.data):
+        return None  # A single number adds axes in front, and the channels become another axis.
     restores = is_identity(way.outgoing)
     if not restores and way.outgoing != to_last(len(way.outgoing)):
         return None

@@ -230,3 +230,17 @@ def test_the_cut_is_the_cheapest_of_all(seed):
     choices = (itertools.combinations(range(6), count) for count in range(7))
     least = min(cost({Side.INSIDE, *chosen}) for chosen in itertools.chain(*choices))
     assert cost(cheapest_inside(links)) == least
+
+
+@pytest.mark.parametrize("shift", [(1, 1, 1, 1), (1, 3, 1, 1), (1, 3, 2, 4)])
+def test_a_constant_that_adds_an_axis_moves_the_channels(shift):
+    model = parse(
+        """g (float[3,4,4] x) => (float[1,2,2,4] y) {
+            line = Conv(x, w1) image = Add(line, shift) y = Conv(image, w2) }""",
+        w1=normal(2, 4, 1),
+        shift=normal(*shift),
+        w2=normal(2, 3, 1, 1),
+    )
+    report = graphopt.optimize(model, target="ort-cuda", provider="cpu").report
+    assert {record.verdict for record in report.rewrites} == {"verified"}
+    assert report.model_check
