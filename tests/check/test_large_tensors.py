@@ -1,10 +1,12 @@
 """Probes of large tensors are cut down where they can be. That must hide no fault."""
 
 import numpy as np
+import onnx
 import pytest
 
 import graphopt
 from graphopt import Pass, op, rule
+from graphopt.files import walk
 from tests.support import normal, parse
 
 IMAGE = "g (float[N,4,{0},{0}] x) => (y) {{ {1} }}"
@@ -80,3 +82,28 @@ def test_a_fault_that_takes_extreme_values():
     model = parse(IMAGE.format(100, "y = Relu(x)"))
     pattern = op.Relu("x", name="node")
     assert verdict(model, pattern, lambda rw, x, _: rw.op.Clip(x, 0, 1e5)) == "rejected"
+
+
+@pytest.mark.parametrize("place", ["graph", "body", "function"])
+def test_a_large_file_runs_with_its_weights_mapped_wherever_they_lie(place, tmp_path):
+    product = "w = Constant<value = float[1] {0}>() y = MatMul(x, w)"
+    inner = product.replace("y =", "p =")
+    body = {
+        "graph": product,
+        "body": f"""y = If(c) <then_branch = a () => (float[N,1500] p) {{ {inner} }},
+            else_branch = b () => (float[N,1500] q) {{ q = Relu(x) }}>""",
+        "function": "y = local.Product(x)",
+    }[place]
+    text = f"""<ir_version: 8, opset_import: ["" : 17, "local" : 1]>
+        g (float[N,1500] x, bool c) => (float[N,1500] y) {{ {body} }}"""
+    if place == "function":
+        text += f'<domain: "local", opset_import: ["" : 17]> Product (x) => (y) {{ {product} }}'
+    weight = np.random.default_rng(0).standard_normal((1500, 1500), np.float32)
+    for name, factor in (("right", 1), ("wrong", 1.01)):
+        model = onnx.parser.parse_model(text)
+        [constant] = walk.tensor_protos(model)
+        constant.CopyFrom(onnx.numpy_helper.from_array(weight * np.float32(factor)))
+        onnx.save(model, tmp_path / f"{name}.onnx")
+
+    assert graphopt.optimize(tmp_path / "right.onnx", strict=True).report.model_check
+    assert graphopt.verify(tmp_path / "right.onnx", tmp_path / "wrong.onnx").verdict == "rejected"
