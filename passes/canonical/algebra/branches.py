@@ -20,6 +20,7 @@ from graphopt import (
 )
 
 from ...common.axes import operand
+from ...common.convs import explicit_pads
 
 _PRODUCT = op("Conv", "MatMul")
 
@@ -107,8 +108,6 @@ def _weights(rw: Rewriter, node: Node) -> tuple[Array, Array | None]:
 
 def _geometry(rw: Rewriter, conv: Node) -> tuple[Any, ...]:
     """Its groups, strides, dilations and pads."""
-    if rw.attribute(conv, "auto_pad") not in ("NOTSET", "VALID"):
-        raise Decline("the padding depends on the size")
     ones = (1,) * (rw.rank(operand(conv, 1)) - 2)
     steps = (rw.attribute(conv, name, ones) for name in ("strides", "dilations"))
-    return rw.attribute(conv, "group"), *steps, rw.attribute(conv, "pads", (0, 0) * len(ones))
+    return rw.attribute(conv, "group"), *steps, explicit_pads(rw, conv, len(ones))

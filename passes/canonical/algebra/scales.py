@@ -77,9 +77,9 @@ def into_weights_before_views(rw: Rewriter, node: Node) -> Replacement:
     while len(chain) < _LONGEST_CHAIN and (view := rw.producer(value, *VIEWS, "Transpose")):
         chain.insert(0, view)
         value = operand(view)
-    added = rw.producer(value, "Add") if chain else None
+    added = rw.producer(value, "Add")
     bias = affine_of(rw, added)
-    if not chain or (before := rw.producer(bias.x if bias else value, *WEIGHTED)) is None:
+    if (before := rw.producer(bias.x if bias else value, *WEIGHTED)) is None:
         return None
     require_unshared(rw, before, *chain, *filter(None, [added]))
     linear, result = linear_of(rw, before), before.outputs[0]

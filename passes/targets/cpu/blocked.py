@@ -55,12 +55,6 @@ def is_blocked(outputs: int, inputs_per_group: int, groups: int = 1) -> bool:
     return inputs_per_group % BLOCK == 0 and outputs // groups % BLOCK == 0
 
 
-def explicit_pads(rw: Rewriter, conv: Node, spatial_axes: int) -> tuple[int, ...]:
-    if rw.attribute(conv, "auto_pad") not in ("NOTSET", "VALID"):
-        raise Decline("the padding depends on the size")
-    return tuple(rw.attribute(conv, "pads", (0, 0) * spatial_axes))
-
-
 def is_dense(rw: Rewriter, conv: Node) -> bool:
     """Whether the Conv has one group, and neither strides nor dilations."""
     steps = [*rw.attribute(conv, "strides", ()), *rw.attribute(conv, "dilations", ())]

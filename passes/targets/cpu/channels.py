@@ -7,13 +7,13 @@ import numpy as np
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule
 
 from ...common.axes import operand
+from ...common.convs import explicit_pads
 from .blocked import (
     BLOCK,
     CHANNEL_ALIGNMENT,
     TO_CHANNELS_FIRST,
     bias_of,
     constant,
-    explicit_pads,
     is_blocked,
     is_dense,
     spread_along_width,

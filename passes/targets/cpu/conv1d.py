@@ -7,12 +7,12 @@ import numpy as np
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, graph_rule, op, rule
 
 from ...common.axes import operand
+from ...common.convs import explicit_pads
 from .blocked import (
     BLOCK,
     TO_CHANNELS_FIRST,
     bias_of,
     constant,
-    explicit_pads,
     is_blocked,
     spread_along_width,
     weight_shape,

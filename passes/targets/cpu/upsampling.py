@@ -9,7 +9,8 @@ import numpy as np
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule
 
 from ...common.axes import operand
-from .blocked import bias_of, constant, explicit_pads, is_dense, weight_shape
+from ...common.convs import explicit_pads
+from .blocked import bias_of, constant, is_dense, weight_shape
 
 # Below this, interleaving the phases costs what the smaller kernels save.
 _MIN_CHANNELS = 64

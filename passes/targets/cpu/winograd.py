@@ -12,7 +12,8 @@ import numpy as np
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, at_least, op, rule
 
 from ...common.axes import operand
-from .blocked import BLOCK, bias_of, constant, explicit_pads, is_dense, weight_shape
+from ...common.convs import explicit_pads
+from .blocked import BLOCK, bias_of, constant, is_dense, weight_shape
 
 # Below these, the additions and the larger weights cost what the products save.
 _MIN_CHANNELS = 128
