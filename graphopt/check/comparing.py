@@ -113,7 +113,7 @@ class Comparer:
         return self._shaking(partial(is_very_noisy, shapes=self._claim.old.shapes))
 
     def _shaking(self, is_shaken: Callable[[ir.Node], bool]) -> Program:
-        old = replace(self._claim.old, measured=())
+        old = self._claim.old
         exact = {*nested(self._exact), *itertools.filterfalse(is_shaken, nested(old.nodes))}
         return Shaken(old, self._lab, exact, defined=self._defined).program()
 

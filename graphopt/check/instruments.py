@@ -206,7 +206,7 @@ class Shaken(AsOnACard):
 
     def _number(self, number: np.generic | np.ndarray) -> str:
         if (key := (number.dtype, number.tobytes())) not in self._numbers:
-            self._numbers[key] = self.constant(np.asarray(number))
+            self._numbers[key] = self.read(ir.Value(const_value=ir.Tensor(np.asarray(number))))
         return self._numbers[key]
 
 

@@ -173,7 +173,10 @@ class _NewSide:
             self._session = Session(program, setup.backend, owner)
         except RunError as error:
             self._session = error
-        self.lanes = 1 if program.random else setup.backend.lanes
+
+    @property
+    def lanes(self) -> int:
+        return self._session.lanes if isinstance(self._session, Session) else 1
 
     def judge(self, sample: Sample, feeds: Feeds | None = None) -> Finding:
         setup, bare = self._setup, replace(sample, outputs=(), shaken=())

@@ -32,7 +32,7 @@ _LOCAL = frozenset(
 _LIMITS = {False: (1e9, 1 << 24), True: (6e10, 1 << 27)}
 
 
-class Outline:
+class Traits:
     """All that the choice of values needs to know of the sides. It holds when their model changes.
 
     is_local: whether the nodes do the same at every place, so that a few places say all.
@@ -74,8 +74,8 @@ class Planner:
         self._is_whole = sides[0].path is not None
 
     @cached_property
-    def outline(self) -> Outline:
-        return Outline(self._sides)
+    def traits(self) -> Traits:
+        return Traits(self._sides)
 
     def probe(self, kind: str, shapes: Mapping[str, Shape], turn: int = 0, **more: Any) -> Probe:
         number = zlib.crc32(repr((kind, turn, list(shapes.values()))).encode())
@@ -84,7 +84,7 @@ class Planner:
     def quest(self, choices: Iterable[Sizes], kind: str, **more: Any) -> list[Probe]:
         """A probe for each of the distinct `choices` that can occur."""
         probes = []
-        for sizes in {tuple(sizes.items()): sizes for sizes in choices}.values():
+        for sizes in _distinct(choices):
             if (shapes := self._sizing.shapes(sizes)) is not None:
                 known = {
                     name: np.vectorize(evaluate, [self._domains[name].dtype], excluded=[1])(
@@ -106,8 +106,7 @@ class Planner:
         tried = {repr(probe.shapes) for probe in real}
         quests = []
         for label, choices in self._size_choices(min(known, key=self._bulk, default=None)):
-            distinct = {tuple(sizes.items()): sizes for sizes in choices}.values()
-            choices = [sizes for sizes in distinct if sizing.shapes(sizes) is not None]
+            choices = [sizes for sizes in _distinct(choices) if sizing.shapes(sizes) is not None]
             within = [sizes for sizes in choices if self._cost(sizes) <= self._effort]
             if choices[:1] != within[:1]:
                 self.left_out[label] = None
@@ -127,10 +126,10 @@ class Planner:
         case = min(usable, key=_how_little_it_tells)
         cost = (
             0
-            if self.outline.is_local and not self._is_whole
-            else self.outline.work.at(self._sizing.read(case.shapes))
+            if self.traits.is_local and not self._is_whole
+            else self.traits.work.at(self._sizing.read(case.shapes))
         )
-        kinds = [*KINDS, *["nonfinite"] * self.outline.tests_for_nonfinite]
+        kinds = [*KINDS, *["nonfinite"] * self.traits.tests_for_nonfinite]
         kinds += ["huge"] * any(d.dtype == np.float16 for d in self._domains.values())
         marks = max(len(domain.landmarks) for domain in self._domains.values())
         again = ["signed", "large", "holes", *["ties"] * min(2 * marks + 1, 12)]
@@ -149,7 +148,7 @@ class Planner:
         """A region's `probe` with its long axes cut down, but for those that a weight has too."""
         if self._is_whole or probe.elements <= _SMALL_ELEMENTS or self._pinned(probe):
             return []
-        fixed = self.outline.weight_sizes.union(kept)
+        fixed = self.traits.weight_sizes.union(kept)
         found = [probe]
         for least, sizes in _MINIATURE_SIZES:
             long = (n for shape in probe.shapes.values() for n in shape if n >= least)
@@ -198,12 +197,12 @@ class Planner:
 
     def _variants(self, case: Probe, kind: str, turn: int) -> Iterator[Probe]:
         """The boldest first. Sizes that follow from other values keep their real ones."""
-        pinned, defaults = self._pinned(case), self.outline.defaults
+        pinned, defaults = self._pinned(case), self.traits.defaults
         probe = self.probe(kind, case.shapes, turn, fixed=pinned, cautious=False)
         tied = {
             name: content
             for name, content in pinned.items()
-            if name not in self._domains or name not in self.outline.ports
+            if name not in self._domains or name not in self.traits.ports
         }
         if len(tied) < len(pinned) or (defaults and turn % 2):
             yield replace(probe, fixed=tied, shapes={**defaults, **probe.shapes})
@@ -227,11 +226,15 @@ class Planner:
 
     def _cost(self, sizes: Sizes) -> float:
         most_work, most_elements = _LIMITS[self._is_whole]
-        work = self.outline.work.at(sizes, most_elements)
+        work = self.traits.work.at(sizes, most_elements)
         return work if work <= most_work else math.nan  # which no effort reaches
 
     def _bulk(self, sizes: Sizes) -> tuple[int, int]:
         return sum(size == 1 for size in sizes.values()), math.prod(sizes.values())
+
+
+def _distinct(choices: Iterable[Sizes]) -> Iterable[Sizes]:
+    return {tuple(sizes.items()): sizes for sizes in choices}.values()
 
 
 def _how_little_it_tells(probe: Probe) -> tuple[int, bool, int]:

@@ -149,7 +149,7 @@ class Reference:
 
     def is_light(self) -> bool:
         sizes = (self.sizing.read(sample.probe.shapes) for sample in self.ordinary_samples)
-        return sum(map(self._planner.outline.work.at, sizes)) <= ROUTINE_EFFORT
+        return sum(map(self._planner.traits.work.at, sizes)) <= ROUTINE_EFFORT
 
     def _size(self, sample: Feeds) -> None:
         leading = leading_symbols(self.model, self.side.shapes)

@@ -37,7 +37,6 @@ class Sampling:
         self.plain = _like_for_like(claim, lab)
         self._stand_ins = lab.definitions.names([*claim.old.nodes, *claim.new.nodes])
         self._new_definitions = lab.definitions.names(claim.new.nodes, stand_in=False)
-        self._has_vendor_kernel = lab.definitions.has_vendor_kernel(claim.new.nodes)
 
     def plan(self) -> Callable[[], Evidence]:
         """Choose the first probes, and return what runs all and concludes."""
@@ -66,10 +65,10 @@ class Sampling:
         real = [*captured, *(p for p in known if all(p.shapes != c.shapes for c in captured))]
         lengths = [{n for shape in probe.shapes.values() for n in shape} for probe in real]
         varying = set().union(*lengths) - set.intersection(*lengths) if real else set()
-        varying = set() if planner.outline.is_local else varying
+        varying = set() if planner.traits.is_local else varying
         quests: list[Quest] = [
             [
-                *(planner.miniatures(p, varying) if at or planner.outline.is_local else ()),
+                *(planner.miniatures(p, varying) if at or planner.traits.is_local else ()),
                 p,
                 replace(p, cautious=True),
             ]
@@ -141,7 +140,8 @@ class Sampling:
 
         def is_hard_on_a_device(finding: Finding) -> bool:
             is_extreme = finding.sample.probe.kind not in ORDINARY
-            return is_extreme and self._has_vendor_kernel
+            may_apply = is_extreme and bool(self._new_definitions)
+            return may_apply and self._lab.definitions.has_vendor_kernel(self._claim.new.nodes)
 
         return [
             (Exemption.AS_DEPLOYED, lambda _: first is not self.plain, again),

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 import onnx
 import onnx_ir as ir
 
-from graphopt.base.types import Array
 from graphopt.check.claim import Side, tensor_type
 from graphopt.check.definitions import Spelling
 from graphopt.check.lab import Lab
@@ -120,13 +119,6 @@ class Writer:
         node = graph.node.add(op_type=op_type, input=inputs, output=[name := self.fresh()])
         for key, number in settings.items():
             node.attribute.add(name=key, type=onnx.AttributeProto.INT, i=number)
-        return name
-
-    def constant(self, array: Array) -> str:
-        data_type, name = ir.DataType.from_numpy(array.dtype), self.fresh()
-        self.proto.graph.initializer.add(
-            name=name, data_type=data_type, dims=array.shape, raw_data=array.tobytes()
-        )
         return name
 
     def fresh(self) -> str:

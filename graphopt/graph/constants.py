@@ -44,9 +44,9 @@ def middle_bytes(tensor: ir.TensorProtocol) -> bytes:
         return b""
     count = min(tensor.nbytes, _FINGERPRINT_BYTES)
     start = (tensor.nbytes - count) // (2 * _WIDEST_ELEMENT) * _WIDEST_ELEMENT
-    if tensor.nbytes == count or tensor.dtype.bitwidth < 8:
-        return tensor.tobytes()[start : start + count]
     if isinstance(tensor, FileTensor):
         return np.fromfile(tensor.path, np.uint8, count, offset=tensor.offset + start).tobytes()
+    if tensor.nbytes == count or tensor.dtype.bitwidth < 8:
+        return tensor.tobytes()[start : start + count]
     array = tensor.numpy()
     return array.flat[start // array.itemsize : (start + count) // array.itemsize].tobytes()

@@ -5,7 +5,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 
 from graphopt.graph.shapes.size import (
     Atom,
@@ -107,7 +106,7 @@ def _holds_by_cases(size: Size, atom: Operation, depth: int) -> bool:
     return any(proofs) if atom.kind == "relu" and bounds(slope)[0] >= 0 else all(proofs)
 
 
-@lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1 << 14)
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """The size that gives `dividend` when multiplied by `divisor`, if there is one."""
     if divisor == 0:
