@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from onnx_ir import Node as Node
     from onnx_ir import Value as Value
 
+    from graphopt.accuracy.metrics import AccuracyMeter as AccuracyMeter
+    from graphopt.accuracy.metrics import LayerChoice as LayerChoice
+    from graphopt.accuracy.metrics import decibels as decibels
     from graphopt.api import Result as Result
     from graphopt.api import optimize as optimize
     from graphopt.api import verify as verify
@@ -17,9 +20,6 @@ if TYPE_CHECKING:
     from graphopt.base.errors import UncheckedError as UncheckedError
     from graphopt.base.options import Options as Options
     from graphopt.base.types import Array as Array
-    from graphopt.check.accuracy import AccuracyMeter as AccuracyMeter
-    from graphopt.check.accuracy import LayerChoice as LayerChoice
-    from graphopt.check.accuracy import decibels as decibels
     from graphopt.check.definitions import Definition as Definition
     from graphopt.check.definitions import definition as definition
     from graphopt.graph.builder import Builder as Builder
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
 _MODULES = {
-    "graphopt.check.accuracy": ["AccuracyMeter", "LayerChoice", "decibels"],
+    "graphopt.accuracy.metrics": ["AccuracyMeter", "LayerChoice", "decibels"],
     "graphopt.base.options": ["Options"],
     "graphopt.api": ["Result", "optimize", "verify"],
     "graphopt.check.definitions": ["Definition", "definition"],

@@ -10,14 +10,14 @@ from typing import Any
 
 import onnx
 
+from graphopt.accuracy.budget import Budget
 from graphopt.base.errors import CheckError, GraphoptError, UncheckedError
 from graphopt.base.options import Limits, Options, Samples, StrPath
-from graphopt.check.budget import Budget
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side, Within
+from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Verdict
-from graphopt.check.lab import Lab
-from graphopt.check.reference import Reference
+from graphopt.check.execute.context import Context
 from graphopt.check.reproducer import clear_stale
 from graphopt.files import atomic
 from graphopt.files.external import Origin
@@ -25,8 +25,8 @@ from graphopt.files.load import ModelSource, load
 from graphopt.files.own_file import own_file
 from graphopt.files.save import check_destination, data_path_of, save, to_proto
 from graphopt.files.scratch import Scratch
-from graphopt.graph.interface import calling_differences
 from graphopt.graph.shapes import Shapes
+from graphopt.interface.ports import calling_differences
 from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
@@ -143,23 +143,23 @@ def verify(
     WORKER.start()
     original, other = load(a), load(b)
     registry = load_registry(settings.plugins)
-    lab = Lab(settings.provider, settings.seed, registry.definitions, settings.custom_ops)
+    context = Context(settings.provider, settings.seed, registry.definitions, settings.custom_ops)
     try:
-        presented = Presented(original, settings, registry, lab)
+        presented = Presented(original, settings, registry, context)
         original, given = presented.model, presented.samples(settings.inputs)
         budget = Budget.of(settings, [value.name or "" for value in original.graph.outputs])
         if differences := calling_differences(original, other):
-            return Evidence(Verdict.REJECTED, lab.provider, "; ".join(differences))
-        path = own_file(None if presented.is_edited else a, original, lab.scratch)
-        reference = Reference(original, path, given, Checker(lab)).explored()
-        side = Side.whole(other, Shapes(other), own_file(b, other, lab.scratch))
+            return Evidence(Verdict.REJECTED, context.provider, "; ".join(differences))
+        path = own_file(None if presented.is_edited else a, original, context.scratch)
+        reference = Reference(original, path, given, Checker(context)).explored()
+        side = Side.whole(other, Shapes(other), own_file(b, other, context.scratch))
         if not settings.is_lossy:
             comparison = reference.compare(side)
         else:
             comparison = reference.measure(side, Within(*reference.samples_at_hand(), budget))
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
     finally:
-        lab.scratch.close()
+        context.scratch.close()
 
 
 def _strict_error(report: Report) -> GraphoptError | None:

@@ -10,9 +10,10 @@ from graphopt import toolkit
 
 ROOT = Path(__file__).parent.parent
 FROM_THE_BOTTOM = (
-    "base files graph ort check rewrite report plugins run api toolkit commands testing demo cli "
-    "__main__"
+    "base files graph opset interface ort check,accuracy rewrite report plugins run api toolkit "
+    "commands testing demo cli __main__"
 ).split()
+HEIGHT = {name: height for height, row in enumerate(FROM_THE_BOTTOM) for name in row.split(",")}
 
 
 def imports(folder):
@@ -35,9 +36,8 @@ def test_the_engine_imports_only_downwards():
         assert module[0] not in ("graphopt_passes", "passes"), here
         if module[0] == "graphopt" and here[1] != "__init__":
             # Public names come by way of `api`.
-            layers = module[1:2] or [name if name in FROM_THE_BOTTOM else "api" for name in names]
-            highest = max(map(FROM_THE_BOTTOM.index, layers))
-            assert highest <= FROM_THE_BOTTOM.index(here[1]), (here, module)
+            layers = module[1:2] or [name if name in HEIGHT else "api" for name in names]
+            assert max(HEIGHT[layer] for layer in layers) <= HEIGHT[here[1]], (here, module)
 
 
 def test_the_only_loose_module_is_the_api():

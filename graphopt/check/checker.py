@@ -5,14 +5,14 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
-from graphopt.check import programs
+from graphopt.accuracy.measuring import measure
 from graphopt.check.claim import Claim, Equal, Side, Within
+from graphopt.check.compare.sampling import Sampling
 from graphopt.check.evidence import Evidence, Method, Verdict
-from graphopt.check.lab import Lab, digest
-from graphopt.check.measuring import measure
-from graphopt.check.sampling import Sampling
-from graphopt.check.sizing import EVEN, ODD
-from graphopt.check.writer import Unwritable, Writer
+from graphopt.check.execute import programs
+from graphopt.check.execute.context import Context, digest
+from graphopt.check.execute.writer import Unwritable, Writer
+from graphopt.check.inputs.sizing import EVEN, ODD
 from graphopt.ort.background import Background, done
 from graphopt.ort.jobs import run_each
 from graphopt.ort.placement import find_placement
@@ -23,8 +23,8 @@ _OBSTACLES = (RunError, Unwritable, WorkerError)
 
 
 class Checker:
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self._regions: dict[bytes, Future[Evidence]] = {}
 
     def check(self, claim: Claim) -> Evidence:
@@ -49,16 +49,16 @@ class Checker:
             return self._signed(_unchecked(error))
 
     def _signed(self, evidence: Evidence) -> Evidence:
-        return replace(evidence, provider=self.lab.provider, device=self.lab.device)
+        return replace(evidence, provider=self.context.provider, device=self.context.device)
 
     def _measure(self, claim: Claim, relation: Within) -> Evidence:
-        return replace(measure(claim, relation, self.lab), method=Method.MEASURED)
+        return replace(measure(claim, relation, self.context), method=Method.MEASURED)
 
     def _begin_region(
         self, claim: Claim, relation: Equal, background: Background | None
     ) -> Future[Evidence]:
         """Regions with the same nodes, constants and shapes are verified once for all."""
-        sampling, sizing = Sampling(claim, relation, self.lab), relation.sizing
+        sampling, sizing = Sampling(claim, relation, self.context), relation.sizing
         layouts = [sizing.shapes(sizing.ladder(rungs)) for rungs in (ODD, EVEN)]
         sides = sampling.plain.old, sampling.plain.new, sampling.plain.growth
         key = digest((sides, relation.domains, layouts, relation.known))
@@ -75,27 +75,28 @@ class Checker:
             return Evidence(Verdict.REJECTED, reason=f"ONNX Runtime cannot load it: {failure}")
         if not relation.known:
             return Evidence(Verdict.UNCHECKED)
-        sampling = Sampling(claim, relation, self.lab)
+        sampling = Sampling(claim, relation, self.context)
         evidence = sampling.plan()()
-        if not evidence or self.lab.provider == "cpu":
+        if not evidence or self.context.provider == "cpu":
             return evidence
-        program = programs.deployed(claim.new, self.lab)
+        program = programs.deployed(claim.new, self.context)
         feeds = program.named(sampling.findings[0].sample.probe.feeds(relation.domains))
         return replace(
-            evidence, placement=self.lab.call(find_placement, program, self.lab.backend(), feeds)
+            evidence,
+            placement=self.context.call(find_placement, program, self.context.backend(), feeds),
         )
 
     def _refused_by_the_runtime(self, claim: Claim) -> str | None:
         """Why the new file does not load although the old one does, where no run will tell."""
         assert isinstance(claim.relation, Equal)
-        stand_ins = self.lab.definitions.names(claim.new.nodes)
+        stand_ins = self.context.definitions.names(claim.new.nodes)
         if claim.relation.known and not (stand_ins or claim.new.seeds):
             return None
         return self.refusal(claim.old, claim.new)
 
     def refusal(self, old: Side, new: Side) -> str | None:
         """Why `new` does not load although `old` does, unless for a kernel of another device."""
-        failure, stand_ins = self.load_failure(new), self.lab.definitions.names(new.nodes)
+        failure, stand_ins = self.load_failure(new), self.context.definitions.names(new.nodes)
         if failure is None or any(name.rpartition("::")[2] in failure for name in stand_ins):
             return None
         return None if self.load_failure(old) else failure
@@ -103,8 +104,8 @@ class Checker:
     def load_failure(self, side: Side) -> str | None:
         """Why ONNX Runtime refuses `side`: its file if it has one, and else without its weights."""
         try:
-            program = Program(str(side.path)) if side.path else Writer(side, self.lab).program()
-            self.lab.call(run_each, program, self.lab.backend(), [], self.lab.arrays)
+            program = Program(str(side.path)) if side.path else Writer(side, self.context).program()
+            self.context.call(run_each, program, self.context.backend(), [], self.context.arrays)
         except (RunError, Unwritable, WorkerError) as error:
             return str(error)
         return None

@@ -7,10 +7,10 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from graphopt.check.budget import Budget
-from graphopt.check.jobs import Sample
-from graphopt.check.probes import Domain, Probe
-from graphopt.check.sizing import Sizing
+from graphopt.accuracy.budget import Budget
+from graphopt.check.execute.jobs import Sample
+from graphopt.check.inputs.probes import Domain, Probe
+from graphopt.check.inputs.sizing import Sizing
 from graphopt.files.standins import restore_map
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import is_random, nested

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from graphopt.base.types import Array
 from graphopt.check.claim import Side
-from graphopt.check.lab import Lab, digest
-from graphopt.check.writer import Unwritable, Writer
+from graphopt.check.execute.context import Context, digest
+from graphopt.check.execute.writer import Unwritable, Writer
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.decline import Decline
@@ -22,20 +22,22 @@ from graphopt.ort.worker import WorkerError
 class Evaluator:
     """Runs on the CPU whatever the provider, so that the bytes are repeatable."""
 
-    def __init__(self, editor: Editor, lab: Lab) -> None:
-        self._editor, self._lab = editor, lab
+    def __init__(self, editor: Editor, context: Context) -> None:
+        self._editor, self._context = editor, context
         self._known: dict[bytes, list[Stored] | str] = {}
 
     def __call__(self, values: Sequence[ir.Value]) -> list[Array]:
         nodes, _ = upstream(values, lambda value: constant_tensor(value) is None)
         try:
             program = Writer(
-                Side(self._editor.model, self._editor.shapes, {}, [], nodes, values), self._lab
+                Side(self._editor.model, self._editor.shapes, {}, [], nodes, values), self._context
             ).program()
             if (key := digest(program)) not in self._known:
                 self._known[key] = "it failed before"
-                lab = self._lab
-                [self._known[key]] = lab.call(run_each, program, Backend(), [{}], lab.arrays)
+                context = self._context
+                [self._known[key]] = context.call(
+                    run_each, program, Backend(), [{}], context.arrays
+                )
             if isinstance(found := self._known[key], str):
                 raise RunError(found)
         except (RunError, Unwritable, WorkerError) as error:

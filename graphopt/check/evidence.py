@@ -4,8 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphopt.check.accuracy import Accuracy
-from graphopt.check.exceptions import Exemption
+from graphopt.accuracy.metrics import Accuracy
+from graphopt.check.compare.exemptions import Exemption
 from graphopt.ort.placement import Placement
 
 

@@ -10,18 +10,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphopt.check import programs
-from graphopt.check.captures import Captures, type_of
 from graphopt.check.claim import Claim, Equal, Side, Within, tensor_type
-from graphopt.check.clues import domains_of
+from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Method, Verdict
-from graphopt.check.planning import Planner
-from graphopt.check.probes import Probe
-from graphopt.check.proof import is_proved
-from graphopt.check.reference import Reference
+from graphopt.check.execute import programs
+from graphopt.check.inputs.boundaries import domains_of
+from graphopt.check.inputs.captures import Captures, type_of
+from graphopt.check.inputs.planning import Planner
+from graphopt.check.inputs.probes import Probe
+from graphopt.check.inputs.sizing import Sizing, leading_symbols
+from graphopt.check.prove.proof import is_proved
 from graphopt.check.region import Region, Regions
 from graphopt.check.reproducer import Reproducers
-from graphopt.check.sizing import Sizing, leading_symbols
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.editor import Editor
@@ -61,7 +61,7 @@ class RewriteChecks:
     def _captures(self) -> Captures:
         reference = self._reference
         feeds = list(map(reference.feeds, reference.ordinary_samples))
-        return self._following(Captures(self._editor, reference.lab, feeds, reference.surveys))
+        return self._following(Captures(self._editor, reference.context, feeds, reference.surveys))
 
     @cached_property
     def _valued_runs(self) -> int:
@@ -73,7 +73,7 @@ class RewriteChecks:
         return captures
 
     def allow_lossy(self, samples: Sequence[Feeds]) -> None:
-        self._fitting = self._following(Captures(self._editor, self._reference.lab, samples))
+        self._fitting = self._following(Captures(self._editor, self._reference.context, samples))
 
     def check(self, change: Change, title: str, may_wait: bool) -> Evidence | Future[Evidence]:
         """If the evidence `may_wait`, its runs can go on while the model changes."""
@@ -96,7 +96,7 @@ class RewriteChecks:
             return evidence
         inputs, old = evidence.difference.inputs, replace(old, outputs=region.old_outputs)
         before, after = (
-            programs.standalone(side, self._reference.lab, inputs) for side in (old, new)
+            programs.standalone(side, self._reference.context, inputs) for side in (old, new)
         )
         folder = self._reproducers.write(title, evidence.reason, (before, after), inputs)
         return replace(evidence, reproducer=folder)
@@ -129,7 +129,7 @@ class RewriteChecks:
         pinned = [
             n for n in old.inputs if n not in domains or domains[n].is_size or n in sizing.contents
         ]
-        planner = Planner([old, new], sizing, domains, self._reference.lab.seed)
+        planner = Planner([old, new], sizing, domains, self._reference.context.seed)
         real = dict(self._real_probes(old, pinned, runs, planner))
         data = {
             name: value

@@ -5,17 +5,19 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from graphopt.check.lab import Lab
+from graphopt.check.execute.context import Context
 from graphopt.files import walk, wire
 from graphopt.files.skeleton import to_skeleton
-from graphopt.graph.interface import interface_differences
+from graphopt.interface.ports import interface_differences
 
 
-def structural_fault(original: ir.Model, result: ir.Model, path: Path, lab: Lab) -> str | None:
+def structural_fault(
+    original: ir.Model, result: ir.Model, path: Path, context: Context
+) -> str | None:
     """What is wrong with `result`, saved at `path`, that is not wrong with `original`."""
     if differences := interface_differences(original, result):
         return "; ".join(differences)
-    complaint = _checker_complaint(lab.outline(path))
+    complaint = _checker_complaint(context.outline(path))
     return complaint if complaint and not _checker_complaint(to_skeleton(original).proto) else None
 
 

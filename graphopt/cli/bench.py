@@ -33,7 +33,7 @@ def bench(
     json: flags.Json = False,
 ) -> None:
     """Compare the latency, load time and size of models."""
-    from graphopt.graph.interface import parse_dims, parse_shapes
+    from graphopt.interface.ports import parse_dims, parse_shapes
     from graphopt.run import latency
 
     result = latency.bench(

@@ -91,7 +91,7 @@ def limits(name: str, arguments: Iterable[str] | None) -> dict[str, float] | flo
 
 def shared_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that `optimize` and `verify` both take, from a command's arguments by name."""
-    from graphopt.graph.interface import parse_dims, parse_shapes
+    from graphopt.interface.ports import parse_dims, parse_shapes
 
     as_given = """inputs provider seed opset metric max_metric io_layout take_pixels image_mean
         image_std image_config""".split()

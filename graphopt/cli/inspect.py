@@ -26,7 +26,7 @@ def inspect(
     from graphopt.commands.inspect.display import show_inspection
     from graphopt.commands.inspect.facts import inspect_model
     from graphopt.files.load import load
-    from graphopt.graph.interface import fix_sizes, parse_dims, parse_shapes
+    from graphopt.interface.ports import fix_sizes, parse_dims, parse_shapes
 
     loaded = load(model)
     fix_sizes(loaded, parse_dims(dim or ()), parse_shapes(shape or ()))
@@ -44,7 +44,7 @@ def inspect(
 def _list_values(model: "ir.Model", glob: str, json: bool) -> None:
     from graphopt.base.spelling import nearest
     from graphopt.files.ports import describe
-    from graphopt.graph.cutting import typed_values
+    from graphopt.interface.cutting import typed_values
     from graphopt.report.text import printable
 
     found = [

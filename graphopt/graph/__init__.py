@@ -1,1 +1,1 @@
-"""A model in memory: its dataflow and shapes, drafting and editing nodes, opsets and surgery."""
+"""A model in memory: its dataflow and shapes, and drafting and editing nodes."""

@@ -37,7 +37,7 @@ class Backend:
     To be timed they run `deployed`, with its ways of holding memory too.
 
     `profile` is the start of the path of a file in which to note each kernel that runs.
-    `lanes` is how many runs may go on at once, each with up to `threads` threads.
+    `concurrency` is how many runs may go on at once, each with up to `threads` threads.
     `captured` runs are replayed as a CUDA graph.
     """
 
@@ -48,7 +48,7 @@ class Backend:
     profile: str = ""
     spinning: bool = True
     libraries: tuple[str, ...] = ()
-    lanes: int = 1
+    concurrency: int = 1
     captured: bool = False
 
     @property
@@ -111,9 +111,9 @@ class Session:
         self._weights: dict[str, Any] = {}
 
     @property
-    def lanes(self) -> int:
+    def concurrency(self) -> int:
         """Random operators draw in turn, so their runs cannot overlap."""
-        return 1 if self.program.random else self.backend.lanes
+        return 1 if self.program.random else self.backend.concurrency
 
     def run(self, feeds: Feeds) -> list[Any]:
         """Run on `feeds`, which may stand in for weights too."""

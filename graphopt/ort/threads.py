@@ -19,12 +19,12 @@ _AVAILABLE = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") el
 CORES = min(_AVAILABLE or 1, _MOST_CORES)
 
 
-def side_by_side(function: Callable[[T], R], items: Iterable[T], lanes: int) -> Iterator[R]:
-    """Like `map`, on up to `lanes` threads. What runs out of memory there is done again alone."""
+def side_by_side(function: Callable[[T], R], items: Iterable[T], concurrency: int) -> Iterator[R]:
+    """Like `map`, on `concurrency` threads. What runs out of memory there is done again alone."""
     waiting = list(items)
     done = 0
-    if min(lanes, len(waiting)) > 1:
-        pool = ThreadPoolExecutor(lanes, initializer=partial(np.seterr, all="ignore"))
+    if min(concurrency, len(waiting)) > 1:
+        pool = ThreadPoolExecutor(concurrency, initializer=partial(np.seterr, all="ignore"))
         try:
             for result in pool.map(function, waiting):
                 yield result

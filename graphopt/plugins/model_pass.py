@@ -13,8 +13,8 @@ from graphopt.files import walk
 from graphopt.files.load import load
 from graphopt.files.save import to_proto
 from graphopt.graph.decline import InvalidRewrite
-from graphopt.graph.interface import interface_differences
 from graphopt.graph.shapes import Dim
+from graphopt.interface.ports import interface_differences
 from graphopt.plugins.diff.proposals import Proposals
 from graphopt.rewrite.proposal import Replacement
 from graphopt.rewrite.rewriter import Rewriter

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.accuracy.metrics import Accuracy
 from graphopt.base.spelling import operator_name
-from graphopt.check.accuracy import Accuracy
 from graphopt.check.evidence import Evidence
 from graphopt.files import walk
 from graphopt.rewrite.records import Hint, RewriteRecord

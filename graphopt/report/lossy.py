@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from graphopt.accuracy.metrics import SQNR_LIMIT, Accuracy
 from graphopt.base.units import counted
-from graphopt.check.accuracy import SQNR_LIMIT, Accuracy
 from graphopt.report.wording import Table
 
 _SAMPLES = {

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from graphopt.check.accuracy import Accuracy
+from graphopt.accuracy.metrics import Accuracy
 from graphopt.check.evidence import Difference, Evidence, Verdict
 from graphopt.report import lossy, wording
 from graphopt.report.data import Report

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from graphopt.base.units import counted, format_size
+from graphopt.check.compare.exemptions import Exemption
 from graphopt.check.evidence import Evidence, Method, Verdict
-from graphopt.check.exceptions import Exemption
 from graphopt.report.data import Report
 from graphopt.rewrite.records import RewriteRecord
 

@@ -11,9 +11,9 @@ from functools import cache
 
 import onnx_ir as ir
 
+from graphopt.accuracy.calibration import Calibration
 from graphopt.base.errors import GraphoptError
 from graphopt.base.faults import describe_fault
-from graphopt.check.calibration import Calibration
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.files import walk
 from graphopt.graph.builder import detach

@@ -12,9 +12,9 @@ from graphopt.graph.builder import Builder
 from graphopt.graph.dataflow import nested
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor
-from graphopt.graph.older_spellings import SPELLINGS
-from graphopt.graph.opset import inlined, upgrade_opset
-from graphopt.graph.opset_lowering import LOWEST_OPSET, cannot_lower, respell
+from graphopt.opset.decompositions import SPELLINGS
+from graphopt.opset.lowering import LOWEST_OPSET, cannot_lower, respell
+from graphopt.opset.raising import inlined, upgrade_opset
 from graphopt.rewrite.proposal import as_rewrite, resolve
 
 _Spelling = Callable[[Builder, ir.Node], Sequence[ir.Value | None] | None]

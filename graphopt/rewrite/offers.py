@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from graphopt.check.accuracy import LayerChoice
-from graphopt.check.search import Search
+from graphopt.accuracy.metrics import LayerChoice
+from graphopt.accuracy.search import Search
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from graphopt.check.compare.exemptions import Exemption
 from graphopt.check.evidence import Method, Verdict
-from graphopt.check.exceptions import Exemption
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from graphopt.accuracy.calibration import Calibration
 from graphopt.base.options import Options
 from graphopt.base.types import Array
-from graphopt.check.calibration import Calibration
 from graphopt.graph.builder import Builder
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor

@@ -14,10 +14,10 @@ import onnx_ir as ir
 from graphopt.base.errors import CheckError
 from graphopt.base.options import Options
 from graphopt.check.claim import Side
+from graphopt.check.compare.reference import ROUTINE_EFFORT, Reference
 from graphopt.check.evaluation import Evaluator
 from graphopt.check.evidence import Evidence, Verdict
-from graphopt.check.lab import Lab
-from graphopt.check.reference import ROUTINE_EFFORT, Reference
+from graphopt.check.execute.context import Context
 from graphopt.check.reproducer import Reproducers
 from graphopt.check.rewrites import RewriteChecks
 from graphopt.check.structure import structural_fault
@@ -68,14 +68,19 @@ class Attempts:
     def __init__(
         self,
         original: Future[Reference],
-        lab: Lab,
+        context: Context,
         options: Options,
         registry: Registry,
         plan: Plan,
         staging: Scratch,
     ) -> None:
         self.stopped: dict[str, str] = {}
-        self._original, self._lab, self._options, self._registry = original, lab, options, registry
+        self._original, self._context, self._options, self._registry = (
+            original,
+            context,
+            options,
+            registry,
+        )
         self._plan, self._staging = plan, staging
         self._reproducers = Reproducers(options.reproducers)
         self.definitions = registry.definitions
@@ -134,7 +139,7 @@ class Attempts:
         editor = Editor(copy_of(start), options.keep, aliases)
         reference = partial(self._reference_with, aliases)
         checks = RewriteChecks(editor, reference, self._reproducers, background)
-        rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._lab))
+        rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._context))
         restrictions = Restrictions(self._banned, limit)
         driver = Driver(editor, rewriter, checks.check, restrictions, self._trusted)
         waiting = Phase.QUANTIZE if options.is_lossy else None
@@ -151,8 +156,10 @@ class Attempts:
         return self.reference
 
     def _compare(self, attempt: Attempt) -> Evidence:
-        if fault := structural_fault(self.reference.model, attempt.model, attempt.path, self._lab):
-            return Evidence(Verdict.REJECTED, self._lab.provider, fault)
+        if fault := structural_fault(
+            self.reference.model, attempt.model, attempt.path, self._context
+        ):
+            return Evidence(Verdict.REJECTED, self._context.provider, fault)
         side = Side.whole(attempt.model, attempt.driver.editor.shapes, attempt.path)
         landed = [record for record in attempt.journal.records if record.committed]
         is_composed = all(record.verdict is Verdict.VERIFIED for record in landed)

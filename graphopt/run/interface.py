@@ -12,17 +12,17 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
+from graphopt.accuracy.trial import Trial
 from graphopt.base.errors import CheckError, InputError, UncheckedError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import Options, Samples
 from graphopt.base.spelling import unknown
-from graphopt.check import programs
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side
+from graphopt.check.compare.reference import ROUTINE_EFFORT, Reference
 from graphopt.check.evidence import Verdict
-from graphopt.check.lab import Lab
-from graphopt.check.reference import ROUTINE_EFFORT, Reference
-from graphopt.check.trial import Trial
+from graphopt.check.execute import programs
+from graphopt.check.execute.context import Context
 from graphopt.files.external import Origin
 from graphopt.files.load import load
 from graphopt.files.own_file import own_file
@@ -30,15 +30,15 @@ from graphopt.files.pictures import PICTURE_FORM, PictureForm
 from graphopt.files.ports import describe, is_fixed, required_inputs
 from graphopt.files.samples import read_samples
 from graphopt.files.save import to_proto
-from graphopt.graph.cutting import keep_outputs, start_at
-from graphopt.graph.freeing import free_axes
-from graphopt.graph.interface import calling_differences, fix_sizes
-from graphopt.graph.io_layout import set_io_layout
-from graphopt.graph.io_types import set_io_types
-from graphopt.graph.item_by_item import item_by_item
-from graphopt.graph.pixels import take_pixels
 from graphopt.graph.shapes import Shapes
-from graphopt.graph.wrapping import map_port, rename_ports
+from graphopt.interface.cutting import keep_outputs, start_at
+from graphopt.interface.dynamic import free_axes
+from graphopt.interface.io_layout import set_io_layout
+from graphopt.interface.io_types import set_io_types
+from graphopt.interface.item_by_item import item_by_item
+from graphopt.interface.pixels import take_pixels
+from graphopt.interface.ports import calling_differences, fix_sizes
+from graphopt.interface.wrapping import map_port, rename_ports
 from graphopt.ort.arrays import Feeds
 from graphopt.plugins.edit import Edit
 from graphopt.plugins.registry import Registry
@@ -54,11 +54,13 @@ _SCAN_OPSET = 11
 class Presented:
     """`model` is the original after the edits. They take the names that it has in its file."""
 
-    def __init__(self, model: ir.Model, options: Options, registry: Registry, lab: Lab) -> None:
+    def __init__(
+        self, model: ir.Model, options: Options, registry: Registry, context: Context
+    ) -> None:
         edits = registry.edits_for(options)
         self.model, self.notes = model, list[str]()
         self.is_edited = bool(edits) or any(getattr(options, name) for name in OPTIONS)
-        self._options, self._registry, self._lab = options, registry, lab
+        self._options, self._registry, self._context = options, registry, context
         self._form = PictureForm.of(options)
         self._front: ir.Model | None = None
         if options.dim or options.shape:
@@ -85,8 +87,8 @@ class Presented:
 
     def _through(self, front: ir.Model, samples: Sequence[Feeds]) -> list[Feeds]:
         names = [value.name or "" for value in front.graph.outputs]
-        program = programs.plain(Side.whole(front, Shapes(front)), self._lab)
-        with Trial(self._lab, program, samples, deployed=False) as trial:
+        program = programs.plain(Side.whole(front, Shapes(front)), self._context)
+        with Trial(self._context, program, samples, deployed=False) as trial:
             return [dict(zip(names, trial.run(at), strict=True)) for at in range(len(samples))]
 
     def _cut(self) -> None:
@@ -159,16 +161,16 @@ class Presented:
 
     def _adopt(self, edited: ir.Model, mapped: ir.Model, subject: str, standard: str) -> None:
         """Go on with `edited`, if it gives what `mapped` does."""
-        lab, given = self._lab, list[Feeds]()
+        context, given = self._context, list[Feeds]()
         self._take_pictures(mapped)
         with suppress(InputError):  # The samples may be for a later edit's interface.
             given += read_samples(self._options.inputs or [], mapped)[:2]
         reason = "; ".join(calling_differences(mapped, edited))
         if not reason:
             reference = Reference(
-                mapped, own_file(None, mapped, lab.scratch), given, Checker(lab)
+                mapped, own_file(None, mapped, context.scratch), given, Checker(context)
             ).explored()
-            side = Side.whole(edited, Shapes(edited), own_file(None, edited, lab.scratch))
+            side = Side.whole(edited, Shapes(edited), own_file(None, edited, context.scratch))
             evidence = reference.compare(side, ROUTINE_EFFORT)
             if evidence.verdict is Verdict.UNCHECKED:
                 raise UncheckedError(f"{subject}, the model cannot be checked: {evidence.reason}")

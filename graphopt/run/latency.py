@@ -12,13 +12,13 @@ import onnx_ir as ir
 from graphopt.base.errors import InputError, UncheckedError
 from graphopt.base.options import Samples, StrPath
 from graphopt.check.checker import Checker
-from graphopt.check.lab import Lab
-from graphopt.check.reference import Reference
+from graphopt.check.compare.reference import Reference
+from graphopt.check.execute.context import Context
 from graphopt.files.load import load
 from graphopt.files.own_file import own_file
 from graphopt.files.samples import read_samples
 from graphopt.files.save import runnable_path, save, size_on_disk
-from graphopt.graph.interface import fix_sizes
+from graphopt.interface.ports import fix_sizes
 from graphopt.ort.arrays import Stored, fetch
 from graphopt.ort.session import Backend, RunError
 from graphopt.ort.timing_job import Entry, Timings, time_models
@@ -70,25 +70,27 @@ def bench(
     if cuda_graph and provider != "cuda":
         raise InputError("--cuda-graph works only on CUDA; add --provider cuda")
     loaded = [load(path) for path in models]
-    lab = Lab(provider, seed=0, custom_ops=custom_ops)
+    context = Context(provider, seed=0, custom_ops=custom_ops)
     try:
         if inputs is None:
-            feeds = _made_up_feeds(loaded, dim or {}, shape or {}, lab)
+            feeds = _made_up_feeds(loaded, dim or {}, shape or {}, context)
         else:
-            feeds = _given_feeds(loaded, inputs, lab)
+            feeds = _given_feeds(loaded, inputs, context)
         entries = [
-            Entry(os.fspath(path), str(_runnable_file(model, lab)), given)
+            Entry(os.fspath(path), str(_runnable_file(model, context)), given)
             for path, model, given in zip(models, loaded, feeds, strict=True)
         ]
-        backend = Backend(lab.provider, threads=threads, deployed=True, libraries=lab.libraries)
+        backend = Backend(
+            context.provider, threads=threads, deployed=True, libraries=context.libraries
+        )
         timings = _time(entries, replace(backend, captured=cuda_graph), seconds)
     finally:
-        lab.scratch.close()
+        context.scratch.close()
     rows = [
         _latency(entry, model, own, timings[0])
         for entry, model, own in zip(entries, loaded, timings, strict=True)
     ]
-    return Benchmark(lab.provider, threads, len(timings[0].run_seconds), rows)
+    return Benchmark(context.provider, threads, len(timings[0].run_seconds), rows)
 
 
 def require_threads(threads: int) -> None:
@@ -108,30 +110,37 @@ def _validate(
         raise InputError("--inputs gives the sizes already; leave out --dim and --shape")
 
 
-def _given_feeds(models: list[ir.Model], inputs: Samples, lab: Lab) -> list[Mapping[str, Stored]]:
+def _given_feeds(
+    models: list[ir.Model], inputs: Samples, context: Context
+) -> list[Mapping[str, Stored]]:
     source = inputs if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
     samples = [read_samples(source, model)[0] for model in models]
-    return [{name: lab.store(content) for name, content in feeds.items()} for feeds in samples]
+    return [{name: context.store(content) for name, content in feeds.items()} for feeds in samples]
 
 
 def _made_up_feeds(
-    models: list[ir.Model], dim: Mapping[str, int], shape: Mapping[str, Sequence[int]], lab: Lab
+    models: list[ir.Model],
+    dim: Mapping[str, int],
+    shape: Mapping[str, Sequence[int]],
+    context: Context,
 ) -> list[Mapping[str, Stored]]:
     """Inputs on which the first model runs. Only a model that they do not fit gets its own."""
-    first = _find_feeds(models[0], dim, shape, lab)
+    first = _find_feeds(models[0], dim, shape, context)
     others = [
-        first if _fits(first, model) else _find_feeds(model, dim, shape, lab)
+        first if _fits(first, model) else _find_feeds(model, dim, shape, context)
         for model in models[1:]
     ]
     return [first, *others]
 
 
 def _find_feeds(
-    model: ir.Model, dim: Mapping[str, int], shape: Mapping[str, Sequence[int]], lab: Lab
+    model: ir.Model, dim: Mapping[str, int], shape: Mapping[str, Sequence[int]], context: Context
 ) -> Mapping[str, Stored]:
     sized = load(model)
     fix_sizes(sized, dim, shape)
-    reference = Reference(sized, own_file(None, sized, lab.scratch), [], Checker(lab)).explored()
+    reference = Reference(
+        sized, own_file(None, sized, context.scratch), [], Checker(context)
+    ).explored()
     if not reference.samples:
         raise InputError(reference.obstacle)
     return reference.feeds(reference.samples[0])
@@ -145,10 +154,10 @@ def _fits(feeds: Mapping[str, Stored], model: ir.Model) -> bool:
     return True
 
 
-def _runnable_file(model: ir.Model, lab: Lab) -> Path:
+def _runnable_file(model: ir.Model, context: Context) -> Path:
     if path := runnable_path(model):
         return path.absolute()
-    binary = lab.scratch.file(".onnx")
+    binary = context.scratch.file(".onnx")
     save(model, binary)
     return binary
 

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from graphopt.accuracy.budget import Budget
+from graphopt.accuracy.calibration import Calibration
+from graphopt.accuracy.decoding import Decoder
+from graphopt.accuracy.metrics import Accuracy
+from graphopt.accuracy.scoring import Scorer
+from graphopt.accuracy.split import Split, require_numbers, with_every_branch
+from graphopt.accuracy.trial import open_trial
 from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.base.options import Options
-from graphopt.check.accuracy import Accuracy
-from graphopt.check.budget import Budget
-from graphopt.check.calibration import Calibration
 from graphopt.check.claim import Side, Within
-from graphopt.check.decoding import Decoder
+from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Verdict
-from graphopt.check.reference import Reference
 from graphopt.check.rewrites import RewriteChecks
-from graphopt.check.scoring import Scorer
-from graphopt.check.split import Split, require_numbers, with_every_branch
 from graphopt.check.structure import structural_fault
-from graphopt.check.trial import open_trial
 from graphopt.files.save import save
 from graphopt.rewrite.driver import Driver, Unsettled
 from graphopt.rewrite.rule import Pass, Phase
@@ -54,11 +54,11 @@ class LossyStage:
         decoder = Decoder.of(reference.model, reference.side.shapes)
         if any(node.op_type == "If" for node in editor.model.graph):
             with open_trial(
-                editor, reference.lab, [], list(editor.model.graph.outputs), {}, ()
+                editor, reference.context, [], list(editor.model.graph.outputs), {}, ()
             ) as trial:
                 split = with_every_branch(split, trial, decoder)
         scorer = Scorer(self._budget, self._names, decoder)
-        calibration = Calibration(editor, reference.lab, split, scorer)
+        calibration = Calibration(editor, reference.context, split, scorer)
         ends = [*split.fitting[:_CHECKED_SAMPLES], *split.fitting[-_CHECKED_SAMPLES:]]
         checks.allow_lossy([split.samples[at] for at in dict.fromkeys(ends)])
         try:
@@ -71,7 +71,7 @@ class LossyStage:
                 raise CheckError(f"nothing was quantized, because pass {found.name} {problem}")
         editor.finish()
         save(editor.model, path)
-        if fault := structural_fault(reference.model, editor.model, path, reference.lab):
+        if fault := structural_fault(reference.model, editor.model, path, reference.context):
             raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
         side = Side.whole(editor.model, editor.shapes, path)
         if failure := reference.checker.refusal(reference.side, side):

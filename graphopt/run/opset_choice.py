@@ -9,8 +9,8 @@ from graphopt.base.errors import InputError
 from graphopt.check.claim import Side
 from graphopt.check.definitions import Definition
 from graphopt.graph.dataflow import nested
-from graphopt.graph.opset import upgrade_opset
 from graphopt.graph.shapes import Shapes
+from graphopt.opset.raising import upgrade_opset
 from graphopt.ort.providers import require_opset
 from graphopt.plugins.plan import Plan
 from graphopt.rewrite.lowering import lower_opset

@@ -12,9 +12,9 @@ from graphopt.base.errors import CheckError
 from graphopt.base.installation import versions
 from graphopt.base.options import Options
 from graphopt.check.checker import Checker
+from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence
-from graphopt.check.lab import Lab
-from graphopt.check.reference import Reference
+from graphopt.check.execute.context import Context
 from graphopt.files.load import ModelSource, load
 from graphopt.files.own_file import own_file
 from graphopt.files.save import data_path_of, size_on_disk
@@ -41,21 +41,21 @@ class Pipeline:
         self.plan = make_plan(self.registry, options)
         loaded = load(source)
         self.before = Summary.of(loaded, size_on_disk(loaded))
-        self.lab = Lab(
+        self.context = Context(
             options.provider, options.seed, self.registry.definitions, options.custom_ops
         )
-        self.presented = Presented(loaded, options, self.registry, self.lab)
+        self.presented = Presented(loaded, options, self.registry, self.context)
         self.original, self._notes = self.presented.model, self.presented.notes
         self.staging = Scratch()
         self.first_sample: Feeds | None = None
         self._source = None if self.presented.is_edited else source
         # The original with the interface of the result, in a file that lasts as long as `staging`.
         self.original_file = partial(own_file, self._source, self.original, self.staging)
-        self._notes += filter(None, [self.lab.provider_note])
+        self._notes += filter(None, [self.context.provider_note])
 
     def run(self) -> tuple[Path, Report]:
         """The result's file, which lasts as long as `staging`, and the report."""
-        with closing(self.lab.scratch), Background() as background:
+        with closing(self.context.scratch), Background() as background:
             given = self.presented.samples(self.options.inputs)
             lossy = LossyStage(self.options, self.presented) if self.options.is_lossy else None
             self.first_sample = given[0] if given else None
@@ -63,11 +63,11 @@ class Pipeline:
                 given = [dict(lossy.samples[0])]
             start = at_requested_opset(self.original, self.options.opset, self.registry.definitions)
             log.info("running the original")
-            path = own_file(self._source, self.original, self.lab.scratch)
-            original = Reference(self.original, path, given, Checker(self.lab), survey=True)
+            path = own_file(self._source, self.original, self.context.scratch)
+            original = Reference(self.original, path, given, Checker(self.context), survey=True)
             reference = background.submit(original.explored)
             self._attempts = Attempts(
-                reference, self.lab, self.options, self.registry, self.plan, self.staging
+                reference, self.context, self.options, self.registry, self.plan, self.staging
             )
             attempt, comparison = self._first_right_attempt(start)
             if lossy is None:
@@ -136,8 +136,8 @@ class Pipeline:
         notes += target.describe(result) if target.describe else ()
         return Report(
             target=target.name,
-            provider=self.lab.provider,
-            device=self.lab.device,
+            provider=self.context.provider,
+            device=self.context.device,
             passes=[found.name for found in self.plan.passes],
             before=self.before,
             after=after,

@@ -1,6 +1,6 @@
 """What the built-in rules are written with, beyond patterns. Plugins may use it too."""
 
-from graphopt.check.search import Search
+from graphopt.accuracy.search import Search
 from graphopt.graph.index_map import REARRANGEMENTS, IndexMap, Loop
 from graphopt.graph.operators import (
     BROADCASTING,

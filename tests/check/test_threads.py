@@ -10,7 +10,7 @@ def test_items_run_at_once_and_come_back_in_order():
         meeting.wait()
         return number * number
 
-    assert list(side_by_side(square, range(6), lanes=2)) == [0, 1, 4, 9, 16, 25]
+    assert list(side_by_side(square, range(6), concurrency=2)) == [0, 1, 4, 9, 16, 25]
 
 
 def test_what_runs_out_of_memory_in_company_runs_again_alone():
@@ -19,4 +19,4 @@ def test_what_runs_out_of_memory_in_company_runs_again_alone():
             raise MemoryError
         return number
 
-    assert list(side_by_side(greedy, range(5), lanes=2)) == [0, 1, 2, 3, 4]
+    assert list(side_by_side(greedy, range(5), concurrency=2)) == [0, 1, 2, 3, 4]

@@ -14,9 +14,9 @@ import pytest
 from graphopt_passes.targets.definitions.cuda import CUDA_DEFINITIONS
 
 import graphopt
-from graphopt.check import programs
 from graphopt.check.claim import Side
-from graphopt.check.lab import Lab
+from graphopt.check.execute import programs
+from graphopt.check.execute.context import Context
 from graphopt.graph.shapes import Shapes
 from graphopt.ort.session import Backend, Session
 from tests.passes.fuse.formulas import BOOL, FLOAT, HALF, given, model, op
@@ -42,8 +42,8 @@ def recorded(name, part):
 
 def as_checked(name):
     loaded = ir.from_proto(onnx.parser.parse_model(str(RECORDED[f"{name}/model"])))
-    lab = Lab("cpu", 0, CUDA_DEFINITIONS)
-    program = programs.plain(Side.whole(loaded, Shapes(loaded)), lab)
+    context = Context("cpu", 0, CUDA_DEFINITIONS)
+    program = programs.plain(Side.whole(loaded, Shapes(loaded)), context)
     return Session(program, Backend()).run(program.named(recorded(name, "in")))
 
 

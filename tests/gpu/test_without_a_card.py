@@ -7,8 +7,8 @@ from graphopt_passes.targets.definitions.cuda import CUDA_DEFINITIONS
 
 import graphopt
 from graphopt.check.claim import Side
-from graphopt.check.lab import Lab
-from graphopt.check.writer import Writer
+from graphopt.check.execute.context import Context
+from graphopt.check.execute.writer import Writer
 from graphopt.files.load import load
 from graphopt.graph.shapes import Shapes
 from graphopt.ort.devices import cuda_driver, is_device_fault
@@ -46,13 +46,13 @@ def test_no_definition_vouches_for_a_node_that_the_kernel_refuses():
 
 def test_the_weight_of_nhwc_conv_reaches_the_runtime_as_an_initializer():
     graph = "g (float[1,4,4,64] x) => (y) { y = com.microsoft.NhwcConv(x, w) }"
-    model, lab = load(parse_cuda(graph, w=normal(64, 3, 3, 64))), Lab("cpu", 0)
-    program = Writer(Side.whole(model, Shapes(model)), lab).program()
+    model, context = load(parse_cuda(graph, w=normal(64, 3, 3, 64))), Context("cpu", 0)
+    program = Writer(Side.whole(model, Shapes(model)), context).program()
     assert [weight.shape for weight in program.constants.values()] == [(64, 3, 3, 64)]
     # With that data the model loads as far as the search for a kernel, and without it not.
     for given, reaches_kernel in ((program, True), (replace(program, constants={}), False)):
         with pytest.raises(LoadError) as refusal:
-            lab.call(run_each, given, lab.backend(), [], lab.arrays)
+            context.call(run_each, given, context.backend(), [], context.arrays)
         assert ("NOT_IMPLEMENTED" in str(refusal.value)) == reaches_kernel
 
 

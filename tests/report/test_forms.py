@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 import graphopt
+from graphopt.accuracy.metrics import Accuracy, LayerChoice, OutputAccuracy
 from graphopt.base.units import format_size, parse_size
-from graphopt.check.accuracy import Accuracy, LayerChoice, OutputAccuracy
 from graphopt.report.diagram import diagram
 from graphopt.report.html import to_html
 from graphopt.report.markdown import to_markdown

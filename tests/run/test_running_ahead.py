@@ -82,6 +82,6 @@ def test_leaving_the_background_ends_its_jobs_and_no_others():
 def test_arrays_that_threads_store_at_once_come_back_whole(tmp_path):
     arrays = [np.full(50_001, number, np.int16) for number in range(200)]
 
-    stored = side_by_side(lambda array: store(array, tmp_path / "arrays"), arrays, lanes=4)
+    stored = side_by_side(lambda array: store(array, tmp_path / "arrays"), arrays, concurrency=4)
 
     assert all(np.array_equal(fetch(s), array) for s, array in zip(stored, arrays, strict=True))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from graphopt import api
+from graphopt.accuracy.metrics import SQNR_LIMIT
 from graphopt.base.options import Limits, Options, by_glob
 from graphopt.base.units import counted, format_size, parse_size
-from graphopt.check.accuracy import SQNR_LIMIT
 from graphopt.check.evidence import Verdict
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.hooks import hookimpl

@@ -12,7 +12,7 @@ from graphopt.base.errors import CheckError, GraphoptError, InputError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import Options
 from graphopt.base.spelling import unknown
-from graphopt.check.lab import Lab
+from graphopt.check.execute.context import Context
 from graphopt.commands.build import gates as builtin_gates
 from graphopt.commands.build.config import Job
 from graphopt.commands.build.stamp import (
@@ -122,9 +122,11 @@ class Build:
     def _presented(self, folder: Path) -> tuple[Path, Options]:
         """The original with the interface of the result, and the samples as that takes them."""
         options = self._options
-        lab = Lab(options.provider, options.seed, self._registry.definitions, options.custom_ops)
-        with closing(lab.scratch):
-            presented = Presented(load(self.job.model), options, self._registry, lab)
+        context = Context(
+            options.provider, options.seed, self._registry.definitions, options.custom_ops
+        )
+        with closing(context.scratch):
+            presented = Presented(load(self.job.model), options, self._registry, context)
             if (
                 options.image_mean
                 or options.image_std

@@ -12,7 +12,7 @@ from graphopt.base.options import Options
 from graphopt.base.units import counted, format_size
 from graphopt.check.evaluation import Evaluator
 from graphopt.check.evidence import Evidence, Verdict
-from graphopt.check.lab import Lab
+from graphopt.check.execute.context import Context
 from graphopt.files import walk
 from graphopt.files.load import load
 from graphopt.files.ports import is_fixed, required_inputs
@@ -45,13 +45,13 @@ def _rehearsal(model: ir.Model) -> Iterator[Advice]:
     """Run the default passes on a copy without checking them, which is much quicker."""
     options = Options()
     plan = make_plan(load_registry(), options)
-    editor, lab = Editor(load(model)), Lab("cpu", options.seed)
+    editor, context = Editor(load(model)), Context("cpu", options.seed)
     try:
-        rewriter = Rewriter(editor, plan.target, options, Evaluator(editor, lab))
+        rewriter = Rewriter(editor, plan.target, options, Evaluator(editor, context))
         driver = Driver(editor, rewriter, lambda *_: Evidence(Verdict.VERIFIED), Restrictions())
         driver.run(plan.passes)
     finally:
-        lab.scratch.close()
+        context.scratch.close()
     if counts := Counter(record.pass_name for record in driver.journal.records):
         before, after = (Summary.of(each, 0).nodes for each in (model, editor.model))
         passes = ", ".join(f"{name} {count:,}" for name, count in counts.most_common())

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphopt.files import walk
 from graphopt.graph.dataflow import upstream
-from graphopt.graph.likeness import Likeness, bodies_by_name, operands
+from graphopt.graph.structural_hash import Likeness, bodies_by_name, operands
 from graphopt.plugins.diff.numbering import Numbering
 
 

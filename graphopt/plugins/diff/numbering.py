@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from graphopt.files import walk
-from graphopt.graph.likeness import Likeness, bodies_by_name, operands, tensor_key
+from graphopt.graph.structural_hash import Likeness, bodies_by_name, operands, tensor_key
 
 
 class Numbering:

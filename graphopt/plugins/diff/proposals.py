@@ -14,7 +14,7 @@ from graphopt.graph.change import is_draft
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads, upstream
 from graphopt.graph.decline import Decline
-from graphopt.graph.likeness import Likeness
+from graphopt.graph.structural_hash import Likeness
 from graphopt.plugins.diff.matching import Edit, Matching
 from graphopt.plugins.diff.regions import Regions, graph_of, swept
 from graphopt.rewrite.proposal import Rewrite

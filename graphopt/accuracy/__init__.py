@@ -1,0 +1,1 @@
+"""Lossy results: metrics, budgets, samples, calibration and the search."""

@@ -1,0 +1,128 @@
+"""Checking a claim of closeness, on real samples. Probes would leave the fitted ranges."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphopt.accuracy.decoding import Decoder
+from graphopt.accuracy.metrics import Accuracy
+from graphopt.accuracy.scoring import Run, Score, Scorer, Step
+from graphopt.accuracy.trial import SampleError, Trial
+from graphopt.base.errors import CheckError, UncheckedError
+from graphopt.check.claim import Claim, Within
+from graphopt.check.evidence import Difference, Evidence, Verdict
+from graphopt.check.execute import programs
+from graphopt.check.execute.context import Context
+from graphopt.ort.arrays import Feeds, fetch
+
+# A prediction holds on average; a sample of a few elements scatters around it.
+_SLACK = 2.0
+_CAVEATS = {
+    "synthetic": "accuracy was measured on synthetic inputs only; real ones may fare worse",
+    "calibration": "there is one calibration sample, so accuracy was measured on what was fitted",
+}
+
+
+def measure(claim: Claim, within: Within, context: Context) -> Evidence:
+    """A whole model runs as it is deployed, against the original with no optimizations."""
+    is_whole, samples, old = claim.new.path is not None, within.samples, claim.old
+    new = (programs.measured if is_whole else programs.plain)(claim.new, context)
+    if within.budget is None:
+        meter: _RootMeanSquare | _Budgeted = _RootMeanSquare(within)
+    else:
+        names = [value.name or "" for value in claim.new.outputs]
+        meter = _Budgeted(within, Scorer(within.budget, names, Decoder.of(old.model, old.shapes)))
+    with (
+        Trial(context, programs.plain(old, context), samples, deployed=False) as before,
+        Trial(context, new, samples, deployed=is_whole) as after,
+    ):
+        for number, feeds in enumerate(samples):
+            steps = meter.record(partial(before.run_on, sample=number), feeds)
+            try:
+                meter.replay(partial(after.run_on, sample=number), steps)
+            except (CheckError, SampleError) as error:
+                cause = getattr(error, "cause", error)
+                return _rejection(f"it fails where the original runs: {cause}", feeds)
+            except UncheckedError as error:
+                return Evidence(Verdict.UNCHECKED, reason=str(error))
+    return meter.evidence()
+
+
+class _RootMeanSquare:
+    def __init__(self, within: Within) -> None:
+        self._within = within
+        self._errors: list[tuple[float, float]] = []
+
+    def record(self, run: Run, feeds: Feeds) -> list[Step]:
+        return [Step(feeds, run(feeds))]
+
+    def replay(self, run: Run, steps: Sequence[Step]) -> None:
+        self._errors.append(max(map(_deviation, steps[0].outputs, run(steps[0].feeds))))
+
+    def evidence(self) -> Evidence:
+        (rms, relative), within = max(self._errors), self._within
+        if rms <= _SLACK * within.rms:
+            return Evidence(Verdict.VERIFIED, samples=len(within.samples), error=relative)
+        reason = f"its error is {rms:.3g} (root mean square), not at most {within.rms:.3g}"
+        return _rejection(reason, within.samples[self._errors.index((rms, relative))])
+
+
+class _Budgeted:
+    def __init__(self, within: Within, scorer: Scorer) -> None:
+        self._within, self._scorer, self._score = within, scorer, Score(scorer)
+        self.record = scorer.record
+
+    def replay(self, run: Run, steps: Sequence[Step]) -> None:
+        self._scorer.replay(run, steps, self._score)
+
+    def evidence(self) -> Evidence:
+        return _by_budget(self._score.accuracy(self._within.source, len(self._within.samples)))
+
+
+def _by_budget(accuracy: Accuracy) -> Evidence:
+    notes = [_CAVEATS[accuracy.source]] if accuracy.source in _CAVEATS else []
+    notes += [
+        f"the budget does not bound output '{output.name}', which is not a float; "
+        f"{output.agreement:.1%} of its elements agree"
+        for output in accuracy.outputs
+        if output.sqnr is None and output.agreement not in (None, 1)
+    ]
+    given = accuracy.samples * (accuracy.source == "inputs")
+    evidence = Evidence(
+        Verdict.VERIFIED,
+        samples=accuracy.samples,
+        given_samples=given,
+        notes=tuple(notes),
+        accuracy=accuracy,
+    )
+    if shortfall := accuracy.shortfall:
+        return replace(evidence, verdict=Verdict.REJECTED, reason=shortfall)
+    is_bounded = accuracy.worst is not None or accuracy.metric is not None
+    if not is_bounded and any(output.agreement != 1 for output in accuracy.outputs):
+        reason = "the outputs differ, and none is a float that a budget could bound"
+        return replace(evidence, verdict=Verdict.REJECTED, reason=reason)
+    return evidence
+
+
+def _rejection(reason: str, sample: Any) -> Evidence:
+    inputs = {name: fetch(stored) for name, stored in sample.items()}
+    difference = Difference("", None, "a close result", "none", None, "given", inputs)
+    return Evidence(Verdict.REJECTED, reason=reason, difference=difference)
+
+
+def _deviation(exact: Sequence[Any], lossy: Sequence[Any]) -> tuple[float, float]:
+    """The root mean square difference, and the largest one over the output's scale."""
+    expected, actual = np.asarray(exact), np.asarray(lossy)
+    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return math.inf, math.inf
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+        return math.inf, math.inf
+    wide = expected[finite].astype(np.float64)
+    errors = np.abs(wide - actual[finite])
+    rms = math.sqrt(errors @ errors / max(len(errors), 1))
+    return rms, float(errors.max(initial=0) / (np.abs(wide).max(initial=0) or 1))

@@ -1,0 +1,1 @@
+"""Comparing what two sides give: the tolerance, its exemptions, and the reference."""

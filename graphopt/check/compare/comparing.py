@@ -1,0 +1,160 @@
+"""Running the two sides of a claim on the same probes, and judging what they give."""
+
+import itertools
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import onnx_ir as ir
+
+from graphopt.check.claim import Claim, Equal
+from graphopt.check.compare.tolerance import Mismatch
+from graphopt.check.execute import jobs, programs
+from graphopt.check.execute.context import Context
+from graphopt.check.execute.instruments import Shaken, is_noisy, is_very_noisy
+from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
+from graphopt.check.inputs.probes import Domain, Quest
+from graphopt.graph.dataflow import nested
+from graphopt.graph.rounding import rounding_growth, rounds
+from graphopt.graph.structural_hash import common_nodes
+from graphopt.ort.session import Backend, Program, RunError
+
+log = logging.getLogger("graphopt")
+
+_SLOWNESS_OF_SHAKING, _ROUGH_SPINS = 10, 6
+
+
+class Comparer:
+    """Runs both sides of a claim in one `form`, and measures rounding where they are not close."""
+
+    def __init__(
+        self, claim: Claim, context: Context, form: Callable[..., Program], *, defined: bool = False
+    ) -> None:
+        self.form = form
+        self._claim, self._context, self._defined = claim, context, defined
+
+    @cached_property
+    def old(self) -> Program:
+        return self.form(self._claim.old, self._context, defined=self._defined)
+
+    @cached_property
+    def new(self) -> Program:
+        return self.form(self._claim.new, self._context, defined=self._defined)
+
+    @cached_property
+    def _exact(self) -> Collection[ir.Node]:
+        """What both sides compute alike rounds alike, unless a runtime has its say."""
+        old, new = self._claim.old, self._claim.new
+        if self.form is programs.deployed or not self._backend.is_repeatable:
+            return ()
+        return common_nodes(old.nodes, new.nodes, old.inputs, new.inputs, old.model.opset_imports)
+
+    @cached_property
+    def growth(self) -> float:
+        old = self._claim.old
+        own = [node for node in old.nodes if node not in self._exact]
+        rounding = [node for node in nested(own) if rounds(node)]
+        is_exact = rounding and not any(map(is_noisy, rounding))
+        return 0.0 if is_exact else rounding_growth(own, old.shapes)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return replace(
+            self._context.backend_for(self._claim.old), optimized=self.form is programs.deployed
+        )
+
+    def answer(
+        self, domains: Mapping[str, Domain], quests: Sequence[Quest]
+    ) -> list[Sample | Refusal]:
+        return answers(self._context, self.old, self._setup(domains), quests) if quests else []
+
+    def compare(
+        self, domains: Mapping[str, Domain], items: Sequence[Any], *, apart: bool = False
+    ) -> list[Finding | Refusal]:
+        """`items` are samples, or quests. With `apart`, the two sides are never open together."""
+        if not items:
+            return []
+        context, setup = self._context, self._setup(domains)
+
+        def after_crash(item: Any, cause: str) -> Finding | Refusal:
+            [sample] = (
+                [item] if isinstance(item, Sample) else answers(context, self.old, setup, [item])
+            )
+            return Finding(sample, cause) if isinstance(sample, Sample) else sample
+
+        if isinstance(items[0], Sample) or apart:
+            found: list[Any] = self.answer(domains, items) if apart else list(items)
+            samples = [each for each in found if isinstance(each, Sample)]
+            judged = iter(
+                context.survive(
+                    partial(jobs.compare, self.new), setup, samples, after_crash, self._stage
+                )
+            )
+            found = [next(judged) if isinstance(each, Sample) else each for each in found]
+        else:
+            found = context.survive(
+                partial(jobs.answer_and_compare, self.old, self.new), setup, items, after_crash
+            )
+        findings = [each for each in found if isinstance(each, Finding)]
+        measured = iter(self._with_rounding(findings, setup))
+        return [next(measured) if isinstance(each, Finding) else each for each in found]
+
+    def write_programs(self) -> None:
+        """Take all that `compare` may need from a region's model, which is then free to change."""
+        _ = self.old, self.new, self._backend, self.growth and self._shaken
+
+    @cached_property
+    def _shaken(self) -> Program:
+        return self._shaking(lambda _: True)
+
+    @cached_property
+    def _shaken_roughly(self) -> Program:
+        """Only the nodes that add most of the rounding. It loads several times as fast."""
+        return self._shaking(partial(is_very_noisy, shapes=self._claim.old.shapes))
+
+    def _shaking(self, is_shaken: Callable[[ir.Node], bool]) -> Program:
+        old = self._claim.old
+        exact = {*nested(self._exact), *itertools.filterfalse(is_shaken, nested(old.nodes))}
+        return Shaken(old, self._context, exact, defined=self._defined).program()
+
+    def _with_rounding(self, findings: list[Finding], setup: Setup) -> list[Finding]:
+        """What a part of the old side's rounding explains, all of it explains too."""
+        is_whole = self._claim.old.path is not None
+        plainly = replace(setup, backend=replace(setup.backend, optimized=False))
+        for is_rough in (True, False) if is_whole else (False,):
+            unexplained = [f for f in findings if isinstance(f.problem, Mismatch)]
+            if not (unexplained and self.growth):
+                break
+            log.debug("measuring rounding for %s", [f.problem for f in unexplained])
+            program = self._shaken_roughly if is_rough else self._shaken
+            spins = jobs.SPINS[: _ROUGH_SPINS if is_rough else None]
+            job = partial(jobs.measure_rounding, program, spins, is_whole, plainly, findings)
+            try:
+                findings = self._context.last(job, _SLOWNESS_OF_SHAKING)
+            except RunError as error:
+                log.debug("rounding could not be measured: %s", error)
+        return findings
+
+    @property
+    def _stage(self) -> str:
+        stage = "as deployed" if self.form is programs.deployed else "with no optimizations"
+        return f"comparing {stage}" if self._claim.old.path else ""
+
+    def _setup(self, domains: Mapping[str, Domain]) -> Setup:
+        outputs = len(self._claim.new.outputs)
+        is_composed = isinstance(self._claim.relation, Equal) and self._claim.relation.is_composed
+        return Setup(
+            self._backend, domains, outputs, self._context.arrays, self.growth, is_composed
+        )
+
+
+def answers(
+    context: Context, old: Program, setup: Setup, quests: Sequence[Quest]
+) -> list[Sample | Refusal]:
+    """What the old side gives for each quest. A crash refuses only the quest that met it."""
+    stage = "running the original" if old.input_names is None else ""
+    return context.survive(
+        partial(jobs.answer, old), setup, quests, lambda q, why: Refusal(q[0], why), stage
+    )

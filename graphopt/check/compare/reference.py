@@ -1,0 +1,299 @@
+"""The user's own model: the inputs on which it runs, what it gives, and claims against it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import onnx_ir as ir
+
+from graphopt.base.errors import InputError
+from graphopt.check.checker import Checker
+from graphopt.check.claim import Claim, Equal, Side, Within
+from graphopt.check.compare.comparing import answers
+from graphopt.check.compare.sampling import distinct_shapes
+from graphopt.check.evidence import Evidence, Verdict
+from graphopt.check.execute import programs
+from graphopt.check.execute.jobs import Refusal, Sample, Setup
+from graphopt.check.execute.writer import Unwritable
+from graphopt.check.inputs.boundaries import domains_of
+from graphopt.check.inputs.captures import worth_surveying
+from graphopt.check.inputs.input_plan import Itinerary
+from graphopt.check.inputs.planning import Planner
+from graphopt.check.inputs.probes import ORDINARY, Probe, Quest
+from graphopt.check.inputs.sizing import Sizing, leading_symbols
+from graphopt.check.inputs.ties import Stretch, find_aliases
+from graphopt.files.load import copy_of
+from graphopt.files.own_file import own_file
+from graphopt.files.ports import is_fixed
+from graphopt.graph.shapes import Dim, Shapes, Size
+from graphopt.ort.arrays import Feeds, Shape, fetch, split_shapes
+from graphopt.ort.session import LoadError, RunError
+from graphopt.ort.worker import WorkerError
+
+ROUTINE_EFFORT = 3e8
+"""The work that `optimize` puts into further probes of a whole model. Its regions had them all."""
+
+_CAPTURES, _GIVEN_CAPTURES = 6, 2
+
+
+class Reference:
+    """`model`, as it is in the file at `path`. `explored` finds its `samples`, or an `obstacle`.
+
+    With `survey`, its runs also note the shapes that the checks of rewrites will want.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        path: Path,
+        given: Sequence[Feeds],
+        checker: Checker,
+        *,
+        survey: bool = False,
+    ) -> None:
+        self.model, self.checker, self.context = model, checker, checker.context
+        self.side = Side.whole(model, Shapes(model), path)
+        self._own_file = path
+        self.context.allow_time_for(self.side)
+        self.samples: list[Sample] = []
+        self.notes: list[str] = []
+        self._refusals: list[Refusal] = []
+        first = given[0] if given else {}
+        self.domains = {
+            name: replace(
+                domain,
+                like=self.context.store(first.get(name)) if domain.container is None else None,
+                shape_only=False,
+            )
+            for name, domain in domains_of([self.side]).items()
+        }
+        self._undrawn = {name: item for name, item in first.items() if name not in self.domains}
+        self._size(first)
+        self._surveyed = worth_surveying(model.graph, self.side.shapes) if survey else []
+        self._given_samples, self.obstacle = given, ""
+
+    def explored(self) -> Self:
+        """This reference, after the runs of the model that all else needs."""
+        try:
+            self.obstacle = self._find_samples(self._given_samples)
+        except (RunError, Unwritable) as error:
+            self.obstacle = (
+                f"ONNX Runtime cannot load the original ({error}); "
+                "if it has custom operators, give --custom-ops or a plugin that defines them"
+            )
+        except WorkerError as error:
+            self.obstacle = (
+                f"the original does not finish ({error}); give --inputs on which it does"
+            )
+        return self
+
+    def compare(
+        self, new: Side, effort: float = math.inf, *, is_composed: bool = False
+    ) -> Evidence:
+        """Whether the whole model `new` gives what this one gives."""
+        both = domains_of([self.side, new])
+        # The samples are drawn again from these, and none of them has used a landmark.
+        domains = {
+            name: replace(old, landmarks=both[name].landmarks) for name, old in self.domains.items()
+        }
+        relation = Equal(self.sizing, domains, self.samples, effort=effort, is_composed=is_composed)
+        evidence = self.checker.check(Claim(self.side, new.seeded(self.side.seeds), relation))
+        failing = distinct_shapes([refusal.probe for refusal in self._refusals])
+        failing = [s for s in (*failing, *evidence.failing_shapes) if s not in evidence.shapes]
+        reason = evidence.reason or ("" if self.samples else self.obstacle)
+        return replace(evidence, reason=reason, notes=tuple(self.notes), failing_shapes=failing)
+
+    def measure(self, new: Side, within: Within) -> Evidence:
+        """Whether the whole model `new` is close to this one."""
+        if not self.samples:
+            reason = f"accuracy cannot be measured: {self.obstacle}"
+            return Evidence(Verdict.UNCHECKED, self.context.provider, reason)
+        return self.checker.check(Claim(self.side, new.seeded(self.side.seeds), within))
+
+    def feeds(self, sample: Sample) -> Feeds:
+        return {name: self.context.store(x) for name, x in sample.probe.feeds(self.domains).items()}
+
+    def samples_at_hand(self) -> tuple[list[Feeds], str]:
+        """The given inputs or else ordinary made-up ones, and which of the two they are."""
+        if given := [sample for sample in self.samples if sample.probe.kind == "given"]:
+            return list(map(self.feeds, given)), "inputs"
+        usable = [sample for sample in self.samples if not sample.probe.is_empty]
+        return list(map(self.feeds, usable or self.samples)), "synthetic"
+
+    @cached_property
+    def ordinary_samples(self) -> list[Sample]:
+        """A few that differ in their sizes or in the branches they take."""
+        distinct: dict[str, Sample] = {}
+        given = [sample for sample in self.samples if sample.probe.kind == "given"]
+        others = [s for s in self.samples if s.probe.kind != "given" and not s.probe.is_empty]
+        for sample in (*given[:_GIVEN_CAPTURES], *others):
+            if sample.probe.kind in ORDINARY or not distinct:
+                distinct.setdefault(repr((sample.probe.shapes, _switches(sample.probe))), sample)
+        return list(distinct.values())[:_CAPTURES]
+
+    @cached_property
+    def surveys(self) -> list[Mapping[str, Shape]]:
+        """The shapes by name in each of `ordinary_samples`."""
+        names = [value.name or "" for value in self._surveyed]
+        tensors = {n for n, v in self.side.inputs.items() if isinstance(v.type, ir.TensorType)}
+        return [
+            {name: shape for name, shape in sample.probe.shapes.items() if name in tensors}
+            | dict(
+                zip(names, split_shapes(fetch(sample.outputs[-1])) if names else (), strict=True)
+            )
+            for sample in self.ordinary_samples
+        ]
+
+    def is_light(self) -> bool:
+        sizes = (self.sizing.read(sample.probe.shapes) for sample in self.ordinary_samples)
+        return sum(map(self._planner.traits.work.at, sizes)) <= ROUTINE_EFFORT
+
+    def _size(self, sample: Feeds) -> None:
+        leading = leading_symbols(self.model, self.side.shapes)
+        self.sizing = Sizing(dict(self._axes(sample)), leading)
+        self._planner = Planner([self.side], self.sizing, self.domains, self.context.seed)
+
+    def _untie(self, sample: Feeds) -> None:
+        """Give each size that only shares its name with another a symbol of its own."""
+        probes = [each.probe for each in self.samples]
+        largest_first = sorted(probes, key=lambda probe: (not probe.is_empty, -probe.elements))
+        # An input that one branch ignores can have any size there, so every branch has to run.
+        bases = list({_switches(probe): probe for probe in largest_first}.values())
+
+        def runs(changes: list[Stretch]) -> list[bool]:
+            alive: dict[int, Sample | Refusal | None] = dict.fromkeys(range(len(changes)))
+            for base in bases:
+                fixed = {name: x for name, x in base.fixed.items() if getattr(x, "size", 1) == 1}
+                layouts = (changes[at](base.shapes) for at in alive)
+                quests = [
+                    [
+                        self._planner.probe(
+                            "varied",
+                            s,
+                            fixed={
+                                n: x for n, x in fixed.items() if s.get(n) == base.shapes.get(n)
+                            },
+                        )
+                    ]
+                    for s in layouts
+                ]
+                found = zip(alive, self._answers(quests) if quests else (), strict=True)
+                alive = {at: each for at, each in found if isinstance(each, Sample)}
+            if not self.side.seeds:
+                self.samples += [each for each in alive.values() if isinstance(each, Sample)][:1]
+            return [at in alive for at in range(len(changes))]
+
+        if probes and (aliases := find_aliases(self.sizing, [p.shapes for p in probes], runs)):
+            self.side = replace(self.side, shapes=Shapes(self.model, aliases))
+            self._size(sample)
+            names = dict.fromkeys(alias[1:].rpartition(".")[0] for alias in aliases.values())
+            self.notes.append(
+                f"the inputs use one name for sizes that may differ: {', '.join(names)}"
+            )
+
+    def _answers(self, quests: Sequence[Quest]) -> list[Sample | Refusal]:
+        context, outputs = self.context, len(self.side.outputs)
+        setup = Setup(context.backend_for(self.side), self.domains, outputs, context.arrays)
+        try:
+            return answers(
+                context,
+                programs.plain(replace(self.side, measured=self._surveyed), context),
+                setup,
+                quests,
+            )
+        except LoadError:
+            if self._surveyed:
+                # A value may be no tensor after all. The checks then find the shapes by themselves.
+                self._surveyed = []
+            elif self.side.path == self._own_file:
+                # ONNX Runtime refuses unsorted functions and repeated names, which loading mends.
+                # Saving edits a model for a moment, and another thread may be reading this one.
+                mended = own_file(None, copy_of(self.model), context.scratch)
+                self.side = replace(self.side, path=mended)
+            else:
+                raise
+            return self._answers(quests)
+
+    def _axes(self, sample: Feeds) -> Iterator[tuple[str, tuple[Dim, ...]]]:
+        for name, value in self.side.inputs.items():
+            if name not in self.domains or (value.const_value is not None and name not in sample):
+                continue
+            if (dims := self.side.shapes.shape(value)) is None:
+                shown = getattr(sample.get(name), "shape", (-1, -1))
+                lengths = [-1, *shown[1:]][: len(shown)] if value.shape is None else value.shape
+                dims = tuple(
+                    n
+                    if isinstance(n, int) and is_fixed(n)
+                    else Size.symbol(f"?{name}[{axis}]", age=1)
+                    for axis, n in enumerate(lengths)
+                )
+            yield name, dims
+
+    def _find_samples(self, given: Sequence[Feeds]) -> str:
+        itinerary = Itinerary(
+            self.side, self.sizing, self.domains, self._undrawn, self.context.seed
+        )
+        real = [self._given(number, feeds) for number, feeds in enumerate(given)]
+        if not real and not self._run([itinerary.guesses()]):
+            cause = (
+                self._refusals[0].reason
+                if self._refusals
+                else "its inputs are too large to make up"
+            )
+            self._refusals.clear()
+            return f"no inputs were found on which the original runs ({cause}); give --inputs"
+        base = self.sizing.read((real[0] if real else self.samples[0].probe).shapes)
+        earlier = [[sample.probe] for sample in self.samples if self.side.seeds]
+        self.samples = [] if earlier else self.samples
+        try:
+            self._run(
+                [*earlier, *([probe] for probe in real), *itinerary.routine(base, bool(real))]
+            )
+            self._untie(given[0] if given else {})
+        except WorkerError as error:
+            if not self.samples:
+                raise
+            self.notes.append(f"the search for more inputs was cut short: {error}")
+        refused = [refusal for refusal in self._refusals if refusal.probe.kind == "given"]
+        if real and len(refused) == len(real):
+            raise InputError(
+                f"the model does not run on the given inputs: {refused[0].reason}; "
+                "give inputs that it accepts, or leave out --inputs"
+            )
+        if refused:
+            self.notes.append(f"the original fails on {len(refused)} of the given samples")
+        return ""
+
+    def _run(self, quests: Sequence[Quest]) -> bool:
+        found: Sequence[Sample | Refusal] = []
+        quests = [quest for quest in quests if quest]
+        try:
+            found = self._answers(quests)
+        except WorkerError as error:
+            found = error.done
+            raise
+        finally:
+            for quest, each in zip(quests, found, strict=False):
+                if isinstance(each, Refusal):
+                    self._refusals.append(each)
+                    continue
+                self.samples.append(each)
+                if each.refused and len(quests) > 1 and not quest[0].fixed:
+                    self._refusals.append(Refusal(quest[0], ""))
+        return bool(self.samples)
+
+    def _given(self, number: int, feeds: Feeds) -> Probe:
+        shapes = {name: tuple(item.shape) for name, item in feeds.items() if hasattr(item, "shape")}
+        fixed = {name: self.context.store(item) for name, item in feeds.items()}
+        return self._planner.probe("given", shapes, number, fixed=fixed)
+
+
+def _switches(probe: Probe) -> tuple[object, ...]:
+    """The single integers and flags that a probe holds, which may choose a branch."""
+    singles = (x for x in probe.fixed.values() if getattr(x, "size", 0) == 1)
+    return tuple(
+        x.item() for x in singles if x.dtype.kind == "b" or (x.dtype.kind != "f" and not x.ndim)
+    )

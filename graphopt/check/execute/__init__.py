@@ -1,0 +1,1 @@
+"""Writing the sides of a claim as models, and running them in the worker."""

@@ -1,0 +1,189 @@
+"""Where checks run: a provider, the worker, and a scratch folder."""
+
+import hashlib
+import logging
+import os
+import pickle
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import ParamSpec, TypeVar
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.base.errors import InputError
+from graphopt.base.options import StrPath
+from graphopt.check.claim import Side
+from graphopt.check.definitions import Definition, Definitions
+from graphopt.check.execute.jobs import Setup
+from graphopt.files import atomic, walk
+from graphopt.files.formats import read_outline
+from graphopt.files.scratch import Scratch
+from graphopt.files.tensors import FileTensor
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import nested
+from graphopt.ort.arrays import INLINE_BYTES, Mapped, Stored, store
+from graphopt.ort.libraries import usable_libraries
+from graphopt.ort.providers import choose_provider, device_of
+from graphopt.ort.session import Backend
+from graphopt.ort.threads import CORES
+from graphopt.ort.worker import WORKER, WorkerCrash, WorkerError, WorkerTimeout
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+log = logging.getLogger("graphopt")
+
+_BASE_SECONDS, _LEAST_SECONDS = 40.0, 4.0
+_SECONDS_PER_MEGABYTE = 2.0
+# Each concurrent run holds inner values of its own.
+_LIGHT_BYTES, _MOST_CONCURRENT_BYTES, _MOST_CONCURRENT = 1 << 20, 400 << 20, 2
+
+
+class Context:
+    def __init__(
+        self,
+        provider: str,
+        seed: int,
+        definitions: Sequence[Definition] = (),
+        custom_ops: Sequence[StrPath] = (),
+    ) -> None:
+        self.provider, self.provider_note = choose_provider(provider)
+        self.device = device_of(self.provider)
+        self.seed = seed
+        self.libraries = usable_libraries(custom_ops)
+        self.definitions = Definitions(definitions, self.provider)
+        self.scratch = Scratch()
+        self.arrays = self.scratch.file(".bin")
+        self._seconds, self._weight_seconds = _base_seconds(), 0.0
+        self._outlines: dict[Path, bytes] = {}
+
+    def outline(self, path: Path) -> onnx.ModelProto:
+        """A new copy of the model in the file, its weights left there. Each file is read once."""
+        if path not in self._outlines:
+            model = read_outline(path)
+            for node in (node for body in walk.body_protos(model) for node in body.node):
+                node.ClearField("metadata_props")  # Exporters' stack traces, which can be long.
+            self._outlines[path] = model.SerializeToString()
+        return onnx.load_model_from_string(self._outlines[path])
+
+    def allow_time_for(self, side: Side) -> None:
+        self._weight_seconds = _SECONDS_PER_MEGABYTE * _weight_bytes(side) / 1e6
+
+    def backend_for(self, side: Side) -> Backend:
+        """Small runs are mostly Python, for which threads would only take turns."""
+        size = _weight_bytes(side)
+        if side.path is None:
+            return self.backend(concurrency=CORES if size > INLINE_BYTES else 1)
+        cores = CORES if size > _LIGHT_BYTES else 1
+        return self.backend(
+            threads=cores,
+            concurrency=min(cores, _MOST_CONCURRENT) if size <= _MOST_CONCURRENT_BYTES else 1,
+        )
+
+    def backend(self, *, threads: int = 1, concurrency: int = 1) -> Backend:
+        """A device takes one run at a time."""
+        concurrency = concurrency if self.provider == "cpu" else 1
+        return Backend(
+            self.provider, threads=threads, concurrency=concurrency, libraries=self.libraries
+        )
+
+    def call(self, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self._time_limit() as seconds:
+            return WORKER.call(seconds, job, *args, **kwargs)
+
+    def last(self, job: Callable[[], Iterator[R]], slowness: float) -> R:
+        """The last item of a long job, which has `slowness` times the time limit for each."""
+        items: list[R] = []
+        with self._time_limit() as seconds:
+            WORKER.stream(seconds * slowness, job, items.append)
+        return items[-1]
+
+    def survive(
+        self,
+        job: Callable[[Setup, Sequence[T]], Iterator[R]],
+        setup: Setup,
+        items: Sequence[T],
+        after_crash: Callable[[T, str], R],
+        stage: str = "",
+    ) -> list[R]:
+        """The result of `job` for each item, or that of `after_crash`. A `stage` shows progress."""
+        done: list[R] = []
+
+        def receive(result: R) -> None:
+            done.append(result)
+            if stage:
+                log.info(stage, extra={"progress": (len(done), len(items))})
+
+        while len(done) < len(items):
+            try:
+                with self._time_limit() as seconds:
+                    WORKER.stream(seconds, partial(job, setup, items[len(done) :]), receive)
+            except WorkerCrash as crash:
+                # With several runs at once, it is not known which of them crashed.
+                if setup.backend.concurrency == 1 or len(done) + 1 == len(items):
+                    receive(after_crash(items[len(done)], str(crash)))
+                setup = replace(setup, backend=replace(setup.backend, concurrency=1))
+            except WorkerError as error:
+                error.done = done
+                raise
+        return done
+
+    @contextmanager
+    def _time_limit(self) -> Iterator[float]:
+        try:
+            with atomic.explaining_failure(self.scratch.folder):
+                yield self._seconds + self._weight_seconds
+        except WorkerTimeout:
+            # An endless loop is met again and again, and must not cost the full wait each time.
+            self._seconds = max(self._seconds / 4, min(self._seconds, _LEAST_SECONDS))
+            raise
+
+    def store(self, content: object) -> Stored:
+        with atomic.explaining_failure(self.scratch.folder):
+            return store(content, self.arrays)
+
+    def store_weight(self, value: ir.Value, tensor: ir.TensorProtocol) -> Stored:
+        """Make a weight reachable for the worker. A large one leaves this process's memory."""
+        if tensor.nbytes <= INLINE_BYTES:
+            return tensor.numpy()
+        if isinstance(tensor, FileTensor) and tensor.dtype.bitwidth >= 8:
+            return Mapped(
+                str(tensor.path), tensor.offset, tensor.dtype.numpy(), tensor.shape.numpy()
+            )
+        stored: Mapped = self.store(tensor.numpy())
+        if type(tensor) is ir.Tensor and value.const_value is tensor and tensor.dtype.bitwidth >= 8:
+            value.const_value = FileTensor(
+                stored.path, stored.offset, tensor.dtype, stored.shape, tensor.name
+            )
+        return stored
+
+
+def digest(content: object) -> bytes:
+    """Tells equal jobs from different ones, so that each is done once."""
+    total = hashlib.blake2b()
+    pickler = pickle.Pickler(SimpleNamespace(write=total.update), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # Equal objects then give equal bytes, whichever parts they share.
+    pickler.dump(content)
+    return total.digest()
+
+
+def _weight_bytes(side: Side) -> int:
+    operands = {value for node in nested(side.nodes) for value in node.inputs if value}
+    tensors = (value.const_value or constant_tensor(value) for value in operands)
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _base_seconds() -> float:
+    setting = os.environ.get("GRAPHOPT_TIME_LIMIT")
+    if not setting:
+        return _BASE_SECONDS
+    if not re.fullmatch("[1-9][0-9]{0,5}", setting):
+        raise InputError(f"GRAPHOPT_TIME_LIMIT is {setting!r}; set it to whole seconds, as in 300")
+    return float(setting)

@@ -1,0 +1,323 @@
+"""What the nodes of both sides say about where to look for a difference: values, and sizes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphopt.base.types import Array
+from graphopt.check.claim import Side
+from graphopt.check.execute.writer import is_plain
+from graphopt.check.inputs.probes import Domain
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import Structure, nested
+from graphopt.graph.operators import COMPARISONS, FLOATS, MOVES, REDUCTIONS
+from graphopt.graph.shapes import Shapes, Size
+from graphopt.graph.shapes.size import evaluate
+
+_MAX_FOLLOWED, _MAX_LANDMARKS, _LANDMARK_ELEMENTS, _DIFFERING_ROWS = 64, 24, 1 << 12, 32
+_LARGEST_SIZE, _LARGEST_TRIP_COUNT = 1 << 17, 1 << 12
+_THRESHOLDS = frozenset({*COMPARISONS, "Clip", "Max", "Min"})
+_STEPS = frozenset({"Ceil", "Floor", "Round"})
+_AFFINE = frozenset({"Add", "Div", "Mul", "Sub"})
+_INTEGER_ARITHMETIC = _AFFINE.union("Abs Clip CumSum Max Min Mod Neg Pow Where".split(), REDUCTIONS)
+_INDEXING = frozenset({"Gather", "GatherBlockQuantized", "GatherElements", "ScatterElements"})
+_SIZE_OPERANDS = {
+    **dict.fromkeys("BlackmanWindow ConstantOfShape HammingWindow HannWindow Loop".split(), (0,)),
+    **dict.fromkeys("AffineGrid CenterCropPad Expand OneHot Reshape Split Tile TopK".split(), (1,)),
+    **dict.fromkeys("SplitToSequence Squeeze Unsqueeze Upsample".split(), (1,)),
+    **dict.fromkeys(("Col2Im", "DFT"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    **dict.fromkeys(("Resize", "Slice"), (1, 2, 3, 4)),
+    **dict.fromkeys(("MelWeightMatrix", "Range"), (0, 1, 2)),
+    "MaxUnpool": (2,),
+}
+# Their integers are axes or whole shapes, and no place at which a size is treated otherwise.
+_WITHOUT_MARKS = frozenset("Concat Expand Reshape Squeeze Unsqueeze".split()).union(REDUCTIONS)
+_LAST_EXACT_SIZES: dict[ir.DataType | None, int] = {
+    **dict.fromkeys((ir.DataType.BFLOAT16, ir.DataType.INT8, ir.DataType.UINT8), 1 << 8),
+    **dict.fromkeys((ir.DataType.INT16, ir.DataType.UINT16), 1 << 16),
+    ir.DataType.FLOAT16: 1 << 11,
+}
+_SPATIAL = (
+    *("Conv", "ConvTranspose", "Pool", "Pad", "Resize"),
+    *("GroupNorm", "GroupNormalization", "InstanceNormalization"),
+)
+_SIZE_ATTRIBUTES = ("starts", "ends", "kernel_shape", "strides", "split", "pads")
+
+
+class _Use(NamedTuple):
+    """`node` reads `scale * input + shift` at `position`."""
+
+    node: ir.Node
+    position: int
+    scale: Array
+    shift: Array
+
+
+def domains_of(sides: Sequence[Side]) -> dict[str, Domain]:
+    """For each input of the first side that can be drawn."""
+    members = {node for side in sides for node in nested(side.nodes)}
+    domains = {}
+    for (name, value), declared in zip(sides[0].inputs.items(), sides[0].types, strict=True):
+        dtype, container = _elements(value, declared)
+        if dtype is ir.DataType.STRING or (dtype and is_plain(dtype)):
+            readers = {s.inputs[name]: s for s in sides if name in s.inputs}
+            domains[name] = _domain(dtype, container, readers, members.__contains__)
+    return domains
+
+
+def _elements(
+    value: ir.Value, declared: onnx.TypeProto
+) -> tuple[ir.DataType, list[object] | int | None]:
+    if declared.HasField("map_type"):
+        has_words = declared.map_type.key_type == ir.DataType.STRING
+        vocabulary = "string_vocabulary" if has_words else "int64_vocabulary"
+        known = (node.attributes.get(vocabulary) for node in value.consumers())
+        keys = next((found.value for found in known if found), ["a", "b"] if has_words else [0, 1])
+        return ir.DataType(declared.map_type.value_type.tensor_type.elem_type), list(keys)
+    if declared.HasField("optional_type"):
+        return _elements(value, declared.optional_type.elem_type)
+    if declared.HasField("sequence_type"):
+        return ir.DataType(declared.sequence_type.elem_type.tensor_type.elem_type), 3
+    return ir.DataType(declared.tensor_type.elem_type), None
+
+
+def _domain(
+    dtype: ir.DataType,
+    container: list[object] | int | None,
+    readers: dict[ir.Value, Side],
+    within: Callable[[ir.Node], bool],
+) -> Domain:
+    def carries_size(node: ir.Node, at: int) -> bool:
+        if node.op_type == "Cast":
+            return ir.DataType(node.attributes["to"].value or 0).is_integer()
+        return node.op_type in _INTEGER_ARITHMETIC or (node.op_type in MOVES and not at)
+
+    uses = {value: list(_uses(value, within, _keeps_values)) for value in readers}
+    every = [use for found in uses.values() for use in found]
+    reached = (
+        [u for v in readers for u in _uses(v, within, carries_size)]
+        if dtype.is_integer()
+        else every
+    )
+    is_size = any(use.position in _SIZE_OPERANDS.get(use.node.op_type, ()) for use in reached)
+    lookups = [
+        (use.node, readers[value].shapes)
+        for value, found in uses.items()
+        for use in found
+        if dtype.is_integer() and use.node.op_type in _INDEXING and use.position == 1
+    ]
+    marks = [
+        *_differing_rows([node for node, _ in lookups]),
+        *(m for u in every for m in _marks(u)),
+    ]
+    limit = _LARGEST_TRIP_COUNT if is_size else 6e4 if dtype is ir.DataType.FLOAT16 else 1e30
+    distinct = {(m.shape, m.tobytes()): m for m in marks if m.size and (abs(m) <= limit).all()}
+    is_read = any(use.node.op_type not in ("Shape", "Size") for use in every)
+    return Domain(
+        dtype.numpy(),
+        table=min((_table(*lookup) for lookup in lookups), default=None),
+        is_size=is_size,
+        shape_only=not is_read and not any(v in side.outputs for v, side in readers.items()),
+        landmarks=tuple(distinct.values())[:_MAX_LANDMARKS],
+        container=container,
+    )
+
+
+def _keeps_values(node: ir.Node, at: int) -> bool:
+    is_affine = node.op_type in _AFFINE and _operand(node, 1 - at) is not None
+    return is_affine or (
+        node.op_type in (*MOVES, "Abs", "Cast") and (not at or node.op_type == "Concat")
+    )
+
+
+def _uses(
+    value: ir.Value, within: Callable[[ir.Node], bool], passes_on: Callable[[ir.Node, int], bool]
+) -> Iterator[_Use]:
+    reached = {value: (np.ones(()), np.zeros(()))}
+    for current in (waiting := [value]):  # grows as it is read
+        for node, at in current.uses():
+            if within(node):
+                yield (use := _Use(node, at, *reached[current]))
+                if len(waiting) < _MAX_FOLLOWED and passes_on(node, at):
+                    fresh = [output for output in node.outputs if output not in reached]
+                    reached.update(dict.fromkeys(fresh, _after(use)))
+                    waiting += fresh
+
+
+def _after(use: _Use) -> tuple[Array, Array]:
+    node, at, scale, shift = use
+    constant = _operand(node, 1 - at) if node.op_type in _AFFINE else None
+    if constant is None or not _broadcast(constant, scale, shift):
+        return scale, shift
+    with np.errstate(all="ignore"):
+        if node.op_type in ("Mul", "Div"):
+            factor = constant if node.op_type == "Mul" else 1 / constant
+            return scale * factor, shift * factor
+        if node.op_type == "Sub" and at:
+            return -scale, constant - shift
+        return scale, shift + (constant if node.op_type == "Add" else -constant)
+
+
+def _marks(use: _Use) -> Iterator[Array]:
+    """The inputs at which this node meets a threshold, a step, or a cancellation."""
+    node, at, scale, shift = use
+    levels: list[Array | None] = []
+    if node.op_type in _THRESHOLDS:
+        levels = [_operand(node, other) for other in range(len(node.inputs)) if other != at]
+    elif node.op_type in _STEPS:
+        levels = [np.array(level) for level in (0.5, 1.0, 2.5, 7.0)]
+    elif node.op_type in ("ThresholdedRelu", "Shrink"):
+        levels = [np.array(a.value) for a in node.attributes.values() if a.value is not None]
+    elif node.op_type in ("Add", "Sub") and _operand(node, 1 - at) is not None:
+        (scale, shift), levels = _after(use), [np.zeros(())]
+    for level in levels:
+        if level is not None and _broadcast(level, scale, shift):
+            with np.errstate(all="ignore"):
+                yield np.asarray((level - shift) / scale)
+
+
+def _broadcast(*arrays: Array) -> bool:
+    shapes = {array.shape for array in arrays if array.size > 1}
+    return len(shapes) < 2
+
+
+def _operand(node: ir.Node, position: int) -> Array | None:
+    value = node.inputs[position] if 0 <= position < len(node.inputs) else None
+    tensor = constant_tensor(value)
+    if tensor is None or not 0 < tensor.size <= _LANDMARK_ELEMENTS or not is_plain(tensor.dtype):
+        return None
+    return tensor.numpy().astype(np.float64)
+
+
+def _table(node: ir.Node, shapes: Shapes) -> int:
+    """The length of the indexed axis, or 1 if that varies."""
+    shape = (node.inputs[0] and shapes.shape(node.inputs[0])) or ()
+    axis = node.attributes["axis"].value if "axis" in node.attributes else 0
+    size = shape[axis] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else 1
+    return max(size, 1) if isinstance(size, int) else 1
+
+
+def _differing_rows(lookups: Sequence[ir.Node]) -> Iterator[Array]:
+    """The rows in which tables of one shape are furthest apart."""
+    tables = (constant_tensor(node.inputs[0]) for node in lookups if node.inputs[0])
+    first: dict[tuple[int, ...], ir.TensorProtocol] = {}
+    for table in (t for t in tables if t is not None and t.size and is_plain(t.dtype)):
+        if (other := first.setdefault(tuple(table.shape.numpy()), table)) is not table:
+            a, b = (np.atleast_1d(each.numpy()) for each in (table, other))
+            rows = np.flatnonzero((a != b).reshape(len(a), -1).any(axis=1))
+            apart = np.abs(a[rows].astype(np.float32) - b[rows]).reshape(len(rows), a[0].size)
+            yield rows[np.argsort(-apart.max(axis=1))[:_DIFFERING_ROWS]].astype(np.float64)
+
+
+def tests_for_nonfinite(sides: Sequence[Side]) -> bool:
+    """A test of a Softmax's result is for wholly masked rows, which the probes of masks cover."""
+    tests = (
+        node
+        for side in sides
+        for node in nested(side.nodes)
+        if node.op_type in ("IsInf", "IsNaN")
+        or (node.op_type == "Equal" and len(set(node.inputs)) == 1)
+    )
+    return not all(_follows_softmax(node.inputs[0]) for node in tests)
+
+
+def _follows_softmax(value: ir.Value | None) -> bool:
+    node = value.producer() if value else None
+    if node is not None and node.op_type == "Cast":
+        return _follows_softmax(node.inputs[0])
+    return node is not None and node.op_type == "Softmax"
+
+
+def size_marks(sides: Sequence[Side], symbols: Sequence[str]) -> dict[str, set[int]]:
+    """For each symbol, its sizes at which some length reaches an integer that a node holds."""
+    meetings: set[tuple[Size, int]] = set()
+    structure = Structure(value for side in sides for value in side.inputs.values())
+    for side in sides:
+        for node in nested(side.nodes):
+            if node.op_type not in _WITHOUT_MARKS and (numbers := _numbers(node, side, structure)):
+                lengths = _lengths(node, side.shapes)
+                if not lengths and node.outputs[0] in structure and node.op_type not in MOVES:
+                    lengths = [Size.symbol(symbol) for symbol in symbols]
+                meetings.update((length, number) for length in lengths for number in numbers)
+    marks: dict[str, set[int]] = defaultdict(set)
+    for length, number in meetings:
+        for symbol in length.symbols.intersection(symbols):
+            sizes = (number << doubling for doubling in range(8))
+            reaching = (size for size in sizes if _at(length, symbol, size) >= number)
+            if (size := next(reaching, number)) <= _LARGEST_SIZE:
+                marks[symbol].add(size)
+    return marks
+
+
+def _numbers(node: ir.Node, side: Side, structure: Structure) -> set[int]:
+    settings = (node.attributes[name] for name in _SIZE_ATTRIBUTES if name in node.attributes)
+    numbers = [number for setting in settings for number in setting.value or ()]
+    is_of_sizes = node.outputs[0] in structure
+    for at, value in enumerate(node.inputs[:3]):
+        tensor = constant_tensor(value)
+        if tensor is not None and node.op_type in ("Gather", "Slice") and not at:
+            numbers += tensor.shape.numpy()
+        elif tensor is not None and tensor.size == 1 and tensor.dtype in FLOATS and is_of_sizes:
+            numbers.append(tensor.numpy().item())
+        elif value is not None:
+            numbers += [item for item in side.shapes.contents(value) or () if isinstance(item, int)]
+    if node.op_type == "Cast" and is_of_sizes:
+        numbers.append(_LAST_EXACT_SIZES.get(side.shapes.dtype(node.outputs[0]), 0))
+    return {int(abs(number)) for number in numbers if 1 < abs(number) <= _LARGEST_SIZE}
+
+
+def _lengths(node: ir.Node, shapes: Shapes) -> list[Size]:
+    """The symbolic lengths and sizes that `node` works on."""
+    values = [value for value in node.inputs if value is not None]
+    lengths = [dim for value in values for dim in shapes.contents(value) or ()]
+    shape = shapes.shape(values[0]) or () if values else ()
+    if node.op_type == "Slice" and len(values) > 3 and (axes := shapes.contents(values[3])):
+        lengths += [shape[a] for a in axes if isinstance(a, int) and -len(shape) <= a < len(shape)]
+    elif "kernel_shape" in node.attributes or "Conv" in node.op_type:
+        lengths += shape[2:]
+    else:
+        lengths += [dim for value in values for dim in shapes.shape(value) or ()]
+    return [dim for dim in lengths if isinstance(dim, Size)]
+
+
+def _at(length: Size, symbol: str, size: int) -> int:
+    try:
+        return length.evaluate(dict.fromkeys(length.symbols, 2) | {symbol: size})
+    except ZeroDivisionError:
+        return 0
+
+
+def padded_symbols(sides: Sequence[Side]) -> set[str]:
+    """The symbols on spatial axes. At a size of 0 those have only padding, and no statistics."""
+    return {
+        symbol
+        for side in sides
+        for node in nested(side.nodes)
+        if node.op_type.endswith(_SPATIAL) and node.inputs[0]
+        for dim in (side.shapes.shape(node.inputs[0]) or ())[1:]
+        if isinstance(dim, Size)
+        for symbol in dim.symbols
+    }
+
+
+def joins_fit(side: Side, sizes: Mapping[str, int]) -> bool:
+    """ONNX Runtime lets an empty part of a Concat have any shape, and then gives stray memory."""
+    for node in (node for node in side.nodes if node.op_type == "Concat"):
+        shapes = [shape for value in node.inputs if value and (shape := side.shapes.shape(value))]
+        axis = node.attributes.get_int("axis", 0)
+        with suppress(KeyError, ZeroDivisionError):
+            others = (
+                tuple(
+                    evaluate(dim, sizes) for at, dim in enumerate(shape) if at != axis % len(shape)
+                )
+                for shape in shapes
+            )
+            if len(set(others)) > 1:
+                return False
+    return True

@@ -1,0 +1,1 @@
+"""Proving a rewrite for all sizes and values, by normal forms."""

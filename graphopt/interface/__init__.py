@@ -1,0 +1,1 @@
+"""Changing how a model is called: cuts, dynamic sizes, wrappers, pictures and caches."""
