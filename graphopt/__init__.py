@@ -33,10 +33,23 @@ if TYPE_CHECKING:
     from graphopt.plugins.hooks import hookimpl as hookimpl
     from graphopt.plugins.model_pass import model_pass as model_pass
     from graphopt.plugins.surgeon_pass import surgeon_pass as surgeon_pass
-    from graphopt.rewrite.pattern import Pattern as Pattern
-    from graphopt.rewrite.pattern import const as const
-    from graphopt.rewrite.pattern import op as op
-    from graphopt.rewrite.pattern import optional as optional
+    from graphopt.rewrite.pattern.core import Pattern as Pattern
+    from graphopt.rewrite.pattern.core import optional as optional
+    from graphopt.rewrite.pattern.operators import op as op
+    from graphopt.rewrite.pattern.paths import Path as Path
+    from graphopt.rewrite.pattern.paths import analysis as analysis
+    from graphopt.rewrite.pattern.paths import followed_by as followed_by
+    from graphopt.rewrite.pattern.paths import only_used_by as only_used_by
+    from graphopt.rewrite.pattern.paths import through as through
+    from graphopt.rewrite.pattern.paths import used_by as used_by
+    from graphopt.rewrite.pattern.values import attr as attr
+    from graphopt.rewrite.pattern.values import const as const
+    from graphopt.rewrite.pattern.values import constraint as constraint
+    from graphopt.rewrite.pattern.values import dims as dims
+    from graphopt.rewrite.pattern.values import exclusive as exclusive
+    from graphopt.rewrite.pattern.values import extractor as extractor
+    from graphopt.rewrite.pattern.values import scalar as scalar
+    from graphopt.rewrite.pattern.values import value as value
     from graphopt.rewrite.proposal import Replacement as Replacement
     from graphopt.rewrite.proposal import Rewrite as Rewrite
     from graphopt.rewrite.rewriter import Rewriter as Rewriter
@@ -60,7 +73,26 @@ _MODULES = {
     "graphopt.plugins.model_pass": ["model_pass"],
     "graphopt.plugins.surgeon_pass": ["surgeon_pass"],
     "graphopt.graph.builder": ["Builder"],
-    "graphopt.rewrite.pattern": ["Pattern", "const", "op", "optional"],
+    "graphopt.rewrite.pattern.core": ["Pattern", "optional"],
+    "graphopt.rewrite.pattern.operators": ["op"],
+    "graphopt.rewrite.pattern.paths": [
+        "Path",
+        "analysis",
+        "followed_by",
+        "only_used_by",
+        "through",
+        "used_by",
+    ],
+    "graphopt.rewrite.pattern.values": [
+        "attr",
+        "const",
+        "constraint",
+        "dims",
+        "exclusive",
+        "extractor",
+        "scalar",
+        "value",
+    ],
     "graphopt.base.types": ["Array"],
     "graphopt.graph.decline": ["Decline"],
     "graphopt.rewrite.proposal": ["Replacement", "Rewrite"],

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphopt.base.types import Array
 from graphopt.files.tensors import tensor_of
 from graphopt.graph.dataflow import nested
-from graphopt.graph.decline import Decline
+from graphopt.graph.decline import MissingOperator
 from graphopt.graph.reader import Reader
 from graphopt.graph.schemas import Signature
 from graphopt.graph.shapes import Shapes
@@ -52,7 +52,7 @@ class Builder(Reader):
         """
         formal = self._signature(op_type, domain)
         if formal is None and not domain:
-            raise Decline(f"opset {self.opset} has no {op_type}")
+            raise MissingOperator(op_type, self.opset)
         operands = list(inputs)
         attributes = []
         for name, setting in keywords.items():

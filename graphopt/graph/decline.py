@@ -7,12 +7,26 @@ class Decline(Exception):
     """Why a rule leaves a match alone. Return it, or raise it from any depth.
 
     With `hint`, the report counts the places and prints "<count> <reason>", so word the reason to
-    follow a number. A graph rule yields it, and names the place with `at`.
+    follow a number. A graph rule yields it, and names the place with `at`. `opset` is for a hint
+    that asks for another opset.
     """
 
-    def __init__(self, reason: str, *, hint: bool = False, at: ir.Node | None = None) -> None:
+    def __init__(
+        self,
+        reason: str,
+        *,
+        hint: bool = False,
+        at: ir.Node | None = None,
+        opset: int | None = None,
+    ) -> None:
         super().__init__(reason)
-        self.reason, self.hint, self.at = reason, hint, at
+        self.reason, self.hint, self.at, self.opset = reason, hint, at, opset
+
+
+class MissingOperator(Decline):
+    def __init__(self, op_type: str, opset: int) -> None:
+        super().__init__(f"opset {opset} has no {op_type}")
+        self.op_type = op_type
 
 
 class InvalidRewrite(Exception):

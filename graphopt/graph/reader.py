@@ -1,6 +1,6 @@
 """A rule's read-only view of the model."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any, Protocol
 
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from graphopt.graph.shapes import Dim, Shapes
 
 
 class Matcher(Protocol):
-    def first_match(self, reader: "Reader", value: ir.Value) -> dict[str, Any] | None: ...
+    def bindings(self, reader: "Reader", value: ir.Value | None) -> Iterator[dict[str, Any]]: ...
 
 
 class Reader:
@@ -29,6 +29,9 @@ class Reader:
         self.shapes = shapes
         self.opset = model.opset_imports.get("", 0)
         self._seen: dict[ir.Node, None] = {}
+        self._misses: dict[str, None] = {}
+        # For each analysis: the values that it is working on, and what it has found.
+        self._analyses: dict[object, tuple[list[ir.Value], dict[Hashable, Any]]] = {}
 
     def shape(self, value: ir.Value) -> tuple[Dim, ...]:
         """The sizes of `value`. Two of them compare equal only if they are on every run."""
@@ -83,17 +86,19 @@ class Reader:
 
     def producer(self, value: ir.Value | None, *op_types: str, domain: str = "") -> ir.Node | None:
         """The node that computes `value`, if it is one of `op_types` (any, if none are given)."""
-        node = None if value is None else value.producer()
-        if node is None or node.domain != domain or (op_types and node.op_type not in op_types):
-            return None
-        if self.model.functions and has_references(node):
+        node = self._standard_producer(value, domain)
+        if node is None or (op_types and node.op_type not in op_types):
             return None
         self._seen[node] = None
         return node
 
-    def match(self, pattern: Matcher, value: ir.Value) -> dict[str, Any] | None:
+    def match(self, pattern: Matcher, value: ir.Value | None) -> dict[str, Any] | None:
         """What the names in `pattern` stand for if it matches at `value`, or None."""
-        return pattern.first_match(self, value)
+        return next(pattern.bindings(self, value), None)
+
+    def matches(self, pattern: Matcher, value: ir.Value | None) -> Iterator[dict[str, Any]]:
+        """The same for each way in which it matches."""
+        return pattern.bindings(self, value)
 
     def sole_consumer(self, value: ir.Value) -> ir.Node | None:
         """The one node that reads `value`; None if there are more, or it is a graph output."""
@@ -101,9 +106,27 @@ class Reader:
         first = None if value.is_graph_output() else next(readers, None)
         return first if all(node is first for node in readers) else None
 
+    def are_used_only_by(self, values: Iterable[ir.Value], nodes: Container[ir.Node]) -> bool:
+        """Whether no other node reads any of `values`, and none is a graph output."""
+        return not any(
+            value.is_graph_output()
+            or any(user.graph is not None and user not in nodes for user, _ in value.uses())
+            for value in values
+        )
+
     def is_deterministic(self, node: ir.Node) -> bool:
         """Whether `node` is a standard operator that draws no random numbers, bodies included."""
         return is_deterministic(node)
+
+    def _miss(self, reason: str) -> None:
+        """Note why a pattern of the right operators does not match."""
+        self._misses[reason] = None
+
+    def _standard_producer(self, value: ir.Value | None, domain: str = "") -> ir.Node | None:
+        node = None if value is None else value.producer()
+        if node is None or node.domain != domain:
+            return None
+        return None if self.model.functions and has_references(node) else node
 
     def _signature(self, op_type: str, domain: str) -> Signature | None:
         return signature(op_type, domain, self.model.opset_imports.get(domain, 1))

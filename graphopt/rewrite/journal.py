@@ -35,7 +35,7 @@ class Journal:
     problems: dict[str, str] = field(default_factory=dict)
     """For each pass that was stopped, why."""
     _drawn: dict[tuple[str, str, str], set[object]] = field(default_factory=dict)
-    _hinted: dict[tuple[str, str, ir.Node | None], None] = field(default_factory=dict)
+    _hinted: dict[tuple[str, str, int | None, ir.Node | None], None] = field(default_factory=dict)
 
     def record(
         self, identity: Identity, change: Change | None, evidence: Evidence, committed: bool
@@ -69,19 +69,21 @@ class Journal:
         if text:
             self.notes[text] = None
 
-    def hint(self, pass_name: str, reason: str, at: ir.Node | None) -> None:
-        self._hinted[pass_name, reason, at] = None
+    def hint(
+        self, pass_name: str, reason: str, at: ir.Node | None, opset: int | None = None
+    ) -> None:
+        self._hinted[pass_name, reason, opset, at] = None
 
     def count_hints(self, pass_names: Sequence[str]) -> None:
         """Call this as their phase ends, before later passes take their patterns apart."""
-        places: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for pass_name, reason, node in self._hinted:
+        places: dict[tuple[str, str, int | None], list[str]] = defaultdict(list)
+        for pass_name, reason, opset, node in self._hinted:
             if pass_name in pass_names and (node is None or node.graph is not None):
-                places[pass_name, reason].append((node.name or "") if node else "")
-        for (pass_name, reason), names in places.items():
+                places[pass_name, reason, opset].append((node.name or "") if node else "")
+        for (pass_name, reason, opset), names in places.items():
             named = list(filter(None, names))[:_NAMED_NODES]
             message = f"{len(names)} {agreeing(reason, len(names))}"
-            self.hints.append(Hint(pass_name, len(names), message, named))
+            self.hints.append(Hint(pass_name, len(names), message, named, opset))
 
 
 def _grounds(evidence: Evidence) -> dict[str, Any]:

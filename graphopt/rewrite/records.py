@@ -52,9 +52,13 @@ class RewriteRecord:
 
 @dataclass(frozen=True)
 class Hint:
-    """Something that was found and left alone, at `count` places."""
+    """Something that was found and left alone, at `count` places.
+
+    `opset` is the opset that it asks for, if that is all that stands in the way.
+    """
 
     pass_name: str
     count: int
     message: str
     nodes: list[str]
+    opset: int | None = None

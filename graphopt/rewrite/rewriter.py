@@ -63,6 +63,6 @@ class Rewriter(Builder):
 
     def _finish_attempt(self) -> tuple[list[ir.Node], list[ir.Node]]:
         """Hand the driver the nodes seen and the nodes drafted, and start afresh."""
-        seen, drafts = list(self._seen), self._drafts
+        seen, drafts = [node for node in self._seen if node.graph is not None], self._drafts
         self._seen, self._drafts = {}, []
         return seen, drafts

@@ -1,12 +1,16 @@
 """Rules, and the passes that are made of them."""
 
 import enum
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
+import onnx_ir as ir
+
 from graphopt.base.options import Options
-from graphopt.rewrite.pattern import Pattern, roots
+from graphopt.graph.decline import Decline
+from graphopt.rewrite.hints import hinted
+from graphopt.rewrite.pattern.core import Pattern, parameters_of, roots
+from graphopt.rewrite.pattern.values import Closed
 from graphopt.rewrite.proposal import Replacement
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.target import Target
@@ -31,6 +35,18 @@ class Rule:
     pattern: Pattern
     function: Callable[..., Replacement]
     parameters: tuple[str, ...]
+    hint: str = ""
+
+    def answers(self, rw: Rewriter, node: ir.Node) -> Iterator[Replacement]:
+        """The answer to each match at `node`, and then why the pattern only nearly matched."""
+        rw._misses.clear()
+        for match in self.pattern.matches(rw, node.outputs[0]):
+            try:
+                answer = self.function(rw, **match.accept(rw, self.parameters))
+            except Decline as decline:
+                answer = decline
+            yield hinted(rw, self.hint, answer, node) if self.hint else answer
+        yield from map(Decline, list(rw._misses))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,21 +80,24 @@ class Pass:
             object.__setattr__(self, "phase", Phase.QUANTIZE)
 
 
-def rule(pattern: Pattern) -> Callable[[Callable[..., Replacement]], Rule]:
+def rule(
+    pattern: Pattern, *, exclusive: bool = False, hint: str = ""
+) -> Callable[[Callable[..., Replacement]], Rule]:
     """Make a rule of a function that is called wherever `pattern` matches.
 
     The function takes a `Rewriter`, and then any of the pattern's names. It returns what replaces
     the outputs of the pattern's root, a mapping or a `Rewrite` for anything wider, or a `Decline`.
     Keyword-only parameters with defaults are the options of the pass.
+
+    exclusive: only nodes of the match may read the values inside it.
+    hint: what to call the pattern in the report, where the opset or the target rules out what the
+        function drafts.
     """
     roots(pattern)
+    whole = Closed(pattern) if exclusive else pattern
 
     def decorate(function: Callable[..., Replacement]) -> Rule:
-        formals = list(inspect.signature(function).parameters.values())[1:]
-        parameters = tuple(each.name for each in formals if each.kind is not each.KEYWORD_ONLY)
-        if unknown := [name for name in parameters if name not in pattern.names]:
-            raise TypeError(f"{function.__name__} takes {unknown}, which its pattern does not bind")
-        return Rule(function.__name__, pattern, function, parameters)
+        return Rule(function.__name__, whole, function, parameters_of(function, pattern), hint)
 
     return decorate
 

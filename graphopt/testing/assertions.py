@@ -1,5 +1,8 @@
 """Assertions about what passes do to a model."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import onnx
@@ -39,12 +42,43 @@ def assert_fires(
     return result.model
 
 
-def assert_does_not_fire(subject: Pass | str, model: onnx.ModelProto, **options: Any) -> None:
-    """Run one pass: it must propose nothing. A proposal that the checker rejects fails too."""
+def assert_does_not_fire(
+    subject: Pass | str, model: onnx.ModelProto, *, because: str | None = None, **options: Any
+) -> None:
+    """Run one pass: it must propose nothing. A proposal that the checker rejects fails too.
+
+    `because` must be part of a reason for which one of its rules declined, or "nothing matches".
+    """
     name, options = _alone(subject, options)
-    for record in _optimized(model, options).report.rewrites:
+    with _declines(name) as reasons:
+        report = _optimized(model, options).report
+    for record in report.rewrites:
         if record.pass_name == name:
             raise AssertionError(f"{name} fired: its rule {record.rule} was {record.verdict}")
+    given = list(reasons) or ["nothing matches"]
+    if because is not None and not any(because in reason for reason in given):
+        raise AssertionError(f"{name} did not decline because {because!r}, but: {given}")
+
+
+@contextmanager
+def _declines(pass_name: str) -> Iterator[dict[str, None]]:
+    """The reasons that `--debug` would show."""
+    reasons: dict[str, None] = {}
+    log = logging.getLogger("graphopt")
+    level = log.level
+
+    def listen(record: logging.LogRecord) -> bool:
+        if getattr(record, "declined_by", None) == pass_name:
+            reasons[vars(record)["reason"]] = None
+        return True
+
+    log.addFilter(listen)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield reasons
+    finally:
+        log.setLevel(level)
+        log.removeFilter(listen)
 
 
 def _alone(subject: Pass | str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:

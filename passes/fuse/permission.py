@@ -26,7 +26,11 @@ def require_operator(rw: Rewriter, op_type: str) -> None:
     if not rw.target.writes(op_type):
         raise _kept(rw, op_type, rw.target.avoids[op_type])
     if rw.opset < opset:
-        raise Decline(f"{pattern} pattern[|s] found; `--opset {opset}` fuses [it|them]", hint=True)
+        raise Decline(
+            f"{pattern} pattern[|s] found; `--opset {opset}` fuses [it|them]",
+            hint=True,
+            opset=opset,
+        )
 
 
 def propose(rw: Rewriter, fused: Node, replace: Mapping[Value, Value]) -> Rewrite:
