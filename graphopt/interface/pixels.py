@@ -30,7 +30,7 @@ def take_pixels(model: ir.Model, order: str, form: PictureForm) -> list[str]:
     names = [value.name or "" for value in images]
     for value, axis in images.items():
         mean, std = form.by_channel(1 if value.shape and value.shape[axis] == 1 else 3)
-        channels = np.arange(len(mean))[:: -1 if order == "bgr" else 1]
+        channels = np.arange(len(mean))[:: 1 if form.is_bgr == (order == "bgr") else -1]
         piece = _preprocessing(model, value, axis == FIRST, mean, std, channels)
         [pixels] = map_port(model, value, piece)
         pixels.meta[PICTURE_FORM] = replace(form, is_bgr=order == "bgr")

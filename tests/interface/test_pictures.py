@@ -85,6 +85,44 @@ def test_a_config_gives_the_normalization_and_an_open_size(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"include_top": True}, lambda x, mean, std: (x / 255 - mean) / std / std),
+        ({"rescale_offset": True}, lambda x, mean, std: (x / 255 - 1 - mean) / std),
+        ({"do_rescale": False, "offset": True}, lambda x, mean, std: (x - mean) / std),
+        ({"do_flip_channel_order": True}, lambda x, mean, std: ((x / 255 - mean) / std)[..., ::-1]),
+    ],
+)
+def test_a_key_that_changes_the_pixels_is_applied(keys, expected, tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    (path := tmp_path / "config.json").write_text(json.dumps(NORMALIZED | keys))
+    floats = expected(PIXELS[None], *map(np.array, NORMALIZED.values()))
+    floats = floats.transpose(0, 3, 1, 2).astype(np.float32)
+    np.testing.assert_allclose(read(tmp_path, image_config=path)[0], floats, 1e-5, 1e-5)
+    after = graphopt.optimize(network(), take_pixels="rgb", image_config=path).model
+    [want], [got] = run(network(), {"x": floats}), run(after, {"x": PIXELS[None]})
+    np.testing.assert_allclose(got, want, atol=1e-5 * want.max())
+
+
+def test_a_key_that_cannot_be_applied_is_refused_by_name(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    (path := tmp_path / "config.json").write_text(json.dumps(NORMALIZED | {"do_grayscale": True}))
+    with pytest.raises(graphopt.InputError, match="do_grayscale"):
+        graphopt.optimize(network(), take_pixels="rgb", image_config=path)
+    path.write_text(json.dumps(NORMALIZED | {"size_divisor": 32}))
+    assert graphopt.optimize(network(), take_pixels="rgb", image_config=path).report.model_check
+    with pytest.raises(graphopt.InputError, match="size_divisor"):
+        read(tmp_path, image_config=path)
+
+
+def test_a_longest_edge_keeps_the_proportions(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    config = NORMALIZED | {"size": {"shortest_edge": 24, "longest_edge": 40}, "do_pad": True}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    assert read(tmp_path, network(sizes="N,3,H,W"), image_config=path)[0].shape == (1, 3, 24, 32)
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--inputs photos", "b.jpg: the picture is damaged"),
