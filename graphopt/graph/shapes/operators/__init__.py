@@ -5,6 +5,7 @@ from graphopt.graph.shapes.operators import (  # noqa: F401 (importing registers
     elementwise,
     indexing,
     linear,
+    ml,
     reshaping,
     sources,
     spatial,
