@@ -141,6 +141,25 @@ def test_batch_norm_folds_across_a_reshape(x, target, channels, bias, left):
     assert_same(model, result, random_feeds(model))
 
 
+@pytest.mark.parametrize("target", ["portable", "ort-cuda"])
+def test_a_resize_to_the_size_of_another_tensor_can_be_converted(target):
+    model = parse(
+        """g (float[N,4,H,W] x, float[N,4,h,w] m) => (y) {
+            c = Conv(x, k) s = Shape(c) r = Resize(m, "", "", s) y = Conv(r, k) }""",
+        k=np.random.default_rng(0).standard_normal((4, 4, 1, 1), np.float32),
+    )
+    options = {"float16": True, "inputs": random_feeds(model), "provider": "cpu"}
+    assert graphopt.optimize(model, target=target, strict=True, **options).report.accuracy.is_met
+
+
+@pytest.mark.parametrize("cut", ["s", "p", "probs"])
+def test_a_cut_after_a_classical_operator_has_a_shape(cut):
+    result = optimize("sk_zipmap_cut", outputs=["label", cut]).model
+    onnx.checker.check_model(result, full_check=True)
+    feeds = dict(np.load(FOLDER / "sk_zipmap_cut.npz"))
+    assert deployed(result, feeds, "ORT_ENABLE_ALL")[1].ndim == 2
+
+
 def test_the_opset_rises_only_for_a_gain():
     model = parse("g (float[N,3,4] x) => (y) { y = Softmax<axis=1>(x) }", 11)
     after = graphopt.optimize(model, target="ort-cpu").report.after

@@ -81,8 +81,19 @@ def has_references(node: ir.Node) -> bool:
     return any(attr.is_ref() for inner in nested([node]) for attr in inner.attributes.values())
 
 
-def reads_shape_only(node: ir.Node) -> bool:
-    return node.op_type in ("Shape", "Size") and not node.domain
+def reads_shape_only(node: ir.Node | None) -> bool:
+    return node is not None and node.op_type in ("Shape", "Size") and not node.domain
+
+
+def measured_for_a_resize(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """The tensors from whose shapes the Resizes among `nodes` get their sizes.
+
+    ONNX Runtime refuses to load such a Resize unless it knows their ranks.
+    """
+    sizes = [v for node in nodes if node.op_type == "Resize" for v in node.inputs[3:] if v]
+    _, sources = upstream(sizes, lambda value: not reads_shape_only(value.producer()))
+    readers = (value.producer() for value in sources)
+    return [value for node in readers if node for value in node.inputs if value]
 
 
 class Structure:

@@ -11,7 +11,7 @@ from graphopt.check.execute.context import Context
 from graphopt.files.normalize import names_its_ports
 from graphopt.graph.builder import Builder, detach
 from graphopt.graph.constants import constant_tensor
-from graphopt.graph.dataflow import upstream
+from graphopt.graph.dataflow import measured_for_a_resize, nested, upstream
 from graphopt.graph.decline import Decline
 from graphopt.ort.arrays import END_OF_SHAPE, INLINE_BYTES, Stored, is_narrow
 from graphopt.ort.session import Program
@@ -75,6 +75,7 @@ class Writer:
         self._names: dict[ir.Value, str] = {}
         self._count = 0
         self._domains = {""}
+        self._ranked = set(measured_for_a_resize(nested(side.nodes)))
 
     def program(self) -> Program:
         side, graph = self.side, self.proto.graph
@@ -82,7 +83,7 @@ class Writer:
         names = {name: f"x{position}" for position, name in enumerate(side.inputs)}
         for (name, value), type_ in zip(side.inputs.items(), side.types, strict=True):
             self._names[value] = names[name]
-            graph.input.add(name=names[name], type=type_)
+            graph.input.add(name=names[name], type=self._ranked_type(value) or type_)
             if value.const_value is not None:
                 self._fed[names[name]] = self.context.store_weight(value, value.const_value)
         self._nodes(graph, side.nodes)
@@ -185,6 +186,15 @@ class Writer:
                 results = self.compute(graph, node, inputs)
             for value, name in zip(node.outputs, results, strict=False):
                 self._names[value] = self._names[self.side.stands_for.get(value, value)] = name
+                if type_ := self._ranked_type(self.side.stands_for.get(value, value)):
+                    graph.value_info.add(name=name, type=type_)
+
+    def _ranked_type(self, value: ir.Value) -> onnx.TypeProto | None:
+        shapes = self.side.shapes
+        if value not in self._ranked or (shape := shapes.shape(value)) is None:
+            return None
+        dtype = shapes.dtype(value)
+        return dtype and onnx.helper.make_tensor_type_proto(dtype, [None] * len(shape))
 
     def spell(self, graph: onnx.GraphProto, node: ir.Node, spelling: Spelling) -> list[str]:
         builder = Builder(self.side.model, self.side.shapes)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from graphopt.files import walk
+from graphopt.graph.dataflow import measured_for_a_resize, nested
 from graphopt.graph.shapes.facts import Facts, Shape
 from graphopt.graph.shapes.size import Dim, Size
 from graphopt.graph.shapes.symbols import declared_name
@@ -15,6 +16,9 @@ Declared = int | str | None
 def annotate(model: ir.Model, facts_of: Callable[[ir.Value], Facts]) -> None:
     input_dims = (dim for value in model.graph.inputs for dim in facts_of(value).shape or ())
     input_names = {name for dim in input_dims if isinstance(dim, Size) for name in dim.symbols}
+    for value in measured_for_a_resize(nested(model.graph)):
+        if value.type is None and (dtype := facts_of(value).dtype) is not None:
+            value.type = ir.TensorType(dtype)
     for graph in walk.graphs(model):
         for value in (value for node in graph for value in node.outputs):
             if not value.is_graph_output():
