@@ -58,6 +58,11 @@ def size_of(stored: Stored) -> int:
     return sum(map(size_of, stored)) if isinstance(stored, list) else 0
 
 
+def shapes_of(feeds: Feeds) -> dict[str, Shape]:
+    """Of the inputs that are tensors."""
+    return {name: tuple(item.shape) for name, item in feeds.items() if hasattr(item, "shape")}
+
+
 def split_shapes(joined: Array) -> list[Shape]:
     """The shapes in a list of sizes in which `END_OF_SHAPE` follows each."""
     sizes, ends = joined.tolist(), np.flatnonzero(joined == END_OF_SHAPE).tolist()

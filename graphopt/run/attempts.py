@@ -2,7 +2,7 @@
 
 import bisect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
 from graphopt.graph.editor import Editor
 from graphopt.graph.shapes.symbols import Aliases
+from graphopt.ort.arrays import Feeds, shapes_of
 from graphopt.ort.background import Background
 from graphopt.plugins.plan import Plan
 from graphopt.plugins.registry import Registry
@@ -73,6 +74,7 @@ class Attempts:
         registry: Registry,
         plan: Plan,
         staging: Scratch,
+        given: Sequence[Feeds],
     ) -> None:
         self.stopped: dict[str, str] = {}
         self._original, self._context, self._options, self._registry = (
@@ -82,6 +84,7 @@ class Attempts:
             registry,
         )
         self._plan, self._staging = plan, staging
+        self._given_shapes = list(map(shapes_of, given))
         self._reproducers = Reproducers(options.reproducers)
         self.definitions = registry.definitions
         self._banned: dict[Identity, Evidence] = {}
@@ -137,6 +140,8 @@ class Attempts:
         options = self._options
         aliases = self.reference.side.shapes.aliases if self._original.done() else {}
         editor = Editor(copy_of(start), options.keep, aliases)
+        for shapes in self._given_shapes:
+            editor.shapes.expect(shapes)
         reference = partial(self._reference_with, aliases)
         checks = RewriteChecks(editor, reference, self._reproducers, background)
         rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._context))

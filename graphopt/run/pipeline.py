@@ -67,7 +67,7 @@ class Pipeline:
             original = Reference(self.original, path, given, Checker(self.context), survey=True)
             reference = background.submit(original.explored)
             self._attempts = Attempts(
-                reference, self.context, self.options, self.registry, self.plan, self.staging
+                reference, self.context, self.options, self.registry, self.plan, self.staging, given
             )
             attempt, comparison = self._first_right_attempt(start)
             if lossy is None:

@@ -29,7 +29,7 @@ from graphopt.files.load import copy_of
 from graphopt.files.own_file import own_file
 from graphopt.files.ports import is_fixed
 from graphopt.graph.shapes import Dim, Shapes, Size
-from graphopt.ort.arrays import Feeds, Shape, fetch, split_shapes
+from graphopt.ort.arrays import Feeds, Shape, fetch, shapes_of, split_shapes
 from graphopt.ort.session import LoadError, RunError
 from graphopt.ort.worker import WorkerError
 
@@ -286,9 +286,8 @@ class Reference:
         return bool(self.samples)
 
     def _given(self, number: int, feeds: Feeds) -> Probe:
-        shapes = {name: tuple(item.shape) for name, item in feeds.items() if hasattr(item, "shape")}
         fixed = {name: self.context.store(item) for name, item in feeds.items()}
-        return self._planner.probe("given", shapes, number, fixed=fixed)
+        return self._planner.probe("given", shapes_of(feeds), number, fixed=fixed)
 
 
 def _switches(probe: Probe) -> tuple[object, ...]:

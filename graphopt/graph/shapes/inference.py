@@ -1,15 +1,16 @@
 """The shapes of a model's values, kept current as the model is rewritten."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from graphopt.graph.dataflow import reads
 from graphopt.graph.shapes.annotations import annotate
+from graphopt.graph.shapes.arithmetic import at_least
 from graphopt.graph.shapes.facts import MAX_ELEMENTS, Facts, combined, says_the_same
 from graphopt.graph.shapes.failures import path_to_failure
 from graphopt.graph.shapes.scope import Scope
-from graphopt.graph.shapes.size import Dim
+from graphopt.graph.shapes.size import Dim, Size
 from graphopt.graph.shapes.symbols import Aliases, Symbols
 
 _FIRST_LOOK = 400
@@ -27,6 +28,7 @@ class Shapes:
         self._model, self.aliases = model, aliases or {}
         self._symbols = Symbols(self.aliases)
         self._derived: Scope | None = None
+        self._given: list[dict[str, int]] = []
 
     @property
     def _scope(self) -> Scope:
@@ -53,6 +55,29 @@ class Shapes:
     def minimum(self, symbol: str) -> int:
         """The value below which `symbol` is known to make the model fail. Facts rest on it."""
         return self._scope.symbols.minimums.get(symbol, 0)
+
+    def is_of_inputs(self, symbol: str) -> bool:
+        """Whether `symbol` is the length of an input's axis, and not one that a run finds out."""
+        return symbol in self._scope.symbols.minimums
+
+    def expect(self, inputs: Mapping[str, Sequence[int]]) -> None:
+        """Note the shapes of a sample that the user has given."""
+        pairs = (
+            zip(self.shape(value) or (), inputs.get(value.name or "", ()), strict=False)
+            for value in self._model.graph.inputs
+        )
+        self._given.append(
+            {d.name: n for pair in pairs for d, n in pair if isinstance(d, Size) and d.name}
+        )
+
+    def may_be_empty(self, dim: Dim) -> bool:
+        """Whether `dim` can be 0 in ordinary use: by the data, or on a sample that was given."""
+        if isinstance(dim, int) or at_least(dim, 1):
+            return dim == 0
+        if not all(map(self.is_of_inputs, dim.symbols)):
+            return True
+        given = (sizes for sizes in self._given if dim.symbols <= sizes.keys())
+        return any(_is_zero(dim, sizes) for sizes in given)
 
     def failure_after(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node] | None:
         """Whether the model is certain to fail once the If `node` takes `branch`.
@@ -143,6 +168,13 @@ class Shapes:
                 if output in scope.known:
                     scope.outdated[output] = scope.known.pop(output)
                     pending.append(output)
+
+
+def _is_zero(dim: Size, sizes: Mapping[str, int]) -> bool:
+    try:
+        return dim.evaluate(sizes) == 0
+    except ZeroDivisionError:
+        return True
 
 
 def _reveals_numbers(before: Facts, after: Facts) -> bool:
