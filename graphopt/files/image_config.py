@@ -109,7 +109,7 @@ def _geometry(config: dict[str, Any], asked: Sequence[str]) -> Geometry:
     crop = config.get("crop_size") if config.get("do_center_crop", True) else None
     # Beside a longest side, padding only evens out a batch.
     unapplied = [k for k in asked if k in _OF_GEOMETRY and not (longest and k == "do_pad")]
-    resample = config.get("resample")
+    resample = config.get("resample", _BILINEAR)
     found = Geometry(resample=resample if resample in range(6) else _BILINEAR, unapplied=unapplied)
     if size is None:
         return replace(found, size=_sides(crop)) if crop else found

@@ -190,11 +190,12 @@ class Writer:
                     graph.value_info.add(name=name, type=type_)
 
     def _ranked_type(self, value: ir.Value) -> onnx.TypeProto | None:
-        shapes = self.side.shapes
-        if value not in self._ranked or (shape := shapes.shape(value)) is None:
+        if value not in self._ranked:
             return None
-        dtype = shapes.dtype(value)
-        return dtype and onnx.helper.make_tensor_type_proto(dtype, [None] * len(shape))
+        dtype, shape = self.side.shapes.dtype(value), self.side.shapes.shape(value)
+        if dtype is None or shape is None:
+            return None
+        return onnx.helper.make_tensor_type_proto(dtype, [None] * len(shape))
 
     def spell(self, graph: onnx.GraphProto, node: ir.Node, spelling: Spelling) -> list[str]:
         builder = Builder(self.side.model, self.side.shapes)
