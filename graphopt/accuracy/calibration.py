@@ -85,7 +85,7 @@ class Calibration:
             if captures.reaches(graph, 0) and (found := captures.values(values, 0)):
                 yield list(map(fetch, found))
 
-    def strain(self, replace: Mapping[ir.Value, ir.Value]) -> float:
+    def used(self, replace: Mapping[ir.Value, ir.Value]) -> float:
         """The share of the budget that the model would use, with a margin. Up to 1 will do.
 
         The held-out samples decide in the end. They are few, so the others must agree.

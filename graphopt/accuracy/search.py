@@ -1,11 +1,11 @@
 """The one search behind every lossy form: which items may take it, within the budget?
 
-An item is whatever a pass decides on: a layer, a weight, a proposal. The strains of single items
-are taken to add up, and trial runs correct that.
+An item is whatever a form decides on: a layer, a weight, a proposal. The shares of the budget that
+single items use are taken to add up, and trial runs correct that.
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -19,9 +19,12 @@ from graphopt.graph.builder import Builder
 Item = TypeVar("Item", bound=Hashable)
 Replacements = Mapping[ir.Value, ir.Value]
 
-_CLOSE_ENOUGH = 0.88
-_TRIALS = 6
+# Parts of the room: with the first used, a choice is final; below the second, much is to spare.
+_CLOSE_ENOUGH, _MUCH_TO_SPARE = 0.88, 0.6
+_TRIALS, _TRIALS_TO_EXTEND, _TRIALS_TO_LAND = 6, 8, 32
 _NEGLIGIBLE = 0.01
+# An item that shows no error on a few samples still counts, so that a miss always drops some.
+_LEAST_SHARE = 1e-9
 _NO, _YES = np.array(False), np.array(True)
 
 
@@ -30,6 +33,7 @@ class Search(Generic[Item]):
     draft: what replaces which value when some items are chosen together.
     gains: the worth of each of some items beside the others. Those that do not pay are left out.
     alone: the replacements of one item by itself, if they are not those of `draft`.
+    milder: for an item, the earlier one that stands in for it. Only one of them is ever drafted.
     sqnr: the worst output's, for each item that has been measured alone.
     """
 
@@ -41,38 +45,47 @@ class Search(Generic[Item]):
         draft: Callable[[Sequence[Item]], Replacements],
         gains: Callable[[Sequence[Item]], Mapping[Item, float]],
         alone: Callable[[Item], Replacements] | None = None,
+        milder: Mapping[Item, Item] | None = None,
     ) -> None:
         self.sqnr: dict[Item, float] = {}
         self._rw, self._calibration, self._items = rw, calibration, items
-        self._draft, self._gains = draft, gains
+        self._draft, self._gains, self._milder = draft, gains, milder or {}
         self._alone = alone or (lambda item: draft([item]))
-        self._strains: dict[Item, Array] = {}
-        self._measured: dict[tuple[Item, ...], float] = {}
+        self._shares: dict[Item, Array] = {}
+        self._trials: dict[tuple[Item, ...], float] = {}
 
-    def strain(self, items: Sequence[Item]) -> float:
+    def used(self, items: Collection[Item]) -> float:
         """The share of the budget that the model uses with these items, by a trial."""
-        if (key := tuple(items)) not in self._measured:
-            self._measured[key] = self._calibration.strain(self._draft(items))
-        return self._measured[key]
+        if (key := tuple(self._boldest(items))) not in self._trials:
+            self._trials[key] = self._calibration.used(self._draft(key))
+        return self._trials[key]
 
     def predicted(self, items: Collection[Item]) -> float:
-        return float(np.max(sum(self._strains[item] for item in items)))
+        return float(np.max(sum(self._shares[item] for item in items)))
+
+    def with_milder(self, items: Iterable[Item]) -> list[Item]:
+        """`items` and all that stand in for them, in their order."""
+        found = set(items)
+        for item in reversed(self._items):
+            if item in found and item in self._milder:
+                found.add(self._milder[item])
+        return [item for item in self._items if item in found]
 
     def best(self, most_runs: int = 96) -> list[Item]:
         """The largest choice found that holds the budget, which may be empty."""
-        if not self._strains:
+        if not self._shares:
             everything = list(self._gains(self._items))
-            if not everything or self.strain(everything) <= 1:
-                return everything
-        spent = self.strain([])
+            if not everything or self.used(everything) <= 1:
+                return self._boldest(everything)
+        spent = self.used([])
         if spent >= 1:
             return []
-        if not self._strains:
+        if not self._shares:
             self.measure(self._calibration.fitting[:1], most_runs)
-        return self._within_room(spent) or self._quietest()
+        return self._boldest(self._extended(self._by_prediction(spent), spent))
 
     def measure(self, samples: Sequence[int], most_runs: int) -> None:
-        """Find each item's strain. Many are measured in groups, and the worst groups are split."""
+        """Find each item's share. Many are measured in groups, and the worst groups are split."""
         rw, gates = self._rw, {}
         switched: dict[ir.Value, ir.Value] = {}
         for item in self._items:
@@ -88,11 +101,9 @@ class Search(Generic[Item]):
                 if len(group) == 1:
                     self.sqnr[group[0]] = decibels(score.noise())
 
-            size = math.ceil(len(self._items) / (most_runs // 4))
-            size = 1 if len(self._items) <= most_runs else size
-            for start in range(0, len(self._items), size):
-                run(self._items[start : start + size])
-            for _ in range((most_runs - len(groups)) // 2):
+            for group in self._first_groups(most_runs):
+                run(group)
+            for _ in range(max(most_runs - len(groups), most_runs // 4) // 2):
                 divisible = (group for group in groups if len(group) > 1)
                 worst = max(divisible, key=lambda group: groups[group].max(), default=None)
                 if worst is None or groups[worst].max() < _NEGLIGIBLE:
@@ -100,18 +111,30 @@ class Search(Generic[Item]):
                 del groups[worst]
                 run(worst[: len(worst) // 2])
                 run(worst[len(worst) // 2 :])
-        self._strains = {
-            item: each / len(group) for group, each in groups.items() for item in group
-        }
+        whole = {item: each / len(group) for group, each in groups.items() for item in group}
+        for item, share in whole.items():
+            before = whole[self._milder[item]] if item in self._milder else 0
+            self._shares[item] = np.maximum(share - before, _LEAST_SHARE)
 
-    def _within_room(self, spent: float) -> list[Item]:
-        """Each trial shows by what factor the added-up strains are off, which sets the next."""
+    def _first_groups(self, most_runs: int) -> list[Sequence[Item]]:
+        """Stand-ins seldom cost much, so they begin as one group."""
+        bold = self._boldest(self._items)
+        size = 1 if len(bold) <= most_runs else math.ceil(len(bold) / (most_runs // 4))
+        groups = [bold[start : start + size] for start in range(0, len(bold), size)]
+        return list(filter(None, [*groups, list(self._milder.values())]))
+
+    def _boldest(self, items: Collection[Item]) -> list[Item]:
+        kept = set(items).difference(self._milder[item] for item in items if item in self._milder)
+        return [item for item in self._items if item in kept]
+
+    def _by_prediction(self, spent: float) -> list[Item]:
+        """Each trial shows by what factor the added-up shares are off, which sets the next."""
         room = allowance = 1 - spent
         passed, failed, tried = 0.0, math.inf, []
         best: list[Item] = []
         while (items := self._within(allowance)) and items not in tried:
             tried.append(items)
-            added, predicted = self.strain(items) - spent, self.predicted(items)
+            added, predicted = self.used(items) - spent, self.predicted(items)
             if added <= room:
                 best, passed = items, predicted
             else:
@@ -126,23 +149,38 @@ class Search(Generic[Item]):
         return best
 
     def _within(self, allowance: float) -> list[Item]:
-        """Drop the items with most strain for their gain, then take back any that still fit."""
+        """Drop the items that use most for their gain, then take back any that still fit."""
         gains, dropped = self._gains(self._items), []
         while gains and self.predicted(gains) > allowance:
-            term = int(np.argmax(sum(self._strains[item] for item in gains)))
-            prices = {item: self._strains[item][term] / gain for item, gain in gains.items()}
+            term = int(np.argmax(sum(self._shares[item] for item in gains)))
+            prices = {item: self._shares[item][term] / gains[item] for item in self._boldest(gains)}
             dropped.append(max(prices, key=prices.__getitem__))
             gains = self._gains([item for item in gains if item is not dropped[-1]])
-        chosen = dict.fromkeys(gains)
+        chosen = self.with_milder(gains)
         for item in reversed(dropped):
-            wider = [*chosen, item]
+            wider = self.with_milder([*chosen, item])
             if self.predicted(wider) <= allowance and item in self._gains(wider):
-                chosen[item] = None
-        return [item for item in self._items if item in chosen]
+                chosen = wider
+        return chosen
 
-    def _quietest(self) -> list[Item]:
-        item = min(self._items, key=lambda each: self.predicted([each]))
-        return [item] if self.strain([item]) <= 1 and self._gains([item]) else []
+    def _extended(self, best: list[Item], spent: float) -> list[Item]:
+        """Where predictions misled, trials alone add items: in groups, which a miss halves."""
+        gains, room = self._gains(self._items), 1 - spent
+        rest = [item for item in gains if item not in best]
+        rest.sort(key=lambda item: self.predicted([item]) / gains[item])
+        quietest = sorted(rest, key=lambda item: self.predicted([item]))[:1]
+        groups = [[item for item in rest if self.predicted([item]) <= room] or quietest]
+        for trial in range(_TRIALS_TO_LAND):
+            is_spent = best and self.used(best) - spent >= _MUCH_TO_SPARE * room
+            if not groups or is_spent or (best and trial >= _TRIALS_TO_EXTEND):
+                break
+            group = groups.pop()
+            wider = list(self._gains(self.with_milder([*best, *group])))
+            if self.used(wider) <= 1:
+                best = wider
+            elif len(group) > 1:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return best
 
 
 def _either(

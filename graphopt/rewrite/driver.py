@@ -2,11 +2,10 @@
 
 import itertools
 import logging
-import math
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 
 import onnx_ir as ir
@@ -21,6 +20,7 @@ from graphopt.graph.change import Change
 from graphopt.graph.dataflow import nested
 from graphopt.graph.decline import Decline, InvalidRewrite
 from graphopt.graph.editor import Editor
+from graphopt.rewrite.forms import FormRule, within_budget
 from graphopt.rewrite.journal import Identity, Journal, identity_of
 from graphopt.rewrite.offers import Offers
 from graphopt.rewrite.pattern import roots
@@ -110,20 +110,29 @@ class Driver:
     def run_lossy(self, passes: Sequence[Pass], calibration: Calibration) -> None:
         """Run the last phase, after `run`. Each search leaves some of the budget to the next."""
         self._rw._calibration = calibration
-        last = [found for found in passes if found.lossy]
-        calibration.share = _SHARE_BEFORE_ANOTHER ** len(last)
-        if any(found.phase is Phase.QUANTIZE and not found.lossy for found in passes):
-            self._settle([found for found in passes if not found.lossy])
-        for turn, found in enumerate(last, 1):
-            calibration.share = _SHARE_BEFORE_ANOTHER ** (len(last) - turn)
-            self._offers = offers = Offers()
-            self._run_pass(found)
-            if offers.changes and found.name not in self.journal.problems:
-                offers.choose(self._rw, found.name)
-                detach([node for change in offers.changes.values() for node in change.added])
-                detach(self._rw._finish_attempt()[1])
-                self._run_pass(found)
+        exact = [found for found in passes if not found.lossy]
+        # Exact passes would fold what some forms build, so those forms come last.
+        lossy = sorted((found for found in passes if found.lossy), key=_is_final)
+        calibration.share = _SHARE_BEFORE_ANOTHER ** len(lossy)
+        if any(found.phase is Phase.QUANTIZE for found in exact):
+            self._settle(exact)
+        for turn, found in enumerate(lossy, 1):
+            calibration.share = _SHARE_BEFORE_ANOTHER ** (len(lossy) - turn)
+            self._run_lossy_pass(found)
+            if not _is_final(found):
+                self._settle(exact)
         self.journal.count_hints([found.name for found in passes if found.phase is Phase.QUANTIZE])
+
+    def _run_lossy_pass(self, found: Pass) -> None:
+        self._offers = offers = Offers(self._rw, found)
+        self._run_pass(found)
+        self._offers = None
+        if found.name in self.journal.problems:
+            detach([node for change in offers.candidates for node in change.added])
+        else:
+            for answer in within_budget(offers):
+                self._consider(found, offers.speaker, answer, None)
+        detach(self._rw._finish_attempt()[1])
 
     def _settle(self, passes: Sequence[Pass]) -> None:
         commits = self.journal.commits
@@ -234,13 +243,13 @@ class Driver:
                 change = resolve(rewrite, self._rw.graph, self._rw, seen, drafts)
                 self.editor.order.validate(change)
                 identity = identity_of(found.name, rule_name, change)
-                if (offers := self._offers) and change.replace and change.error is None:
-                    rewrite.committed = True  # So that the pass goes on alike in both of its runs.
-                    if self._is_eligible(identity, change) and offers.gather(identity, change):
+                offers = self._offers if change.replace and change.error is None else None
+                if offers and rule_name in offers.rules:
+                    rewrite.committed = True  # Or the rule would offer the same in other ways.
+                    is_eligible = self._is_eligible(identity, change)
+                    if is_eligible and offers.gather(rule_name, rewrite, change):
                         drafts = []
-                    if not offers.admit(identity):
-                        return None
-                    change = replace(change, error=math.inf)
+                    return None
                 touched = self._try(identity, change)
                 if touched is not None:
                     rewrite.committed = True
@@ -325,6 +334,10 @@ def _operators_in(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.OperatorI
     found = {node.op_identifier() for node in nested(nodes)}
     called = (model.functions[name] for name in found if name in model.functions)
     return found.union(*(_operators_in(model, list(function)) for function in called))
+
+
+def _is_final(found: Pass) -> bool:
+    return not any(isinstance(rule, FormRule) and rule.then_exact for rule in found.rules)
 
 
 def _is_graph_rule(rule: Rule | GraphRule) -> bool:

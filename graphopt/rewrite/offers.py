@@ -1,60 +1,65 @@
-"""The proposals of a lossy pass: gathered in one run of it, and admitted in a second."""
+"""The plain proposals of a lossy pass, gathered into a form."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
-from graphopt.accuracy.metrics import LayerChoice
-from graphopt.accuracy.search import Search
+from graphopt.accuracy.search import Replacements
+from graphopt.graph.builder import detach
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads
-from graphopt.rewrite.journal import Identity
+from graphopt.rewrite.forms import Candidate, Form, FormRule
+from graphopt.rewrite.proposal import Replacement, Rewrite
 from graphopt.rewrite.rewriter import Rewriter
-
-_Key = tuple[str, tuple[str, ...]]
-_SENSITIVE = "it costs too much accuracy for what it gains"
+from graphopt.rewrite.rule import Pass
 
 
-class Offers:
-    def __init__(self) -> None:
-        self.changes: dict[_Key, Change] = {}
-        self.admitted: set[_Key] | None = None
+class Offers(Form[Change]):
+    """It takes the proposals of `rules`. `speaker` is the rule whose proposal is landing."""
+
+    def __init__(self, rw: Rewriter, found: Pass) -> None:
+        super().__init__(rw, found.name)
+        self.rules = {rule.name for rule in found.rules if not isinstance(rule, FormRule)}
+        self.speaker = ""
+        self._proposals: dict[Change, tuple[str, Rewrite]] = {}
         self._claimed: set[ir.Value] = set()
 
-    def gather(self, identity: Identity, change: Change) -> bool:
+    def gather(self, rule: str, rewrite: Rewrite, change: Change) -> bool:
         """Keep `change` for the search, unless an earlier one replaces any of the same values."""
-        if self.admitted is not None or not self._claimed.isdisjoint(change.replace):
+        if not self._claimed.isdisjoint(change.replace):
             return False
-        self.changes[identity[1:3]] = change
         self._claimed.update(change.replace)
+        self._proposals[change], first = (rule, rewrite), next(iter(change.replace))
+        self.candidates[change] = Candidate(self.name, [first.producer() or first], _worth(change))
         return True
 
-    def admit(self, identity: Identity) -> bool:
-        """Whether the search chose this proposal. Each is admitted once."""
-        is_chosen = identity[1:3] in (self.admitted or ())
-        (self.admitted or set()).discard(identity[1:3])
-        return is_chosen
+    def draft(self, items: Sequence[Change]) -> Replacements:
+        return {old: new for change in items for old, new in change.replace.items()}
 
-    def choose(self, rw: Rewriter, form: str) -> None:
-        changes = self.changes
-        search = Search(
-            rw,
-            rw.calibration,
-            list(changes),
-            lambda keys: {old: new for key in keys for old, new in changes[key].replace.items()},
-            lambda keys: {key: _worth(changes[key]) for key in keys},
+    def build(self, items: Sequence[Change]) -> Generator[Replacement, None, Sequence[Change]]:
+        """Drafts that wait are readers like any other, so each commit keeps them up to date."""
+        detach([node for change in self.candidates if change not in items for node in change.added])
+        landed, successors = [], dict[ir.Value, ir.Value]()
+        for change in items:
+            self.rw.graph, (self.speaker, rewrite) = change.graph, self._proposals[change]
+            self.rw._drafts += change.added
+            left = {old: new for old, new in change.replace.items() if old.graph is not None}
+            for old in left:
+                while left[old] in successors:
+                    left[old] = successors[left[old]]
+            yield (rewrite := replace(rewrite, replace=left, error=math.inf))
+            if rewrite.committed or not left:
+                landed.append(change)
+                successors |= left
+        return landed
+
+    def report_that_none_fits(self) -> None:
+        self.rw.calibration.problems.append(
+            f"no proposal of the pass {self.name} fits the budget; loosen that, or skip the pass"
         )
-        self.admitted = set(search.best())
-        for key, change in changes.items():
-            node = next(iter(change.replace)).producer()
-            name, operator = (node.name or key[1][0], node.op_type) if node else (key[1][0], "")
-            outcome = (form, "") if key in self.admitted else ("float", _SENSITIVE)
-            rw.calibration.choices.append(
-                LayerChoice(name, operator, *outcome, search.sqnr.get(key))
-            )
-        if not self.admitted:
-            rw.calibration.problems.append(
-                f"no proposal of the pass {form} fits the budget; loosen that, or skip the pass"
-            )
 
 
 def _worth(change: Change) -> float:

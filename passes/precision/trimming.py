@@ -25,7 +25,7 @@ def trim_profiles(
     times, noises = _prices(candidates, chosen, search)
     order = sorted(times, key=lambda family: noises[family] / times[family])
     least = _LEAST_SAVING * sum(float_time(layer, candidates.loads[layer]) for layer in chosen)
-    noise = search.strain(chosen)
+    noise = search.used(chosen)
     room = _USABLE_BUDGET - noise
     allowance, best, passed, failed = room, candidates, 0, len(order) + 1
     for _ in range(_TRIALS):
@@ -34,7 +34,7 @@ def trim_profiles(
         if sum(times[family] for family in order[passed:count]) <= least:
             break
         trimmed = candidates.without_profiles(order[:count])
-        added = rw.calibration.strain(trimmed.draft(chosen)) - noise
+        added = rw.calibration.used(trimmed.draft(chosen)) - noise
         if added <= room:
             best, passed = trimmed, count
         else:

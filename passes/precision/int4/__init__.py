@@ -92,7 +92,7 @@ def _widths(
 
     wide = dict.fromkeys(matrices, 8)
     narrowing = search(4, wide)
-    if (chosen := narrowing.best(_MOST_RUNS)) or narrowing.strain([]) <= 1:
+    if (chosen := narrowing.best(_MOST_RUNS)) or narrowing.used([]) <= 1:
         return wide | dict.fromkeys(chosen, 4), narrowing.sqnr
     storing = search(8, {})
     if not (chosen := storing.best(_MOST_RUNS)):
