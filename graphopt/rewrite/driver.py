@@ -23,7 +23,7 @@ from graphopt.graph.editor import Editor
 from graphopt.rewrite.forms import FormRule, within_budget
 from graphopt.rewrite.journal import Identity, Journal, identity_of
 from graphopt.rewrite.offers import Offers
-from graphopt.rewrite.pattern import roots
+from graphopt.rewrite.pattern.core import roots
 from graphopt.rewrite.proposal import Rewrite, as_rewrite, resolve
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
@@ -216,13 +216,7 @@ class Driver:
                     break
 
     def _apply(self, found: Pass, rule: Rule, node: ir.Node) -> list[ir.Node] | None:
-        rw = self._rw
-        for match in rule.pattern.matches(rw, node.outputs[0]):
-            rw._seen.update(dict.fromkeys(match.nodes))
-            try:
-                answer = rule.function(rw, **{n: match.argument(rw, n) for n in rule.parameters})
-            except Decline as decline:
-                answer = decline
+        for answer in rule.answers(self._rw, node):
             if (touched := self._consider(found, rule.name, answer, node)) is not None:
                 return touched
         return None
@@ -325,9 +319,11 @@ class Driver:
     def _note_decline(
         self, found: Pass, rule_name: str, decline: Decline, at: ir.Node | None
     ) -> None:
-        log.debug("%s/%s declined %s: %s", found.name, rule_name, at and at.name, decline.reason)
+        place = f"{found.name}/{rule_name} declined {at and at.name}"
+        extra = {"declined_by": found.name, "reason": decline.reason}
+        log.debug("%s: %s", place, decline.reason, extra=extra)
         if decline.hint:
-            self.journal.hint(found.name, decline.reason, at)
+            self.journal.hint(found.name, decline.reason, at, decline.opset)
 
 
 def _operators_in(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.OperatorIdentifier]:
