@@ -15,6 +15,7 @@ from graphopt.graph.operators import (
 )
 from graphopt.graph.rounding import feeds_a_step
 from graphopt.graph.shapes import exact_quotient
+from graphopt.rewrite.forms import Candidate, Form, form_rule
 
 __all__ = [
     "BROADCASTING",
@@ -27,9 +28,12 @@ __all__ = [
     "REDUCTIONS",
     "UNARY",
     "VIEWS",
+    "Candidate",
+    "Form",
     "IndexMap",
     "Loop",
     "Search",
     "exact_quotient",
     "feeds_a_step",
+    "form_rule",
 ]
