@@ -14,7 +14,7 @@ from graphopt.accuracy.budget import Budget
 from graphopt.base.errors import CheckError, GraphoptError, UncheckedError
 from graphopt.base.options import Limits, Options, Samples, StrPath
 from graphopt.check.checker import Checker
-from graphopt.check.claim import Side, Within
+from graphopt.check.claim import Side
 from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.execute.context import Context
@@ -30,6 +30,7 @@ from graphopt.interface.ports import calling_differences
 from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
+from graphopt.run.closeness import verify_within
 from graphopt.run.interface import OPTIONS, Presented
 from graphopt.run.pipeline import Pipeline
 from graphopt.run.spread import Speedup
@@ -37,7 +38,7 @@ from graphopt.run.tuning import speedup_between, tune
 
 _BRIEF_SECONDS = 1.0
 _VERIFY_OPTIONS = {
-    *("max_kl", "metric", "max_metric"),
+    *("max_kl", "min_agreement", "metric", "max_metric"),
     *("image_mean", "image_std", "image_config", "enable", "skip", "opset", *OPTIONS),
 }
 
@@ -156,7 +157,7 @@ def verify(
         if not settings.is_lossy:
             comparison = reference.compare(side)
         else:
-            comparison = reference.measure(side, Within(*reference.samples_at_hand(), budget))
+            comparison = verify_within(reference, side, budget)
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
     finally:
         context.scratch.close()

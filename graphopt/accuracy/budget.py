@@ -2,47 +2,67 @@
 
 import runpy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from graphopt.accuracy.metrics import OutputAccuracy
 from graphopt.base.errors import InputError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import Metric, Options, by_glob
 from graphopt.base.spelling import matches, unknown
 
 _DEFAULT_SQNR, _DEFAULT_SQNR_IN_HALF = 20.0, 35.0
+_DEFAULT_AGREEMENT = 0.99
 
 
 @dataclass(frozen=True)
 class Budget:
-    """`default_sqnr` binds the outputs that no limit names, unless there is a `metric`."""
+    """The limits by glob. The defaults bind what none of them covers, unless there is a metric."""
 
     min_sqnr: Mapping[str, float]
     max_kl: Mapping[str, float]
+    min_agreement: Mapping[str, float]
     default_sqnr: float
     metric: Metric | None = None
     max_metric: float | None = None
 
     @staticmethod
     def of(options: Options, outputs: Sequence[str]) -> "Budget":
-        min_sqnr, max_kl = by_glob(options.min_sqnr), by_glob(options.max_kl)
-        for glob in (*min_sqnr, *max_kl):
+        sqnr, kl, agreement = map(
+            by_glob, (options.min_sqnr, options.max_kl, options.min_agreement)
+        )
+        for glob in (*sqnr, *kl, *agreement):
             if not any(matches(name, glob) for name in outputs):
                 raise InputError(unknown("output", glob, outputs))
         is_half = options.float16 and not (options.int4 or options.int8)
-        default = min_sqnr.get("*", _DEFAULT_SQNR_IN_HALF if is_half else _DEFAULT_SQNR)
+        default = sqnr.get("*", _DEFAULT_SQNR_IN_HALF if is_half else _DEFAULT_SQNR)
         metric = _loaded(options.metric) if isinstance(options.metric, str) else options.metric
-        return Budget(min_sqnr, max_kl, default, metric, options.max_metric)
+        return Budget(sqnr, kl, agreement, default, metric, options.max_metric)
 
-    def limits(self, output: str) -> tuple[float | None, float | None]:
-        """The least SQNR of an output, and its largest divergence."""
-        sqnr, kl = _limit(self.min_sqnr, output), _limit(self.max_kl, output)
-        is_unbound = sqnr is None and kl is None and self.metric is None
-        return self.default_sqnr if is_unbound else sqnr, kl
+    def applied(self, output: OutputAccuracy, beside_floats: bool) -> OutputAccuracy:
+        """`output` with its limits. One that cannot tell its values apart does not cover it."""
+        name, is_float, has_classes = (
+            output.name,
+            output.sqnr is not None,
+            output.agreement is not None,
+        )
+        sqnr = _limit(self.min_sqnr, name) if is_float else None
+        kl = _limit(self.max_kl, name) if is_float and has_classes else None
+        agreement = _limit(self.min_agreement, name) if has_classes else None
+        if (sqnr, kl, agreement, self.metric) == (None,) * 4:
+            if is_float:
+                sqnr = self.default_sqnr
+            elif self.names(name) or not beside_floats:
+                agreement = _DEFAULT_AGREEMENT
+        return replace(output, min_sqnr=sqnr, max_kl=kl, min_agreement=agreement)
+
+    def bounds_divergence(self, output: str) -> bool:
+        return _limit(self.max_kl, output) is not None
 
     def names(self, output: str) -> bool:
         """Whether the user has singled out this output."""
-        return any(glob != "*" and matches(output, glob) for glob in self.min_sqnr)
+        globs = (*self.min_sqnr, *self.max_kl, *self.min_agreement)
+        return any(glob != "*" and matches(output, glob) for glob in globs)
 
     def error(self, expected: dict[str, Any], actual: dict[str, Any]) -> float:
         assert self.metric is not None

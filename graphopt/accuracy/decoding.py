@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.accuracy.ranges import vocabulary
 from graphopt.base.types import Array
-from graphopt.files.ports import required_inputs
+from graphopt.files.ports import name_of, required_inputs
 from graphopt.graph.shapes import Shapes
 from graphopt.interface.caches import find_caches
 from graphopt.ort.arrays import Feeds, fetch, is_float
@@ -16,10 +17,16 @@ from graphopt.ort.arrays import Feeds, fetch, is_float
 
 @dataclass(frozen=True)
 class Decoder:
-    """`caches` has the position of the output that each input takes over, growing or not."""
+    """
+    caches: the position of the output that each input takes over, growing or not.
+    ids: the input that takes tokens.
+    constant: the inputs that belong to an encoder, and are the same in every step.
+    """
 
     caches: Mapping[str, int]
     growing: str
+    ids: str | None
+    constant: Sequence[str]
 
     @staticmethod
     def of(model: ir.Model, shapes: Shapes) -> "Decoder | None":
@@ -31,11 +38,18 @@ class Decoder:
         # Keys of an encoder's states are handed on unchanged, in the same order as the others.
         offsets = {at - inputs.index(past) for past, at in grown.items()}
         first = next(iter(grown))
-        for position, past in enumerate(inputs if len(offsets) == 1 else (), min(offsets)):
-            ports = (past, outputs[position]) if 0 <= position < len(outputs) else ()
-            if ports and all(_is_like(port, first) for port in ports):
-                caches.setdefault(past.name or "", position)
-        return Decoder(caches, first.name or "")
+        later = inputs[inputs.index(first) :] if len(offsets) == 1 else []
+        for past, new in zip(later, outputs[grown[first] :], strict=False):
+            if _is_like(past, first) and _is_like(new, first):
+                caches.setdefault(past.name or "", outputs.index(new))
+        # An encoder's mask is as long as its states, which no step extends.
+        states = (each for each in inputs if each not in grown and len(each.shape or ()) > 2)
+        lengths = {name_of(dim) for each in states for dim in (each.shape or ())[1:]}
+        ids = max(inputs, key=vocabulary)
+        lengths -= {None, *(name_of(dim) for each in (ids, *grown) for dim in each.shape or ())}
+        masks = (each for each in inputs if each.shape and name_of(each.shape[-1]) in lengths)
+        constant = [each.name or "" for each in masks]
+        return Decoder(caches, first.name or "", ids.name if vocabulary(ids) else None, constant)
 
     def carried(self, feeds: Feeds, outputs: Sequence[Any]) -> dict[str, Any]:
         """The caches for the next step. An empty output leaves its input as it was."""
@@ -44,13 +58,15 @@ class Decoder:
             for name, at in self.caches.items()
         }
 
+    def logits(self, outputs: Sequence[Any]) -> Array | None:
+        others = (fetch(each) for at, each in enumerate(outputs) if at not in self.caches.values())
+        return next((x for x in others if is_float(x) and x.ndim in (2, 3) and x.size), None)
+
     def following(self, feeds: Feeds, outputs: Sequence[Any]) -> dict[str, Any] | None:
         """The other inputs for the next step, which takes the likeliest token."""
-        others = (fetch(each) for at, each in enumerate(outputs) if at not in self.caches.values())
-        logits = next((each for each in others if is_float(each) and each.ndim in (2, 3)), None)
         given = {name: fetch(item) for name, item in feeds.items() if name not in self.caches}
-        ids = next((n for n, x in given.items() if _are_integers(x) and x.ndim == 2), None)
-        if logits is None or ids is None or not logits.size:
+        logits, ids = self.logits(outputs), self.ids
+        if logits is None or ids is None or given[ids].ndim != 2:
             return None
         tokens = given[ids].shape[1]
         total = max(
@@ -58,9 +74,8 @@ class Decoder:
         )
         last = logits if logits.ndim == 2 else logits[:, -1]
         chosen = last.argmax(-1)[:, None].astype(given[ids].dtype)
-        return {name: _advanced(item, tokens, total) for name, item in given.items()} | {
-            ids: chosen
-        }
+        moving = (name for name in given if name not in self.constant)
+        return given | {n: _advanced(given[n], tokens, total) for n in moving} | {ids: chosen}
 
     def _lengths(self, feeds: Feeds, outputs: Sequence[Any]) -> list[tuple[int, int]]:
         shapes = feeds[self.growing].shape, outputs[self.caches[self.growing]].shape

@@ -13,6 +13,7 @@ from graphopt.accuracy.metrics import Accuracy
 from graphopt.accuracy.scoring import Run, Score, Scorer, Step
 from graphopt.accuracy.trial import SampleError, Trial
 from graphopt.base.errors import CheckError, UncheckedError
+from graphopt.base.units import counted
 from graphopt.check.claim import Claim, Within
 from graphopt.check.evidence import Difference, Evidence, Verdict
 from graphopt.check.execute import programs
@@ -22,8 +23,11 @@ from graphopt.ort.arrays import Feeds, fetch
 # A prediction holds on average; a sample of a few elements scatters around it.
 _SLACK = 2.0
 _CAVEATS = {
-    "synthetic": "accuracy was measured on synthetic inputs only; real ones may fare worse",
-    "calibration": "there is one calibration sample, so accuracy was measured on what was fitted",
+    "synthetic": "accuracy was not measured on real data, but on synthetic inputs only",
+    "calibration": "there were too few samples to hold out, so accuracy was measured on what was "
+    "fitted; other inputs may fare worse",
+    "steering": "there were too few samples to hold out, so accuracy was measured on those that "
+    "steered the search; other inputs may fare worse",
 }
 
 
@@ -56,15 +60,19 @@ class _RootMeanSquare:
     def __init__(self, within: Within) -> None:
         self._within = within
         self._errors: list[tuple[float, float]] = []
+        self._has_numbers = False
 
     def record(self, run: Run, feeds: Feeds) -> list[Step]:
         return [Step(feeds, run(feeds))]
 
     def replay(self, run: Run, steps: Sequence[Step]) -> None:
         self._errors.append(max(map(_deviation, steps[0].outputs, run(steps[0].feeds))))
+        self._has_numbers |= any(np.any(each == each) for each in steps[0].outputs)
 
     def evidence(self) -> Evidence:
         (rms, relative), within = max(self._errors), self._within
+        if rms == 0 and not self._has_numbers:
+            return Evidence(Verdict.UNCHECKED, reason="it is empty or NaN in every sample")
         if rms <= _SLACK * within.rms:
             return Evidence(Verdict.VERIFIED, samples=len(within.samples), error=relative)
         reason = f"its error is {rms:.3g} (root mean square), not at most {within.rms:.3g}"
@@ -87,9 +95,17 @@ def _by_budget(accuracy: Accuracy) -> Evidence:
     notes = [_CAVEATS[accuracy.source]] if accuracy.source in _CAVEATS else []
     notes += [
         f"the budget does not bound output '{output.name}', which is not a float; "
-        f"{output.agreement:.1%} of its elements agree"
+        f"{output.agreement:.1%} of its elements agree, and --min-agreement would bound that"
         for output in accuracy.outputs
-        if output.sqnr is None and output.agreement not in (None, 1)
+        if output.sqnr is None
+        and output.min_agreement is None
+        and output.agreement not in (None, 1)
+    ]
+    notes += [
+        f"output '{output.name}' has {counted(output.labels, 'label')} in these samples, too few "
+        f"to show an agreement of {output.min_agreement:g}"
+        for output in accuracy.outputs
+        if output.min_agreement and 0 < output.labels * (1 - output.min_agreement) < 1
     ]
     given = accuracy.samples * (accuracy.source == "inputs")
     evidence = Evidence(
@@ -101,10 +117,8 @@ def _by_budget(accuracy: Accuracy) -> Evidence:
     )
     if shortfall := accuracy.shortfall:
         return replace(evidence, verdict=Verdict.REJECTED, reason=shortfall)
-    is_bounded = accuracy.worst is not None or accuracy.metric is not None
-    if not is_bounded and any(output.agreement != 1 for output in accuracy.outputs):
-        reason = "the outputs differ, and none is a float that a budget could bound"
-        return replace(evidence, verdict=Verdict.REJECTED, reason=reason)
+    if gap := accuracy.gap:
+        return replace(evidence, verdict=Verdict.UNCHECKED, reason=gap)
     return evidence
 
 

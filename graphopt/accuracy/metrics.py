@@ -1,8 +1,8 @@
-"""How far lossy results are from exact ones: the measure behind `--min-sqnr`."""
+"""How far lossy results are from exact ones: the measures behind the budgets."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ class OutputAccuracy:
     agreement: for a float, the share of rows whose largest element along the last axis is the
         same (None where that axis has one element); for other types, the share of equal elements.
     kl: the mean divergence along the last axis, in nats, where the budget asks for it.
-    min_sqnr, max_kl: what the budget holds it to.
+    min_sqnr, max_kl, min_agreement: what the budget holds it to.
+    compared: the elements that were compared. NaN against NaN does not count.
+    labels: the rows or elements that `agreement` is a share of.
     """
 
     name: str
@@ -32,6 +34,9 @@ class OutputAccuracy:
     kl: float | None = None
     min_sqnr: float | None = None
     max_kl: float | None = None
+    min_agreement: float | None = None
+    compared: int | None = None
+    labels: int = 0
 
     @property
     def shortfall(self) -> str | None:
@@ -39,6 +44,8 @@ class OutputAccuracy:
             return f"output '{self.name}' reaches {self.sqnr:.1f} dB, short of {self.min_sqnr:g} dB"
         if self.kl is not None and self.max_kl is not None and self.kl > self.max_kl:
             return f"output '{self.name}' diverges by {self.kl:.3g} nats, over {self.max_kl:g}"
+        if self.agreement is not None and self.agreement < (least := self.min_agreement or 0):
+            return f"output '{self.name}' has {self.agreement:.2%} agreement, short of {least:.2%}"
         return None
 
 
@@ -63,8 +70,9 @@ class LayerChoice:
 class Accuracy:
     """The accuracy section of a report.
 
-    source: "held-out" (calibration samples that nothing was fitted to), "calibration" (there was
-        only one sample), "inputs" or "synthetic".
+    source: "held-out" (real samples that nothing was fitted to, and that did not steer the search),
+        "steering" (they did steer it), "calibration" (some were fitted to as well), "inputs" (those
+        given to `verify`) or "synthetic".
     min_sqnr: the budget of the outputs that have none of their own.
     metric: the mean of the user's own measure, which may reach `max_metric`.
     """
@@ -92,8 +100,32 @@ class Accuracy:
         return worst.shortfall if worst else None
 
     @property
+    def gap(self) -> str | None:
+        """Why the samples cannot tell whether the budget holds, if they cannot."""
+        for output in self.outputs:
+            if output.compared == 0:
+                return (
+                    f"accuracy cannot be measured: output '{output.name}' is empty or NaN in every "
+                    "sample; give samples on which it has values"
+                )
+        return None
+
+    @property
     def is_met(self) -> bool:
-        return self.shortfall is None
+        return self.shortfall is None and self.gap is None
+
+    @property
+    def figures(self) -> str:
+        """The worst figure of each kind that is bounded, as in "19.5 dB and 0.02 nats"."""
+        rows = self.outputs
+        sqnr = [row.sqnr for row in rows if row.sqnr is not None and row.min_sqnr is not None]
+        kl = [row.kl for row in rows if row.kl is not None]
+        agreement = [row.agreement or 0 for row in rows if row.min_agreement is not None]
+        found = [f"{min(sqnr):.1f} dB"] if sqnr else []
+        found += [f"{max(kl):.3g} nats"] if kl else []
+        found += [f"{min(agreement):.1%} agreement"] if agreement else []
+        found += [f"{self.metric:.3g} by the metric"] if self.metric is not None else []
+        return " and ".join(found)
 
 
 def decibels(noise: float) -> float:
@@ -108,19 +140,25 @@ def divergence(expected: Any, actual: Any) -> tuple[float, int]:
 
     Rows are logits, unless all those of `expected` are probabilities already.
     """
-    exact, lossy = np.asarray(expected), np.asarray(actual)
-    if exact.shape != lossy.shape:
-        return math.inf, 1
-    if not exact.size or not exact.ndim:
-        return 0.0, 0
-    exact, lossy = (each.reshape(-1, exact.shape[-1]) for each in (exact, lossy))
+    total, count = 0.0, 0
+    for exact, lossy in _tensor_pairs(expected, actual):
+        if lossy is None:
+            return math.inf, 1
+        if _is_float(exact) and exact.size and exact.ndim:
+            usable = np.isfinite(exact.max(-1))
+            total += _divergence_of_rows(exact[usable], lossy[usable]) if usable.any() else 0
+            count += int(usable.sum())
+    return total, count
+
+
+def _divergence_of_rows(exact: NDArray[Any], lossy: NDArray[Any]) -> float:
     are_shares = exact.min() >= 0 and np.allclose(exact.sum(1, np.float64), 1, atol=2e-3)
     total = 0.0
     with np.errstate(all="ignore"):
         for rows in np.array_split(np.arange(len(exact)), -(-exact.size // _AT_ONCE)):
             p, q = (_log_shares(each[rows], bool(are_shares)) for each in (exact, lossy))
             total += float(np.sum(np.exp(p) * (p - q), where=p != -np.inf))
-    return math.inf if math.isnan(total) else max(total, 0.0), len(exact)
+    return math.inf if math.isnan(total) else max(total, 0.0)
 
 
 def _log_shares(rows: NDArray[Any], are_shares: bool) -> NDArray[np.float64]:
@@ -158,18 +196,21 @@ class _Sums:
     product: float = 0.0
     error: float = 0.0
     agreeing: int = 0
+    labels: int = 0
     compared: int = 0
 
     def add(self, expected: Any, actual: Any) -> None:
-        if isinstance(expected, dict) and isinstance(actual, dict):
-            expected, actual = list(expected.values()), list(actual.values())
-        if _are_sequences_alike(expected, actual):
-            for exact, lossy in zip(expected, actual, strict=True):
-                self.add(exact, lossy)
-        elif isinstance(expected, list) or isinstance(actual, list):
-            self.is_float, self.error = True, math.inf
-        else:
-            self._add_arrays(np.asarray(expected), np.asarray(actual))
+        for exact, lossy in _tensor_pairs(expected, actual):
+            self.is_float |= _is_float(exact)
+            if lossy is None:
+                self.error = math.inf
+                self.compared += max(exact.size, 1)
+                self.labels += max(math.prod(exact.shape[: -1 if self.is_float else None]), 1)
+            elif _is_float(exact):
+                self._add_floats(exact.astype(np.float64), lossy.astype(np.float64))
+            else:
+                self.compared += exact.size
+                self._count(exact == lossy)
 
     def noise(self) -> float:
         if not self.is_float or self.error == 0:
@@ -177,26 +218,22 @@ class _Sums:
         return self.error / self.signal if self.signal else math.inf
 
     def accuracy(self) -> OutputAccuracy:
-        agreement = self.agreeing / self.compared if self.compared else None
+        agreement = self.agreeing / self.labels if self.labels else None
+        found = OutputAccuracy(
+            self.name, None, None, agreement, compared=self.compared, labels=self.labels
+        )
         if not self.is_float:
-            return OutputAccuracy(self.name, None, None, agreement)
+            return found
         norms = math.sqrt(self.signal * self.echo)
         cosine = self.product / norms if norms else float(self.error == 0)
-        return OutputAccuracy(self.name, decibels(self.noise()), cosine, agreement)
-
-    def _add_arrays(self, expected: NDArray[Any], actual: NDArray[Any]) -> None:
-        self.is_float |= expected.dtype.kind == "f" or "float" in expected.dtype.name
-        if expected.shape != actual.shape:
-            self.error = math.inf
-            self.compared += 0 if self.is_float else max(expected.size, actual.size)
-        elif self.is_float:
-            self._add_floats(expected.astype(np.float64), actual.astype(np.float64))
-        else:
-            self._count(expected == actual)
+        return replace(found, sqnr=decibels(self.noise()), cosine=cosine)
 
     def _add_floats(self, expected: NDArray[np.float64], actual: NDArray[np.float64]) -> None:
+        void = np.isnan(expected) & np.isnan(actual)
+        self.compared += expected.size - int(void.sum())
         if expected.size and expected.ndim and expected.shape[-1] > 1:
-            self._count(expected.argmax(-1) == actual.argmax(-1))
+            agrees = (expected.argmax(-1) == actual.argmax(-1)) & ~np.isnan(actual).any(-1)
+            self._count(np.asarray(agrees)[~void.any(-1)])
         finite = np.isfinite(expected) & np.isfinite(actual)
         exact, lossy = expected.ravel(), actual.ravel()
         if not finite.all():
@@ -210,8 +247,26 @@ class _Sums:
 
     def _count(self, equal: NDArray[np.bool_]) -> None:
         self.agreeing += int(np.sum(equal))
-        self.compared += int(np.size(equal))
+        self.labels += int(np.size(equal))
 
 
-def _are_sequences_alike(expected: Any, actual: Any) -> bool:
-    return isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual)
+def _tensor_pairs(expected: Any, actual: Any) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
+    """Each tensor of an output, with its counterpart if that has its shape. A map is one row."""
+    if isinstance(expected, list):
+        is_alike = isinstance(actual, list) and len(actual) == len(expected)
+        for at, item in enumerate(expected):
+            yield from _tensor_pairs(item, actual[at] if is_alike else None)
+        if not (expected or is_alike):
+            yield np.empty(0, np.float32), None
+    elif isinstance(expected, dict):
+        is_alike = isinstance(actual, dict) and actual.keys() == expected.keys()
+        row = np.array([actual[key] for key in expected]) if is_alike else None
+        yield np.array(list(expected.values())), row
+    elif expected is not None or actual is not None:
+        exact = np.empty(0, np.float32) if expected is None else np.asarray(expected)
+        is_alike = not any(isinstance(each, list | dict | None) for each in (expected, actual))
+        yield exact, np.asarray(actual) if is_alike and np.shape(actual) == exact.shape else None
+
+
+def _is_float(tensor: NDArray[Any]) -> bool:
+    return "float" in tensor.dtype.name

@@ -48,9 +48,11 @@ class Options:
     io_type: Mapping[str, str] = field(default_factory=dict)
     min_sqnr: Limits | None = None
     max_kl: Limits | None = None
+    min_agreement: Limits | None = None
     metric: str | Metric | None = None
     max_metric: float | None = None
     reduce_range: bool = False
+    full_range: bool = False
     inputs: Samples | None = None
     provider: str = "auto"
     seed: int = 0
@@ -88,6 +90,9 @@ class Options:
         for limit in by_glob(self.max_kl).values():
             if not (isinstance(limit, Real) and 0 < float(limit) < math.inf):
                 raise InputError(f"--max-kl {limit} is no budget; give nats above 0, such as 0.05")
+        for limit in by_glob(self.min_agreement).values():
+            if not (isinstance(limit, Real) and 0 <= float(limit) <= 1):
+                raise InputError(f"--min-agreement {limit} is no budget; give 0 to 1, such as 0.99")
         if (self.metric is None) != (self.max_metric is None):
             raise InputError("--metric and --max-metric need each other; give both")
         if self.max_metric is not None and not 0 <= self.max_metric < math.inf:
@@ -96,14 +101,22 @@ class Options:
             raise InputError("--int4 gives sensitive weights 8 bits by itself; leave out --int8")
         if self.calibration is not None and not self.is_lossy:
             raise InputError("--calibration does nothing by itself; add --int8 auto")
-        if self.reduce_range and self.int8 is None:
-            raise InputError("--reduce-range does nothing by itself; add --int8 auto")
+        if (self.reduce_range or self.full_range) and self.int8 is None:
+            flag = "--reduce-range" if self.reduce_range else "--full-range"
+            raise InputError(f"{flag} does nothing by itself; add --int8 auto")
+        if self.reduce_range and self.full_range:
+            raise InputError("--full-range and --reduce-range contradict each other; leave out one")
 
     @property
     def is_lossy(self) -> bool:
         """Whether an accuracy budget is in force, so that lossy rewrites may land."""
-        terms = (self.int8, self.min_sqnr, self.max_kl, self.metric)
+        terms = (self.int8, self.min_sqnr, self.max_kl, self.min_agreement, self.metric)
         return self.int4 or self.float16 or any(term is not None for term in terms)
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether the user gave real inputs."""
+        return self.calibration is not None or self.inputs is not None
 
     def chosen(self) -> dict[str, Any]:
         """Those that differ from their defaults, as JSON can hold them."""

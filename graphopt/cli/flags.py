@@ -38,6 +38,9 @@ MinSqnr = Annotated[
     list[str] | None, flag("The least SQNR of each float output, or of some.", "[OUTPUT=]DB")
 ]
 MaxKl = Annotated[list[str] | None, flag("The largest KL divergence of logits.", "[OUTPUT=]NATS")]
+MinAgreement = Annotated[
+    list[str] | None, flag("The least share of equal labels, or top-1.", "[OUTPUT=]SHARE")
+]
 Metric = Annotated[str | None, flag("Your own measure of the error.", "FILE.py:FUNCTION")]
 MaxMetric = Annotated[float | None, flag("The largest mean of --metric.", "ERROR")]
 IoTypes = Annotated[
@@ -105,6 +108,7 @@ def shared_options(given: Mapping[str, Any]) -> dict[str, Any]:
         "io_type": pairs("--io-type", "GLOB=float16", _each_pair(given["io_type"])),
         "min_sqnr": limits("--min-sqnr", given["min_sqnr"]),
         "max_kl": limits("--max-kl", given["max_kl"]),
+        "min_agreement": limits("--min-agreement", given["min_agreement"]),
     }
 
 

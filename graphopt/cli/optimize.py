@@ -57,10 +57,12 @@ def optimize(
     ] = None,
     min_sqnr: flags.MinSqnr = None,
     max_kl: flags.MaxKl = None,
+    min_agreement: flags.MinAgreement = None,
     metric: flags.Metric = None,
     max_metric: flags.MaxMetric = None,
-    reduce_range: Annotated[
-        bool, switch("--reduce-range", "Use 7-bit weights, for x86 CPUs without VNNI.")
+    reduce_range: Annotated[bool, switch("--reduce-range", "Use 7-bit weights.")] = False,
+    full_range: Annotated[
+        bool, switch("--full-range", "Use all int8 levels, which saturate on x86 without VNNI.")
     ] = False,
     tune: Annotated[
         bool, switch("--tune", "Time the target's optional passes here, and keep the winners.")
@@ -112,6 +114,7 @@ def optimize(
                 int4=int4,
                 float16=float16,
                 reduce_range=reduce_range,
+                full_range=full_range,
                 tune=tune,
                 threads=threads,
                 strict=strict,

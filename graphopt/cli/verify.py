@@ -17,6 +17,7 @@ def verify(
     inputs: flags.Inputs = None,
     min_sqnr: flags.MinSqnr = None,
     max_kl: flags.MaxKl = None,
+    min_agreement: flags.MinAgreement = None,
     metric: flags.Metric = None,
     max_metric: flags.MaxMetric = None,
     io_type: flags.IoTypes = None,

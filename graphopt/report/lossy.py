@@ -7,31 +7,39 @@ from graphopt.base.units import counted
 from graphopt.report.wording import Table
 
 _SAMPLES = {
-    "held-out": "held-out sample",
-    "calibration": "calibration sample",
-    "inputs": "given sample",
-    "synthetic": "synthetic sample",
+    "held-out": ("held-out sample", ""),
+    "steering": ("sample", " that also steered the search: there were too few to hold out"),
+    "calibration": ("calibration sample", ", not held out: there were too few"),
+    "inputs": ("given sample", ""),
+    "synthetic": ("synthetic sample", ", and was not measured on real data"),
 }
 
 
 def accuracy_sentence(accuracy: Accuracy) -> str:
-    verdict = "met" if accuracy.is_met else "missed"
-    samples = counted(accuracy.samples, _SAMPLES[accuracy.source])
+    verdict = "met" if accuracy.is_met else "missed" if accuracy.shortfall else "unchecked"
+    kind, caveat = _SAMPLES[accuracy.source]
+    samples = counted(accuracy.samples, kind) + caveat
     forms = Counter(layer.form for layer in accuracy.layers).most_common()
     layers = f" Layers: {', '.join(f'{count} {form}' for form, count in forms)}." if forms else ""
-    terms = [f"{out.min_sqnr:g} dB" for out in accuracy.outputs if out.min_sqnr is not None]
-    terms += [f"{out.max_kl:g} nats" for out in accuracy.outputs if out.max_kl is not None]
+    return f"Accuracy: the budget of {budget_terms(accuracy)} is {verdict} on {samples}.{layers}"
+
+
+def budget_terms(accuracy: Accuracy) -> str:
+    outputs = accuracy.outputs
+    terms = [f"{out.min_sqnr:g} dB" for out in outputs if out.min_sqnr is not None]
+    terms += [f"{out.max_kl:g} nats" for out in outputs if out.max_kl is not None]
+    shares = (out.min_agreement for out in outputs if out.min_agreement is not None)
+    terms += [f"{100 * share:g}% agreement" for share in shares]
     if accuracy.metric is not None:
         terms.append(f"{accuracy.max_metric:g} by the metric (it is {accuracy.metric:.3g})")
-    budget = " and ".join(dict.fromkeys(terms))
-    return f"Accuracy: the budget of {budget} is {verdict} on {samples}.{layers}"
+    return " and ".join(dict.fromkeys(terms))
 
 
 def output_table(accuracy: Accuracy) -> Table:
     rows = [
         [
             output.name,
-            format_decibels(output.sqnr),
+            "nothing compared" if output.compared == 0 else format_decibels(output.sqnr),
             "" if output.cosine is None else f"{output.cosine:.5f}",
             "" if output.agreement is None else f"{output.agreement:.1%}",
         ]

@@ -63,6 +63,8 @@ def broken(expected, actual):
         ("--metric m.py:worst", 2, "--max-metric"),
         ("--max-kl logits=0.01 --min-sqnr extra=90", 0, ""),
         ("--max-kl logit=0.01", 2, "logits"),
+        ("--min-agreement logits=1 --min-sqnr extra=90", 0, ""),
+        ("--min-agreement 99", 2, "give 0 to 1"),
         ("--max-kl 0", 2, "no budget"),
         ("--min-sqnr 30,5", 2, "cannot read --min-sqnr"),
     ],
@@ -82,6 +84,7 @@ def test_budgets_as_flags(flags, code, message, tmp_path, monkeypatch, capsys):
         ("max-kl = {y = 0.5}", 0),
         ("max-kl = 1e-9", 1),
         ("min-sqnr = {y = 70}", 1),
+        ("min-agreement = {y = 0.2}", 0),
         ("max-metric = 0", 1),
     ],
 )

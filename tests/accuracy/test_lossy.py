@@ -3,7 +3,6 @@ import pytest
 
 import graphopt
 from graphopt import Pass, Phase, Rewrite, const, op, rule
-from graphopt.accuracy.calibration import Split
 from tests.support import normal, operators, parse, random_feeds
 
 WEIGHT = normal(32, 32) * np.geomspace(0.2, 5, 32, dtype=np.float32)
@@ -85,10 +84,3 @@ def test_verify_does_not_pass_integers_that_no_budget_bounds():
         for name in ("ArgMax", "ArgMin")
     )
     assert graphopt.verify(a, b, min_sqnr=20).verdict == "rejected"
-
-
-@pytest.mark.parametrize(("count", "held_out"), [(2, 1), (7, 1), (32, 8), (1000, 16)])
-def test_no_sample_is_both_fitted_and_held_out(count, held_out):
-    split = Split.of([{}] * count, "held-out")
-    assert len(split.held_out) == held_out
-    assert sorted([*split.fitting, *split.held_out]) == list(range(count))

@@ -31,7 +31,7 @@ def test_what_cannot_be_compared_misses_any_budget(actual):
     assert replace(measured((np.ones(2), actual)), min_sqnr=-100).shortfall
 
 
-def test_integers_have_an_agreement_and_no_budget():
+def test_integers_have_an_agreement_and_no_sqnr():
     output = measured((np.array([1, 2, 3, 4]), np.array([1, 2, 3, 0])))
     assert (output.sqnr, output.agreement) == (None, 0.75)
     assert Accuracy(20, "inputs", 1, [output]).is_met

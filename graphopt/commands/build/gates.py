@@ -8,7 +8,7 @@ from graphopt import api
 from graphopt.accuracy.metrics import SQNR_LIMIT
 from graphopt.base.options import Limits, Options, by_glob
 from graphopt.base.units import counted, format_size, parse_size
-from graphopt.check.evidence import Verdict
+from graphopt.check.evidence import Evidence, Verdict
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.hooks import hookimpl
 from graphopt.report.wording import format_operators
@@ -27,6 +27,7 @@ def graphopt_gates() -> list[Gate]:
         Gate("nothing-unchecked", _nothing_unchecked, _of_type("true or false", bool)),
         Gate("min-sqnr", _min_sqnr, _limits("min_sqnr", "a number of decibels")),
         Gate("max-kl", _max_kl, _limits("max_kl", "a number of nats")),
+        Gate("min-agreement", _min_agreement, _limits("min_agreement", "a share from 0 to 1")),
         Gate("max-metric", _max_metric, _of_type("a number", int, float)),
         Gate("min-speedup", _min_speedup, _of_type("a ratio, such as 1.2", int, float)),
     ]
@@ -78,28 +79,43 @@ def _nothing_unchecked(candidate: Candidate, required: bool) -> str | None:
 
 
 def _min_sqnr(candidate: Candidate, least: Limits) -> str | None:
-    accuracy = candidate.report.accuracy
-    if accuracy is None or isinstance(least, Mapping):
-        return _shortfall(candidate, min_sqnr={"*": -SQNR_LIMIT} | by_glob(least))
-    worst = accuracy.worst
-    if worst is not None and worst.sqnr is not None and worst.sqnr < least:
-        return f"output {worst.name} has {worst.sqnr:.1f} dB, under {least:g}"
-    return None
+    worst = candidate.report.accuracy and candidate.report.accuracy.worst
+    if not worst or worst.sqnr is None or isinstance(least, Mapping):
+        return _output_over(candidate, "min_sqnr", least)
+    is_short = worst.sqnr < least
+    return f"output {worst.name} has {worst.sqnr:.1f} dB, under {least:g}" if is_short else None
 
 
 def _max_kl(candidate: Candidate, most: Limits) -> str | None:
-    return _shortfall(candidate, max_kl=most, min_sqnr=-SQNR_LIMIT)
+    return _output_over(candidate, "max_kl", most)
+
+
+def _min_agreement(candidate: Candidate, least: Limits) -> str | None:
+    return _output_over(candidate, "min_agreement", least)
+
+
+def _output_over(candidate: Candidate, kind: str, limits: Limits) -> str | None:
+    """A gate brings no defaults: it holds the outputs that it names, to its own kind of limit."""
+    budget = {"min_sqnr": {"*": -SQNR_LIMIT}, "min_agreement": {"*": 0.0}}
+    budget[kind] = budget.get(kind, {}) | by_glob(limits)
+    comparison = _verified(candidate, **budget)
+    if (accuracy := comparison.accuracy) is None:
+        return f"it could not be measured: {comparison.reason}"
+    if all(getattr(row, kind) in (None, -SQNR_LIMIT) for row in accuracy.outputs):
+        return "it bounds no output; SQNR needs floats, and the others scores or labels"
+    return None if comparison else comparison.reason
 
 
 def _max_metric(candidate: Candidate, most: float) -> str | None:
     if candidate.options.metric is None:
         return "there is no metric; set `metric` and `max-metric` for this model"
-    return _shortfall(candidate, metric=candidate.options.metric, max_metric=most)
+    comparison = _verified(candidate, metric=candidate.options.metric, max_metric=most)
+    return None if comparison else comparison.reason
 
 
-def _shortfall(candidate: Candidate, **budget: Any) -> str | None:
+def _verified(candidate: Candidate, **budget: Any) -> Evidence:
     options = candidate.options
-    comparison = api.verify(
+    return api.verify(
         candidate.source,
         candidate.path,
         inputs=options.inputs or options.calibration,
@@ -110,9 +126,6 @@ def _shortfall(candidate: Candidate, **budget: Any) -> str | None:
         custom_ops=options.custom_ops,
         **budget,
     )
-    if comparison.accuracy is None:
-        return f"it could not be measured: {comparison.reason}"
-    return comparison.accuracy.shortfall
 
 
 def _min_speedup(candidate: Candidate, least: float) -> str | None:
