@@ -14,6 +14,7 @@ from graphopt.graph.calls import Calls
 from graphopt.graph.change import Change, can_become_output, is_draft, is_used
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import nested, reads
+from graphopt.graph.header import minimize_header
 from graphopt.graph.order import Order
 from graphopt.graph.quantization_notes import QuantizationNotes, pass_on_note
 from graphopt.graph.shapes import Shapes
@@ -37,7 +38,7 @@ class Editor:
         self.on_replace: list[OnReplace] = []
         self._keep = keep
         self._calls = Calls(model)
-        self._quantization_notes = QuantizationNotes(model)
+        self.quantization_notes = QuantizationNotes(model)
         self._serial = itertools.count()
         graphs = walk.graphs(model)
         values = [value for graph in graphs for value in walk.values(graph)]
@@ -88,9 +89,10 @@ class Editor:
         return [*added, *(use.node for use, _ in moves)]
 
     def finish(self) -> None:
-        """Bring the model's annotations up to date, before it is saved."""
-        self._quantization_notes.restore_weights()
+        """Bring the model's annotations and header up to date, before it is saved."""
+        self.quantization_notes.restore_weights()
         self.shapes.annotate()
+        minimize_header(self.model)
 
     def _with_output_producers(
         self, change: Change, added: list[ir.Node]

@@ -34,6 +34,10 @@ class QuantizationNotes:
         return [name for value in self._values() for name in value.meta.get(_KEY, {}).values()]
 
 
+def has_note(value: ir.Value) -> bool:
+    return _KEY in value.meta
+
+
 def pass_on_note(old: ir.Value, new: ir.Value) -> None:
-    if _KEY in old.meta:
+    if has_note(old):
         new.meta[_KEY] = old.meta[_KEY]

@@ -1,6 +1,7 @@
 """The opset at which a run rewrites the model: its own, the user's, or the target's."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import onnx
 import onnx_ir as ir
@@ -10,10 +11,10 @@ from graphopt.check.claim import Side
 from graphopt.check.definitions import Definition
 from graphopt.graph.dataflow import nested
 from graphopt.graph.shapes import Shapes
-from graphopt.opset.raising import upgrade_opset
+from graphopt.opset.conversion import at_opset
+from graphopt.opset.table import ML
 from graphopt.ort.providers import require_opset
 from graphopt.plugins.plan import Plan
-from graphopt.rewrite.lowering import lower_opset
 from graphopt.rewrite.rule import Phase
 from graphopt.run.attempts import Attempt, Attempts
 
@@ -21,14 +22,19 @@ from graphopt.run.attempts import Attempt, Attempts
 def at_requested_opset(
     model: ir.Model, version: int | None, definitions: Sequence[Definition]
 ) -> ir.Model:
-    current = model.opset_imports.get("")
-    if version is None or version == current:
+    """Also lowers `ai.onnx.ml` to the version released with that opset, if its nodes allow."""
+    if version is None:
         return model
-    if current and version < current:
-        return lower_opset(model, version, definitions)
-    upgraded = upgrade_opset(model, version)
-    require_opset(version)
-    return upgraded
+    if version != (current := model.opset_imports.get("", 0)):
+        standard = {known.op_type: known.function for known in definitions if not known.domain}
+        model = at_opset(model, version, standard)
+        if version > current:
+            require_opset(version)
+    released = min(ml for _, _, opset, ml, *_ in onnx.helper.VERSION_TABLE if opset >= version)
+    with suppress(InputError):
+        while model.opset_imports.get(ML, 0) > released:
+            model = at_opset(model, model.opset_imports[ML] - 1, domain=ML)
+    return model
 
 
 def at_best_opset(attempts: Attempts, model: ir.Model, plan: Plan) -> tuple[Attempt, str]:
@@ -45,12 +51,10 @@ def at_best_opset(attempts: Attempts, model: ir.Model, plan: Plan) -> tuple[Atte
         attempt, _ = _at_most(attempts, model, plan, ceiling)
     else:
         try:
-            attempt = attempts.settled(lower_opset(model, ceiling, attempts.definitions))
+            attempt = attempts.settled(at_requested_opset(model, ceiling, attempts.definitions))
         except InputError as error:
             return attempt, f"{cause}, but {error}"
-    attempt.journal.hints = [
-        hint for hint in attempt.journal.hints if "--opset" not in hint.message
-    ]
+    attempt.journal.hints = [hint for hint in attempt.journal.hints if hint.opset is None]
     return attempt, f"the opset is {attempt.model.opset_imports['']}, because {cause}"
 
 
@@ -88,7 +92,7 @@ def _raised(attempts: Attempts, model: ir.Model, wanted: int | None) -> tuple[ir
     obstacle = ""
     for version in range(wanted, current, -1):
         try:
-            upgraded = upgrade_opset(model, version)
+            upgraded = at_opset(model, version)
             failure = attempts.reference.checker.load_failure(
                 Side.whole(upgraded, Shapes(upgraded))
             )

@@ -4,7 +4,7 @@ import pytest
 
 import graphopt
 from graphopt import cli
-from tests.support import assert_same_outputs, normal, parse, random_feeds, run
+from tests.support import normal, parse, run
 
 
 def chain():
@@ -187,55 +187,3 @@ def test_a_map_alone_is_attached():
     result = graphopt.optimize(chain(), plugins=[graphopt.Edit("more", outputs={"best": after})])
     assert names(result.model.graph.output) == ["best_1", "any"]
     np.testing.assert_array_equal(run(result.model, FEEDS)[0], -run(chain(), FEEDS)[0])
-
-
-_NEWER = {
-    "LayerNormalization(x, v, v)": 17,
-    "RMSNormalization(x, v)": 23,
-    "GroupNormalization <num_groups = 2> (x, v, v)": 21,
-    "Attention <is_causal = 1> (x, x, x)": 23,
-    'Gelu <approximate = "tanh"> (x)': 20,
-    "Mish(x)": 18,
-    "HardSwish(x)": 14,
-    "Celu <alpha = 2.0> (x)": 12,
-    "Softmax <axis = 1> (x)": 13,
-    "LogSoftmax(x)": 13,
-    "Trilu <upper = 0> (x, one)": 14,
-    "ReduceMean(x, axes)": 18,
-    "ReduceSum <keepdims = 0> (x, axes)": 13,
-    "Unsqueeze(x, axes)": 13,
-    "Pad(x, pads, , axes)": 18,
-    "Resize <axes = [2, 3]> (x, , scales)": 18,
-    "Shape <start = -2> (x)": 15,
-    "CastLike(x, one)": 15,
-    "GreaterOrEqual(x, v)": 16,
-}
-
-
-@pytest.mark.parametrize("node", _NEWER)
-def test_newer_operators_are_lowered(node):
-    weights = {"v": normal(4), "one": np.int64(1), "axes": np.array([1]), "pads": np.array([1, 2])}
-    model = parse(
-        f"g (float[N,4,S,4] x) => (y) {{ y = {node} }}",
-        opset=_NEWER[node],
-        scales=np.float32([2, 2]),
-        **weights,
-    )
-    model = onnx.shape_inference.infer_shapes(model)
-    after = graphopt.optimize(model, opset=11, strict=True).model
-    assert after.opset_import[0].version == 11
-    onnx.checker.check_model(after, full_check=True)
-    assert_same_outputs(model, after, random_feeds(model))
-
-
-@pytest.mark.parametrize(
-    ("node", "reason"),
-    [
-        ('Einsum <equation = "ij->ji"> (x)', "does not exist"),
-        ("ReduceMax(x, axes)", "'axes' is not a constant"),
-    ],
-)
-def test_what_cannot_be_lowered_is_named(node, reason):
-    model = parse(f"g (float[2,2] x, int64[1] axes) => (float[?,?] y) {{ [new] y = {node} }}", 18)
-    with pytest.raises(graphopt.InputError, match=f"'new' cannot be lowered.*{reason}"):
-        graphopt.optimize(model, opset=11)

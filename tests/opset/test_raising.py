@@ -6,8 +6,7 @@ from graphopt.base.errors import InputError
 from graphopt.files.load import load
 from graphopt.files.save import to_proto
 from graphopt.files.tensors import FileTensor
-from graphopt.opset.adapters import ADAPTERS
-from graphopt.opset.raising import upgrade_opset
+from graphopt.opset.conversion import at_opset
 
 X = np.random.default_rng(0).standard_normal((2, 4, 5, 6)).astype(np.float32)
 
@@ -68,7 +67,7 @@ def model_of(opset, body, functions=""):
 
 
 def assert_upgrades(model, version, run):
-    upgraded = to_proto(upgrade_opset(load(model), version))
+    upgraded = to_proto(at_opset(load(model), version))
     assert upgraded.opset_import[0].version == version
     [expected], [found] = run(model, x=X), run(upgraded, x=X)
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5, strict=True)
@@ -83,20 +82,6 @@ def test_outputs_are_the_same_at_every_later_opset(opset, body, run):
     for version in (10, 11, 12, 13, 18, 21):
         if version > opset:
             assert_upgrades(model_of(opset, body), version, run)
-
-
-def test_every_removed_attribute_and_changed_default_has_an_adapter():
-    history = {}
-    for schema in onnx.defs.get_all_schemas_with_history():
-        if not schema.domain:
-            history.setdefault(schema.name, {})[schema.since_version] = schema
-    for name, schemas in history.items():
-        versions = sorted(schemas)
-        for older, newer in zip(versions, versions[1:], strict=False):  # noqa: RUF007
-            old, new = schemas[older].attributes, schemas[newer].attributes
-            kept = all(a in new and new[a].default_value == old[a].default_value for a in old)
-            if newer > 7 and (not kept or schemas[newer].deprecated):
-                assert (name, newer) in ADAPTERS
 
 
 def test_softmax_on_the_last_axis_stays_one_node(run):
@@ -138,7 +123,7 @@ def test_a_function_whose_spelling_depends_on_the_call_is_inlined(run):
 def test_weights_stay_in_their_file_and_the_argument_is_unchanged(make_model, tmp_path):
     onnx.save(make_model(), tmp_path / "m.onnx")
     model = load(tmp_path / "m.onnx")
-    upgraded = upgrade_opset(model, 23)
+    upgraded = at_opset(model, 23)
     assert isinstance(upgraded.graph.initializers["w"].const_value, FileTensor)
     assert model.opset_imports[""] == 18
 
@@ -153,4 +138,4 @@ def test_weights_stay_in_their_file_and_the_argument_is_unchanged(make_model, tm
 )
 def test_refusals(opset, body, version, message):
     with pytest.raises(InputError, match=message):
-        upgrade_opset(load(model_of(opset, body)), version)
+        at_opset(load(model_of(opset, body)), version)

@@ -1,0 +1,1 @@
+"""Operators, and uses of them, that an older opset lacks, in terms of those that it has."""
