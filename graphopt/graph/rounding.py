@@ -1,20 +1,21 @@
 """Where floats are rounded, how long the sums are, and where no rounding may change."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from graphopt.files.walk import bodies
 from graphopt.graph.constants import constant_tensor
-from graphopt.graph.dataflow import nested, reads
-from graphopt.graph.operators import COMPARISONS, ELEMENTWISE, MOVES, REDUCTIONS
+from graphopt.graph.dataflow import nested, reads, reads_shape_only, upstream
+from graphopt.graph.operators import COMPARISONS, MOVES, REDUCTIONS
 from graphopt.graph.shapes import Dim, Shapes
 
 # Rounding grows with every few terms of a sum. Kernels add long ones in blocks, which slows that.
 FEW_TERMS, BLOCK_OF_TERMS = 16, 256
 _SHARE_OF_A_STEP = 1 / 16
-_MAX_FOLLOWED = 32
+_STEP_SOURCES = "graphopt.step_sources"
 
 _EXACT = frozenset(
     """Abs ArgMax ArgMin Cast CastLike Ceil Clip Compress Constant ConstantOfShape Dropout Floor
@@ -31,6 +32,18 @@ _OVER_POSITIONS = (
 _ALONG_AN_AXIS = ("LogSoftmax", "LpNormalization", "Softmax")
 _FROM_AN_AXIS_ON = ("LayerNormalization", "RMSNormalization")
 _INTEGERS = frozenset(dtype for dtype in ir.DataType if dtype.is_integer())
+_DECISIONS = (*COMPARISONS, "ArgMax", "ArgMin")
+_LONG_SUMS = ("Attention", "Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
+# By operator: the inputs whose contents decide a size, or which nodes run.
+_SETTING_A_SIZE = {
+    **dict.fromkeys(
+        ("ConstantOfShape", "If", "NonMaxSuppression", "NonZero", "Range", "Unique"), slice(None)
+    ),
+    **dict.fromkeys(("Resize", "Slice", "Upsample"), slice(1, None)),
+    **dict.fromkeys(
+        ("Compress", "Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), slice(1, 2)
+    ),
+}
 
 
 def rounds(node: ir.Node) -> bool:
@@ -103,25 +116,103 @@ def rounding_growth(nodes: Iterable[ir.Node], shapes: Shapes) -> float:
 
 
 def feeds_a_step(value: ir.Value) -> bool:
-    """Whether elementwise arithmetic takes `value` to where its last bit can count for one."""
-    values = [value]
-    for current in values:  # grows as it is read
-        for node, position in current.uses():
-            if node.graph is None or node.domain:
+    """Whether the last bit of `value` can decide a whole number or a size."""
+    if not isinstance(graph := value.graph, ir.Graph):
+        return False
+    if _STEP_SOURCES not in graph.meta:
+        StepSources([graph], {})
+    return value in graph.meta[_STEP_SOURCES]
+
+
+class StepSources:
+    """The values whose last bit can count for one: at a Floor or its kin, or by way of a size.
+
+    They are traced back through bodies and functions, and through all operators but large
+    products, which round in their own way in each kernel. A comparison lets the trace pass only
+    ahead of a size. The graphs keep this object for `feeds_a_step`.
+    """
+
+    def __init__(
+        self, graphs: Sequence[ir.Graph], functions: Mapping[ir.OperatorIdentifier, ir.Function]
+    ) -> None:
+        self._functions = functions
+        self._sets_a_size: dict[ir.Value, bool] = {}
+        self._nodes: set[ir.Node] = set()
+        # For the inputs of bodies and functions, and the outputs of the nodes that run them.
+        self._passed: dict[ir.Value, list[ir.Value | None]] = defaultdict(list)
+        for graph in graphs:
+            graph.meta[_STEP_SOURCES] = self
+        self._add(node for graph in graphs for node in graph)
+
+    def __contains__(self, value: ir.Value) -> bool:
+        return value in self._sets_a_size
+
+    def replacing(self, old: ir.Value, new: ir.Value) -> None:
+        self._add(upstream([new], lambda value: value.producer() not in self._nodes)[0])
+        if constant_tensor(new) is None:
+            self._link(old, new)
+
+    def _add(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nested(nodes):
+            self._nodes.add(node)
+            for body in bodies(node):
+                body.meta[_STEP_SOURCES] = self
+            for value, source in self._crossings(node):
+                self._link(value, source)
+            if not node.domain:
+                self._trace(node.inputs[:1] if _is_step(node) else (), sets_a_size=False)
+                self._trace(_size_operands(node), sets_a_size=True)
+
+    def _link(self, value: ir.Value, source: ir.Value | None) -> None:
+        self._passed[value].append(source)
+        if value in self:
+            self._trace([source], self._sets_a_size[value])
+
+    def _crossings(self, node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value | None]]:
+        """Each value that `node` hands into or out of a graph, with where it comes from."""
+        function = self._functions.get(node.op_identifier())
+        for body in bodies(node) if function is None else [function.graph]:
+            is_loop = function is None and node.op_type == "Loop"
+            yield from zip(body.inputs, node.inputs, strict=False)
+            yield from zip(node.outputs, list(body.outputs)[is_loop:], strict=False)
+            if function is None and node.op_type in ("Loop", "Scan"):
+                yield from zip(list(body.inputs)[is_loop:], body.outputs, strict=False)
+                yield from zip(node.outputs, node.inputs[2 * is_loop :], strict=False)
+
+    def _trace(self, values: Iterable[ir.Value | None], sets_a_size: bool) -> None:
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value is None or self._sets_a_size.get(value) in (True, sets_a_size):
                 continue
-            if _is_step(node, position):
-                return True
-            passes_on = node.op_type in MOVES or node.op_type in ELEMENTWISE
-            if passes_on and node.op_type not in COMPARISONS and len(values) < _MAX_FOLLOWED:
-                values.extend(output for output in node.outputs if output not in values)
-    return False
+            self._sets_a_size[value] = sets_a_size
+            pending += self._passed.get(value, ())
+            node = value.producer()
+            if node and not bodies(node) and node.op_identifier() not in self._functions:
+                pending += _traced_operands(node, sets_a_size)
 
 
-def _is_step(node: ir.Node, position: int) -> bool:
+def _traced_operands(node: ir.Node, sets_a_size: bool) -> Sequence[ir.Value | None]:
+    if reads_shape_only(node) or (node.op_type in _DECISIONS and not sets_a_size):
+        return ()
+    if any(name in node.op_type for name in _LONG_SUMS):
+        weights = (constant_tensor(value) for value in node.inputs[:2])
+        is_small = any(weight is not None and weight.size <= FEW_TERMS for weight in weights)
+        return node.inputs if is_small else ()
+    return node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+
+
+def _is_step(node: ir.Node) -> bool:
     if node.op_type == "Cast":
-        return node.attributes["to"].value in _INTEGERS
-    if node.op_type == "CastLike":
-        like = constant_tensor(node.inputs[1])
-        return like is not None and like.dtype in _INTEGERS
-    sets_a_size = node.op_type in ("Resize", "Upsample") and position > 0
-    return sets_a_size or node.op_type in ("Ceil", "Floor", "Range", "Round")
+        to = node.attributes.get("to")
+        return to is not None and (to.is_ref() or to.value in _INTEGERS)
+    if node.op_type == "CastLike" and (like := node.inputs[1]):
+        tensor = constant_tensor(like)
+        return (like.dtype if tensor is None else tensor.dtype) in (None, *_INTEGERS)
+    return node.op_type in ("Ceil", "Floor", "Mod", "OneHot", "Round")
+
+
+def _size_operands(node: ir.Node) -> Sequence[ir.Value | None]:
+    if node.op_type == "Loop":
+        return [*node.inputs[:2], *(body.outputs[0] for body in bodies(node))]
+    return node.inputs[_SETTING_A_SIZE[node.op_type]] if node.op_type in _SETTING_A_SIZE else ()

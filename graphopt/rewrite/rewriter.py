@@ -10,6 +10,7 @@ from graphopt.base.types import Array
 from graphopt.graph.builder import Builder
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor
+from graphopt.graph.rounding import StepSources
 from graphopt.rewrite.target import Target
 
 Evaluate = Callable[[Sequence[ir.Value]], list[Array]]
@@ -31,6 +32,9 @@ class Rewriter(Builder):
         self._editor = editor
         self._evaluate = evaluate
         self._calibration: Calibration | None = None
+        functions = self.model.functions
+        tops = [self.graph, *(function.graph for function in functions.values())]
+        editor.on_replace.append(StepSources(tops, functions).replacing)
 
     def evaluate(self, values: Sequence[ir.Value]) -> list[Array]:
         """Compute values that follow from constants in ONNX Runtime, or decline if it cannot."""
