@@ -3,6 +3,7 @@
 from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any, Protocol
 
+import onnx
 import onnx_ir as ir
 
 from graphopt.base.types import Array
@@ -11,6 +12,8 @@ from graphopt.graph.dataflow import has_references, is_deterministic
 from graphopt.graph.decline import Decline
 from graphopt.graph.schemas import Signature, signature
 from graphopt.graph.shapes import Dim, Shapes
+
+_NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 
 class Matcher(Protocol):
@@ -73,7 +76,9 @@ class Reader:
             if attribute.is_ref():
                 raise Decline(f"{name} is set by the function's caller")
             return tuple(attribute.value) if isinstance(attribute.value, list) else attribute.value
-        if (formal := self._signature(node.op_type, node.domain)) is None:
+        # ONNX Runtime runs some operators, such as LayerNormalization, before their first opset.
+        formal = self._signature(node.op_type, node.domain)
+        if (formal := formal or signature(node.op_type, node.domain, _NEWEST_OPSET)) is None:
             return default
         given = dict(zip(formal.inputs, node.inputs, strict=False))
         if given.get(name) is None:

@@ -1,6 +1,7 @@
 """What the built-in rules are written with, beyond patterns. Plugins may use it too."""
 
 from graphopt.accuracy.search import Search
+from graphopt.graph.dataflow import upstream
 from graphopt.graph.index_map import REARRANGEMENTS, IndexMap, Loop
 from graphopt.graph.operators import (
     BROADCASTING,
@@ -36,4 +37,5 @@ __all__ = [
     "exact_quotient",
     "feeds_a_step",
     "form_rule",
+    "upstream",
 ]

@@ -87,7 +87,8 @@ def reshaped(rw: Rewriter, value: Value, shape: Shape, sized: Sequence[Value] = 
     missing = [n for n in shape if isinstance(n, Size) and _locate(rw, n, sources) is None]
     if len(missing) == 1 and all(at_least(size, 1) for size in shape if size is not missing[0]):
         shape = tuple(-1 if size is missing[0] else size for size in shape)
-    return rw.op.Reshape(value, vector(rw, shape, sources), allowzero=int(-1 not in shape) or None)
+    allowzero = 1 if -1 not in shape and rw.opset >= 14 else None
+    return rw.op.Reshape(value, vector(rw, shape, sources), allowzero=allowzero)
 
 
 def expanded(rw: Rewriter, value: Value, shape: Shape, sized: Sequence[Value]) -> Value:
@@ -112,6 +113,8 @@ def _length(rw: Rewriter, size: Dim, sources: Sequence[Value]) -> Value:
         return rw.value([size])
     if (place := _locate(rw, size, sources)) is not None:
         tensor, axis = place
+        if rw.opset < 15:
+            return rw.op.Gather(rw.op.Shape(tensor), [axis])
         return rw.op.Shape(tensor, start=axis, end=axis + 1)
     # Such as the length of a cache with this step's keys, or batch and heads in one axis.
     known = [part for tensor in sources for part in rw.shape(tensor) if isinstance(part, Size)]

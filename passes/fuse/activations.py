@@ -1,14 +1,25 @@
 """Gelu, Softplus, Mish and Softmax."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
-from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, const, op, rule
+from graphopt import (
+    Array,
+    Decline,
+    Node,
+    Pass,
+    Replacement,
+    Rewriter,
+    Value,
+    const,
+    op,
+    rule,
+    through,
+    value,
+)
 
 from ..common.axes import axis_of, operand, reduced_axes
-from .cores import FUSED_TYPES, as_type, before_widening, obstacle
-from .permission import propose, require_operator
+from .cores import FUSED_TYPES, RECTIFIED, as_type, before_widening, computed, obstacle
 from .polynomial import Formulas, Polynomial
 
 _X, _GATE = Polynomial.symbol("x"), Polynomial.symbol("gate")
@@ -23,61 +34,54 @@ _GELUS = {
 
 # From here on, softplus(x) rounds to x in float32.
 _SOFTPLUS_IS_LINEAR = 16
-_SEARCH_LIMIT = 12
 
-
-@rule(op(*_GELUS)(op("Mul", "Div", "Add", "Cast"), name="gate"))
-def gelu(rw: Rewriter, gate: Node) -> Replacement:
-    argument, formula, approximate = _GELUS[gate.op_type]
-    for x in _ingredients(rw, operand(gate)):
-        if not rw.dtype(x).is_floating_point():
-            continue
-        formulas = Formulas(rw, {x: _X, gate.outputs[0]: _GATE})
-        if formulas.equals(operand(gate), argument, rw.dtype(x)):
-            result = _result(formulas, gate.outputs[0], formula, x)
-            return _fuse(rw, "Gelu", x, result, approximate=approximate)
-    return None
-
-
-@rule(op.Log(op.Add(op.Exp("x"), 1), name="log"))
-def softplus(rw: Rewriter, x: Value, log: Node) -> Replacement:
-    return _fuse(rw, "Softplus", x, log.outputs[0])
-
-
-_RECTIFIED = op.Relu("x") | op.Max("x", 0) | op.Clip("x", 0)
+_ARITHMETIC = op("Add", "Mul", "Div", "Pow", "Cast")(computed("previous"), ...)
+_OF_X = through(_ARITHMETIC, "x", at_least=1, nearest_first=True)
 _MINUS_MAGNITUDE = op.Neg(op.Abs("x")) | op.Mul(op.Abs("x"), -1)
+_STABLE_SOFTPLUS = op.Add(RECTIFIED, op.Softplus(_MINUS_MAGNITUDE))
 
 
-@rule(op.Add(_RECTIFIED, op.Softplus(_MINUS_MAGNITUDE), name="total"))
-def stable_softplus(rw: Rewriter, x: Value, total: Node) -> Replacement:
-    return _fuse(rw, "Softplus", x, total.outputs[0])
+@rule(op(*_GELUS)(_OF_X, name="gate"), hint="GELU")
+def gelu(rw: Rewriter, x: Value, gate: Node) -> Replacement:
+    argument, formula, approximate = _GELUS[gate.op_type]
+    x = before_widening(rw, x)
+    formulas = Formulas(rw, {x: _X, gate.outputs[0]: _GATE})
+    if not (
+        rw.dtype(x).is_floating_point() and formulas.equals(operand(gate), argument, rw.dtype(x))
+    ):
+        return Decline("the gate has another argument")
+    result = _result(formulas, gate.outputs[0], formula, x)
+    return _fuse(rw, "Gelu", x, result, approximate=approximate)
 
 
-@rule(op.Where(op.Greater("x", const("threshold")), "x", op.Softplus("x", name="soft")))
-def softplus_without_threshold(rw: Rewriter, x: Value, soft: Node, threshold: Array) -> Replacement:
+@rule(value("y", op.Log(op.Add(op.Exp("x"), 1)) | _STABLE_SOFTPLUS), hint="softplus")
+def softplus(rw: Rewriter, x: Value, y: Value) -> Replacement:
+    return _fuse(rw, "Softplus", x, y)
+
+
+@rule(op.Where(op.Greater("x", const("threshold")), "x", value("y", op.Softplus("x"))))
+def softplus_without_threshold(rw: Rewriter, x: Value, y: Value, threshold: Array) -> Replacement:
     if threshold.size != 1 or threshold.ndim > rw.rank(x) or rw.dtype(x) not in FUSED_TYPES:
         return None
     if threshold.item() < _SOFTPLUS_IS_LINEAR:
         return Decline("softplus differs from x at the threshold")
-    return soft.outputs[0]
+    return y
 
 
-@rule(op.Tanh(op.Softplus("x"), name="gate"))
+@rule(op.Tanh(op.Softplus("x"), name="gate"), hint="Mish")
 def mish(rw: Rewriter, x: Value, gate: Node) -> Replacement:
     x = before_widening(rw, x)
     formulas = Formulas(rw, {x: _X, gate.outputs[0]: _GATE})
     return _fuse(rw, "Mish", x, _result(formulas, gate.outputs[0], _X * _GATE, x))
 
 
-@rule(
-    op("ReduceSum")(
-        op.Exp(op.Sub("x", op.ReduceMax("x", ..., name="peak")), name="exp"), ..., name="total"
-    )
-)
+_SHIFTED = op.Sub("x", op.ReduceMax("x", ..., name="peak", keepdims=1))
+
+
+@rule(op.ReduceSum(op.Exp(_SHIFTED, name="exp"), ..., name="total", keepdims=1), hint="softmax")
 def softmax(rw: Rewriter, x: Value, peak: Node, exp: Node, total: Node) -> Replacement:
     axes = reduced_axes(rw, total)
-    keeps_axes = rw.attribute(peak, "keepdims") and rw.attribute(total, "keepdims")
-    if len(axes) != 1 or axes != reduced_axes(rw, peak) or not keeps_axes:
+    if len(axes) != 1 or axes != reduced_axes(rw, peak):
         return Decline("the maximum and the sum are not over the same single axis")
     if rw.opset < 13 and axes[0] != rw.rank(x) - 1:
         return Decline("before opset 13, Softmax works only along the last axis")
@@ -86,7 +90,7 @@ def softmax(rw: Rewriter, x: Value, peak: Node, exp: Node, total: Node) -> Repla
     return _fuse(rw, "Softmax", x, result, axis=axes[0])
 
 
-@rule(op.Softmax(op.Sub("x", op.ReduceMax("x", ..., name="peak", keepdims=1)), name="node"))
+@rule(op.Softmax(_SHIFTED, name="node"))
 def softmax_without_shift(rw: Rewriter, x: Value, peak: Node, node: Node) -> Replacement:
     """Softmax subtracts the maximum itself."""
     if reduced_axes(rw, peak) != (axis_of(rw, node),):
@@ -96,28 +100,14 @@ def softmax_without_shift(rw: Rewriter, x: Value, peak: Node, node: Node) -> Rep
     return rw.copy(node, x).outputs
 
 
-def _ingredients(rw: Rewriter, value: Value) -> Iterator[Value]:
-    """What `value` is computed from by arithmetic, the nearest first."""
-    found = [value]
-    for each in found:
-        node = each.producer()
-        if node is None or node.op_type not in ("Add", "Mul", "Div", "Pow", "Cast"):
-            continue
-        for ingredient in node.inputs:
-            is_new = ingredient not in found and len(found) < _SEARCH_LIMIT
-            if ingredient is not None and is_new and rw.tensor(ingredient) is None:
-                found.append(ingredient)
-                yield before_widening(rw, ingredient)
-
-
 def _result(formulas: Formulas, start: Value, expected: Polynomial, x: Value) -> Value:
     """The furthest value after `start` that is `expected`, and where a fusion can end."""
     rw = formulas.rw
     following = formulas.following(start)
-    results = [value for value, formula in following if formula.equals(expected, rw.dtype(x))]
+    results = [each for each, formula in following if formula.equals(expected, rw.dtype(x))]
     if not results:
         raise Decline("the formula around it is another")
-    return next((value for value in results if not obstacle(rw, value, x)), results[0])
+    return next((each for each in results if not obstacle(rw, each, x)), results[0])
 
 
 def _fuse(rw: Rewriter, op_type: str, x: Value, result: Value, **attributes: Any) -> Replacement:
@@ -125,21 +115,11 @@ def _fuse(rw: Rewriter, op_type: str, x: Value, result: Value, **attributes: Any
         return Decline(reason)
     if rw.shapes.shape(result) != rw.shapes.shape(x):
         return Decline("a constant broadcasts the result")
-    require_operator(rw, op_type)
-    fused = rw.node(op_type, as_type(rw, x, rw.dtype(result)), **attributes)
-    return propose(rw, fused, {result: fused.outputs[0]})
+    return {result: rw.node(op_type, as_type(rw, x, rw.dtype(result)), **attributes).outputs[0]}
 
 
 ACTIVATIONS = Pass(
     "fuse-activations",
-    [
-        gelu,
-        softplus,
-        stable_softplus,
-        softplus_without_threshold,
-        mish,
-        softmax,
-        softmax_without_shift,
-    ],
+    [gelu, softplus, softplus_without_threshold, mish, softmax, softmax_without_shift],
     description="Write Gelu (opset 20), Mish (opset 18), Softplus and Softmax for their formulas",
 )

@@ -2,39 +2,43 @@
 
 import numpy as np
 
-from graphopt import Decline, Node, Rewriter, Value
+from graphopt import Decline, Node, Rewriter, Value, analysis
 from graphopt.toolkit import BROADCASTING, UNARY, VIEWS
 
 from ..common.axes import axis_of, operand, sliced_axes
 from ..common.permutation import perm_of
 from ..common.reshaping import Shape, expanded, reshaped
 
-_MAX_DEPTH = 12
 
-
-def halved(rw: Rewriter, table: Value, interleaved: bool, depth: int = _MAX_DEPTH) -> Value:
+def halved(rw: Rewriter, table: Value, interleaved: bool) -> Value:
     """Half of the last axis of `table`. Declines unless the other half is sure to be the same.
 
     If `interleaved`, the halves are the even and the odd entries.
     """
+    if (half := _half(rw, table, interleaved)) is None:
+        raise Decline("the two features of a pair may get different angles")
+    return half
+
+
+@analysis(otherwise=None)
+def _half(rw: Rewriter, table: Value, node: Node | None, interleaved: bool) -> Value | None:
     *leading, width = rw.shape(table) or (1,)
     if width == 1:
         return table
     if (array := rw.constant(table)) is not None:
         size = array.shape[-1]
         end, step, twin = (size, 2, 1) if interleaved else (size // 2, 1, size // 2)
-        if np.array_equal(array[..., :end:step], array[..., twin::step]):
-            return rw.op.Slice(table, [0], [end], [-1], [step])
-    elif depth and (node := rw.producer(table)):
-        if _doubles(rw, node) and (not interleaved or width == 2):
-            return operand(node)
-        if node.op_type in (*UNARY, *BROADCASTING):
-            inputs = [v and halved(rw, v, interleaved, depth - 1) for v in node.inputs]
-            return rw.copy(node, *inputs).outputs[0]
-        if _keeps_doubling(rw, node, interleaved):
-            half = halved(rw, operand(node), interleaved, depth - 1)
-            return _moved(rw, node, half, (*leading, width // 2))
-    raise Decline("the two features of a pair may get different angles")
+        is_doubled = np.array_equal(array[..., :end:step], array[..., twin::step])
+        return rw.op.Slice(table, [0], [end], [-1], [step]) if is_doubled else None
+    if node is None:
+        return None
+    if _doubles(rw, node) and (not interleaved or width == 2):
+        return operand(node)
+    if node.op_type in (*UNARY, *BROADCASTING):
+        return rw.copy(node, *(v and halved(rw, v, interleaved) for v in node.inputs)).outputs[0]
+    if _keeps_doubling(rw, node, interleaved):
+        return _moved(rw, node, halved(rw, operand(node), interleaved), (*leading, width // 2))
+    return None
 
 
 def _doubles(rw: Rewriter, node: Node) -> bool:

@@ -5,21 +5,39 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from graphopt import DataType, Decline, Node, Pass, Replacement, Rewriter, Value, op, rule
+from graphopt import (
+    DataType,
+    Decline,
+    Node,
+    Pass,
+    Replacement,
+    Rewriter,
+    Value,
+    exclusive,
+    followed_by,
+    op,
+    rule,
+    value,
+)
 from graphopt.toolkit import ORT_DOMAIN, REARRANGEMENTS, IndexMap, exact_quotient
 
-from ..common.axes import axis_of, operand
+from ..common.axes import operand
 from ..common.permutation import inverse, permute
 from ..common.reshaping import Shape, reshaped, vector
-from ..common.uses import readers
 from .causal import is_causal
-from .cores import FUSED_TYPES, data_readers, is_measurement, next_node
+from .cores import FUSED_TYPES, data_readers, measurements, require_elements
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
+from .hidden_scores import Zeroing, find_zeroing
 from .masks import draft_bias, draft_mask, leaves_rows_to_zero, require_expressible
-from .permission import propose, require_operator
-from .scores import Core, find_core
+from .scores import Core, attention_core
+
+_MERGING = op(*REARRANGEMENTS)(exclusive("previous"), ...) | op.Cast(
+    exclusive(value("previous", dtype=DataType.FLOAT))
+)
+_MERGED = followed_by("_", _MERGING, name="path", nearest_first=True)
+_APPENDED = op.Concat("_", value(shape=("batch", "heads", ...)), axis=2, name="concat")
 
 
 class _Keys(NamedTuple):
@@ -42,6 +60,7 @@ class _Plan:
     value: _Keys
     result: Value
     cost: int
+    zeroing: Zeroing
 
     @property
     def pasts(self) -> list[Value]:
@@ -59,9 +78,10 @@ class _Plan:
         operands = (self.query, self.key.new, self.value.new)
         return [*(held.ancestor.value for held in operands), *self.pasts]
 
-    def operands(self, rw: Rewriter) -> list[Value]:
+    def operands(self, rw: Rewriter, core: Core) -> list[Value]:
         held = (self.query, self.key.new, self.value.new)
-        return [each.draft(rw, self.form, self.sized) for each in held]
+        query, key, values = (each.draft(rw, self.form, self.sized) for each in held)
+        return [*self.zeroing.draft(rw, query, key, self.score_sizes(rw, core), self.sized), values]
 
     def score_sizes(self, rw: Rewriter, core: Core) -> Shape:
         return (*self.query.sizes[:3], core.key.shape(rw)[-2])
@@ -69,11 +89,16 @@ class _Plan:
     def scale(self, core: Core) -> float:
         return core.scores.scale * self.query.ancestor.factor * self.key.factor
 
+    def relative_scale(self, rw: Rewriter, core: Core) -> float:
+        """The scale over the usual 1 / sqrt(depth); exactly 1 if that is all but for rounding."""
+        ratio = self.scale(core) * math.sqrt(cast(int, self.query.sizes[3]))
+        return 1.0 if abs(ratio - 1) <= 2 * float(rw.dtype(self.result).eps) else ratio
 
-@rule(op.Softmax("_", name="softmax"))
-def attention(rw: Rewriter, softmax: Node) -> Replacement:
-    core = find_core(rw, softmax)
+
+@rule(attention_core("core"), hint="attention")
+def attention(rw: Rewriter, core: Core) -> Replacement:
     require_expressible(rw, core.scores)
+    require_elements(rw, (*core.query.shape(rw), *core.key.shape(rw)))
     plans = sorted(_plans(rw, core), key=lambda plan: (plan.copies, plan.cost))
     if not plans:
         return Decline("its operands do not come as batches of heads of one type")
@@ -84,7 +109,7 @@ def attention(rw: Rewriter, softmax: Node) -> Replacement:
     for keys, present in zip((plan.key, plan.value), fused.outputs[1:], strict=False):
         if keys.cache:
             replace[keys.cache.outputs[0]] = present
-    return propose(rw, fused, replace | _measured_elsewhere(rw, core, plan))
+    return replace | _measured_elsewhere(rw, core, plan)
 
 
 def _drafts(rw: Rewriter, core: Core, plans: list[_Plan]) -> Iterator[tuple[_Plan, Node]]:
@@ -92,7 +117,6 @@ def _drafts(rw: Rewriter, core: Core, plans: list[_Plan]) -> Iterator[tuple[_Pla
     if rw.target.writes(f"{ORT_DOMAIN}::MultiHeadAttention"):
         suited = (plan for plan in plans if _suits_multi_head(rw, core, plan, plans[0]))
         yield from ((plan, _draft_multi_head(rw, core, plan)) for plan in suited)
-    require_operator(rw, "Attention")
     yield from ((plan, _draft(rw, core, plan)) for plan in plans)
 
 
@@ -109,20 +133,27 @@ def _suits_multi_head(rw: Rewriter, core: Core, plan: _Plan, best: _Plan) -> boo
         return False
     if not all(isinstance(held.sizes[3], int) for held in (plan.query, plan.value.new)):
         return False
+    if (
+        rw.dtype(plan.result) != DataType.FLOAT
+        and not core.scores.masks
+        and plan.relative_scale(rw, core) > 1
+    ):
+        return False  # The scaled queries might overflow.
     is_better_served = plan.cost > best.cost or best.pasts or _is_causal(rw, core, plan)
     return rw.opset < 23 or not is_better_served
 
 
 def _draft_multi_head(rw: Rewriter, core: Core, plan: _Plan) -> Node:
+    query, key, values = plan.operands(rw, core)
+    bias = draft_bias(rw, core, plan.score_sizes(rw, core), plan.sized)
+    # Without a bias, one of CUDA's float16 kernels takes the usual scale, whatever is asked for.
+    ratio = 1.0 if bias else plan.relative_scale(rw, core)
     return rw.node(
         "MultiHeadAttention",
-        *plan.operands(rw),
-        None,
-        None,
-        draft_bias(rw, core, plan.score_sizes(rw, core), plan.sized),
+        *(query if ratio == 1 else rw.op.Mul(query, ratio), key, values, None, None, bias),
         domain=ORT_DOMAIN,
         num_heads=plan.query.sizes[1],
-        scale=float(plan.scale(core)),
+        scale=plan.scale(core) / ratio,
     )
 
 
@@ -131,7 +162,7 @@ def _is_causal(rw: Rewriter, core: Core, plan: _Plan) -> bool:
 
 
 def _plans(rw: Rewriter, core: Core) -> Iterator[_Plan]:
-    heads = _head_count(rw, core)
+    heads, zeroing = _head_count(rw, core), find_zeroing(rw, core)
     leading = rw.shape(core.scores.product.outputs[0])[:-2]
     queries = [h for h in find_heads(rw, core.query, leading, heads) if h.sizes[1] == heads]
     keys = find_heads(rw, core.key, leading, heads)
@@ -144,10 +175,10 @@ def _plans(rw: Rewriter, core: Core) -> Iterator[_Plan]:
                 continue
             query = min(typed, key=lambda h: h.cost(rw, form))
             options = [list(_keys(rw, found, form, dtype)) for found in (keys, values)]
-            for key, value in itertools.product(*options):
-                if _belong_together(key, value):
-                    cost = query.cost(rw, form) + key.cost + value.cost - absorbed
-                    yield _Plan(form, query, key, value, result, cost)
+            for pair in itertools.product(options[0], options[1]):
+                if _belong_together(*pair) and not (zeroing.keys and pair[0].cache):
+                    cost = query.cost(rw, form) + sum(each.cost for each in pair) - absorbed
+                    yield _Plan(form, query, *pair, result, cost, zeroing)
 
 
 def _head_count(rw: Rewriter, core: Core) -> int:
@@ -175,19 +206,14 @@ def _results(rw: Rewriter, core: Core, form: Form, heads: int) -> Iterator[tuple
     """Values after the core that lie as the operator writes them, and the nodes that saves."""
     *leading, length, depth = core.output.shape(rw)
     sizes = (math.prod(leading) // heads, heads, length, depth)
-    value = core.output.value
     with suppress(Decline):
         view = IndexMap.of(permute(sizes, form)).transposed(form)
         view = view.reshaped(core.output.shape(rw)).transposed(inverse(core.output.axes))
-        for absorbed in itertools.count():
+        for found in rw.matches(_MERGED, core.output.value):
+            *_, result = (path := found["path"]).values
+            view = view.after(rw, path.nodes[-1]) if path.nodes else view
             if view.is_in_order:
-                yield value, absorbed - (rw.shape(value) != shape_in(form, sizes))
-            node = next_node(rw, value, "Cast", *REARRANGEMENTS)
-            if node is None or operand(node) is not value:
-                return
-            if node.op_type == "Cast" and rw.dtype(value) != DataType.FLOAT:
-                return
-            value, view = node.outputs[0], view.after(rw, node)
+                yield result, len(path.nodes) - (rw.shape(result) != shape_in(form, sizes))
 
 
 def _keys(rw: Rewriter, found: list[Heads], form: Form, dtype: DataType) -> Iterator[_Keys]:
@@ -199,28 +225,26 @@ def _keys(rw: Rewriter, found: list[Heads], form: Form, dtype: DataType) -> Iter
             appended = Operand(operand(concat, 1), SPLIT)
             for new in find_heads(rw, appended, held.sizes[:2], rw.shape(appended.value)[1]):
                 is_plain = new.ancestor.factor == 1 and rw.dtype(new.ancestor.value) == dtype
-                if is_plain and new.sizes[1] == held.sizes[1]:
+                is_there = not rw.shapes.may_be_empty(new.sizes[2])
+                if is_plain and is_there and new.sizes[1] == held.sizes[1]:
                     cost = held.cost(rw, SPLIT) - 1 + new.cost(rw, form)
                     yield _Keys(new, concat, held.ancestor.factor, cost, held.ancestor.chain)
 
 
 def _cache_update(rw: Rewriter, held: Heads) -> Node | None:
     """The Concat that makes `held`. No other node may need its data: it might feed the mask."""
-    value = held.ancestor.value
-    if held.nesting != tuple(sorted(held.nesting)) or rw.shape(value) != held.sizes:
+    whole = held.ancestor.value
+    if held.nesting != tuple(sorted(held.nesting)) or rw.shape(whole) != held.sizes:
         return None
-    if len(data_readers(value)) != 1 or not held.is_private or value.graph is not rw.graph:
+    if data_readers(whole) - whole.is_graph_output() != 1 or not held.is_private:
         return None
-    concat = value.producer()
-    if concat is None or (concat.domain, concat.op_type, len(concat.inputs)) != ("", "Concat", 2):
-        return None
-    fits = rw.shapes.shape(operand(concat, 1)) or ()
-    return concat if axis_of(rw, concat) == 2 and fits[:2] == held.sizes[:2] else None
+    found = rw.match(_APPENDED, whole) if whole.graph is rw.graph else None
+    return found["concat"] if found and (found["batch"], found["heads"]) == held.sizes[:2] else None
 
 
-def _belong_together(key: _Keys, value: _Keys) -> bool:
-    is_cached_alike = (key.cache is None) == (value.cache is None)
-    return is_cached_alike and value.factor == 1 and key.new.sizes[:3] == value.new.sizes[:3]
+def _belong_together(keys: _Keys, values: _Keys) -> bool:
+    is_cached_alike = (keys.cache is None) == (values.cache is None)
+    return is_cached_alike and values.factor == 1 and keys.new.sizes[:3] == values.new.sizes[:3]
 
 
 def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
@@ -229,7 +253,7 @@ def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
     is_packed, precision = plan.form == PACKED, rw.dtype(core.weights[0])
     return rw.node(
         "Attention",
-        *plan.operands(rw),
+        *plan.operands(rw, core),
         None if causal else draft_mask(rw, core, sizes, sized),
         *pasts,
         outputs=1 + len(pasts),
@@ -248,7 +272,7 @@ def _measured_elsewhere(rw: Rewriter, core: Core, plan: _Plan) -> dict[Value, Va
     for keys in (plan.key, plan.value):
         if keys.cache:
             inner += [node.outputs[0] for node in (keys.cache, *keys.after_cache)]
-    shapes = [n.outputs[0] for value in inner for n in readers(value) if is_measurement(n, value)]
+    shapes = [node.outputs[0] for each in inner for node in measurements(each)]
     return {old: vector(rw, rw.shapes.contents(old) or (), plan.sized) for old in shapes}
 
 

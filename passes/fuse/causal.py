@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graphopt import Array, Dim, Node, Rewriter, Value
+from graphopt import Array, Dim, Node, Rewriter, Value, analysis, op, through
 from graphopt.toolkit import VIEWS
 
 from ..common.axes import operand
@@ -14,7 +14,7 @@ from .cores import filling_of
 from .masks import MASKED
 from .scores import Bias, Fill
 
-_MAX_DEPTH = 10
+_COUNT = through(op(*VIEWS), op.Range("start", "_", "step"))
 _COMPARISONS: dict[str, Callable[..., Any]] = {
     "Less": np.less,
     "LessOrEqual": np.less_equal,
@@ -41,7 +41,7 @@ def is_causal(rw: Rewriter, masks: Sequence[Bias | Fill], sizes: Shape) -> bool:
         return False
     (mask,) = masks
     with np.errstate(all="ignore"):
-        zones = _zones(rw, mask.value, sizes[-1], _MAX_DEPTH)
+        zones = _zones(rw, mask.value, sizes[-1])
     if zones is None:
         return False
     if isinstance(mask, Fill):
@@ -49,15 +49,15 @@ def is_causal(rw: Rewriter, masks: Sequence[Bias | Fill], sizes: Shape) -> bool:
     return not zones[:2].any() and float(zones[2]) * mask.factor <= MASKED
 
 
-def _zones(rw: Rewriter, value: Value, length: Dim, depth: int) -> Array | None:
+@analysis(otherwise=None)
+def _zones(rw: Rewriter, value: Value, node: Node | None, length: Dim) -> Array | None:
     """The three numbers that fill `value` below, on and above the diagonal, if that is all."""
     if (array := rw.constant(value)) is not None:
         return _constant_zones(array, length)
-    node = value.producer()
-    if node is None or not depth or (zones := _node_zones(rw, node, length, depth - 1)) is None:
+    if node is None or (zones := _node_zones(rw, node, length)) is None:
         return None
     is_square = padded(rw.shape(value), 2)[-2:] == (length, length)
-    return zones if rw.producer(value) and (is_square or (zones == zones[0]).all()) else None
+    return zones if is_square or (zones == zones[0]).all() else None
 
 
 def _constant_zones(array: Array, length: Dim) -> Array | None:
@@ -71,7 +71,7 @@ def _constant_zones(array: Array, length: Dim) -> Array | None:
     return zones if (array == zones[1 + np.sign(positions - positions[:, None])]).all() else None
 
 
-def _node_zones(rw: Rewriter, node: Node, length: Dim, depth: int) -> Array | None:
+def _node_zones(rw: Rewriter, node: Node, length: Dim) -> Array | None:
     if node.op_type == "ConstantOfShape":
         return np.full(3, filling_of(rw, node))
     if node.op_type in _COMPARISONS:
@@ -80,12 +80,12 @@ def _node_zones(rw: Rewriter, node: Node, length: Dim, depth: int) -> Array | No
             differences = _OFFSETS if axes == [-1, -2] else -_OFFSETS
             return np.asarray(_COMPARISONS[node.op_type](differences, 0))
     if node.op_type in _ELEMENTWISE:
-        inputs = [_zones(rw, operand(node, at), length, depth) for at in range(len(node.inputs))]
+        inputs = [_zones(rw, operand(node, at), length) for at in range(len(node.inputs))]
         is_known = all(zones is not None for zones in inputs)
         return np.asarray(_ELEMENTWISE[node.op_type](*inputs)) if is_known else None
     if node.op_type not in ("Trilu", "Cast", "Expand", *VIEWS):
         return None
-    if (zones := _zones(rw, operand(node), length, depth)) is None:
+    if (zones := _zones(rw, operand(node), length)) is None:
         return None
     if node.op_type == "Trilu":
         return _triangle(rw, node, zones, length)
@@ -103,11 +103,7 @@ def _triangle(rw: Rewriter, trilu: Node, zones: Array, length: Dim) -> Array | N
 def _counted_axis(rw: Rewriter, value: Value, length: Dim) -> int | None:
     """The axis, from the end, along which `value` holds 0, 1, 2, ..., if it holds nothing else."""
     shape = rw.shapes.shape(value) or ()
-    if without_ones(shape) != (length,):
+    if without_ones(shape) != (length,) or (count := rw.match(_COUNT, value)) is None:
         return None
-    while view := rw.producer(value, *VIEWS):
-        value = operand(view)
-    if (count := rw.producer(value, "Range")) is None:
-        return None
-    start, step = (rw.shapes.contents(operand(count, at)) for at in (0, 2))
+    start, step = (rw.shapes.contents(count[name]) for name in ("start", "step"))
     return shape.index(length) - len(shape) if (start, step) == ((0,), (1,)) else None

@@ -15,18 +15,23 @@ from graphopt import (
     Replacement,
     Rewriter,
     Value,
+    exclusive,
     op,
     rule,
+    used_by,
+    value,
 )
 
-from ..common.axes import axis_of, operand
+from ..common.axes import axis_of, operand, reduced_axes
 from ..common.reshaping import Shape, reshaped
-from .cores import as_type, before_widening, next_node, obstacle, stored
-from .normalization import ROOT, Normalization, candidates, find_normalizations
-from .permission import propose, require_operator
+from .cores import as_type, before_widening, obstacle, require_elements, stored
+from .normalization import Normalization, find_normalizations, root_of
 from .polynomial import Formulas, Polynomial
 
 _UNIT = Polynomial.symbol("normalized")
+_GROUPED = op.Reshape("x", ...)
+_MERGED = used_by(exclusive("unit"), value("merged", op.Reshape("unit", ...)))
+_IMAGE = value(shape=("_", "_", "_", "_", ...))
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,14 @@ class _GroupNorm:
     result: Value
 
 
-@rule(op("InstanceNormalization", "LayerNormalization")(name="root") | ROOT)
+@rule(
+    op("InstanceNormalization", "LayerNormalization")(_GROUPED, ..., name="root")
+    | root_of(_GROUPED),
+    hint="GroupNorm",
+)
 def group_norm(rw: Rewriter, root: Node) -> Replacement:
     norm = _find_group_norm(rw, root)
-    require_operator(rw, "GroupNormalization")
+    require_elements(rw, rw.shape(norm.result))
     dtype = rw.dtype(norm.result)
     fused = rw.node(
         "GroupNormalization",
@@ -56,16 +65,15 @@ def group_norm(rw: Rewriter, root: Node) -> Replacement:
         # The standard takes E[x^2] - E[x]^2, which in float32 cancels on a flat or bright image.
         stash_type=DataType.DOUBLE,
     )
-    return propose(rw, fused, {norm.result: fused.outputs[0]})
+    return {norm.result: fused.outputs[0]}
 
 
-@rule(ROOT)
-def instance_norm(rw: Rewriter, root: Node) -> Replacement:
+@rule(root_of(_IMAGE | _GROUPED), hint="InstanceNorm")
+def instance_norm(rw: Rewriter, root: Node, total: Node) -> Replacement:
     """One channel to a group. It is also the best form of a GroupNorm that cannot be written."""
-    inputs = [x for x, axes in candidates(rw, root) if axes[:1] == (2,)]
-    if not inputs:
+    if min(reduced_axes(rw, total), default=0) != 2:
         return None
-    if rw.rank(inputs[0]) == 3:
+    if rw.rank(operand(total)) == 3:
         # Anywhere else, this is a LayerNorm.
         _find_group_norm(rw, root)
     norm = find_normalizations(rw, root, centred=True)[0]
@@ -77,50 +85,43 @@ def instance_norm(rw: Rewriter, root: Node) -> Replacement:
     )
     if scale is None or bias is None:
         return Decline("its scale or bias is not per channel")
-    require_operator(rw, "InstanceNormalization")
     dtype = rw.dtype(norm.result)
     operands = as_type(rw, norm.x, dtype), stored(scale, dtype), stored(bias, dtype)
-    fused = rw.node("InstanceNormalization", *operands, epsilon=norm.epsilon)
-    return propose(rw, fused, {norm.result: fused.outputs[0]})
+    return {norm.result: rw.op.InstanceNormalization(*operands, epsilon=norm.epsilon)}
 
 
 def _find_group_norm(rw: Rewriter, root: Node) -> _GroupNorm:
     """The group normalization around `root`. Declines if there is none."""
     inner = _inner_normalization(rw, root)
-    split = rw.producer(inner.x, "Reshape")
-    merge = next_node(rw, inner.result, "Reshape")
+    split, merge = rw.match(_GROUPED, inner.x), rw.match(_MERGED, inner.result)
     if split is None or merge is None:
         raise Decline("it does not stand between two Reshapes")
-    grouped, shape = rw.shape(inner.x), rw.shape(merge.outputs[0])
+    grouped, shape = rw.shape(inner.x), rw.shape(merged := merge["merged"])
     groups, channels = _groups_and_channels(grouped[: inner.axis], shape)
     inner_scale = _per_channel(inner.scale, grouped, shape[0], channels)
     inner_bias = _per_channel(inner.bias, grouped, shape[0], channels)
     if inner_scale is None or inner_bias is None:
         raise Decline("its scale or bias is not per channel")
 
-    x = before_widening(rw, operand(split))
+    x = before_widening(rw, split["x"])
     reason = None
-    for result, formula in Formulas(rw, {merge.outputs[0]: _UNIT}).following(merge.outputs[0]):
+    for result, formula in Formulas(rw, {merged: _UNIT}).following(merged):
         scale = _per_channel(formula.coefficient(_UNIT), shape, shape[0], channels)
         bias = _per_channel(formula.coefficient(), shape, shape[0], channels)
         is_affine = formula.terms.keys() - {()} == _UNIT.terms.keys()
         if scale is None or bias is None or not is_affine or rw.shape(result) != shape:
             continue
         if not (reason := obstacle(rw, result, x)):
-            merged = inner_scale * scale, inner_bias * scale + bias
-            return _GroupNorm(x, groups, inner.epsilon, *merged, result)
+            affine = inner_scale * scale, inner_bias * scale + bias
+            return _GroupNorm(x, groups, inner.epsilon, *affine, result)
     raise Decline(str(reason))
 
 
 def _inner_normalization(rw: Rewriter, root: Node) -> Normalization:
-    is_spelled = root.op_type not in ("InstanceNormalization", "LayerNormalization")
-    inputs = [x for x, _ in candidates(rw, root)] if is_spelled else [operand(root)]
-    if not any(rw.producer(x, "Reshape") for x in inputs):
-        raise Decline("it does not stand between two Reshapes")
-    if is_spelled:
+    if root.op_type not in ("InstanceNormalization", "LayerNormalization"):
         return find_normalizations(rw, root, centred=True)[0]
     x = operand(root)
-    parameters = [rw.constant(value) for value in root.inputs[1:] if value is not None]
+    parameters = [rw.constant(each) for each in root.inputs[1:] if each is not None]
     arrays = [array.astype(np.float64) for array in parameters if array is not None]
     if len(arrays) < len(parameters) or any(output.name for output in root.outputs[1:]):
         raise Decline("its scale or bias is not constant, or it gives its statistics")

@@ -7,20 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphopt import Decline, Dim, Node, Rewriter, Value
+from graphopt import Decline, Dim, Node, Rewriter, Value, op, through, value
 from graphopt.toolkit import REARRANGEMENTS, IndexMap, Loop, exact_quotient
 
-from ..common.axes import operand
 from ..common.reshaping import Shape, reshaped
-from .cores import has_one_data_reader, is_widening, scaling, source_node
-from .features import cut_of
+from .cores import WIDENING, data_readers, scaled
+from .features import part_of
 
 # The two forms that the fused operators take, as orders of batch, heads, length and depth.
 SPLIT = (0, 1, 2, 3)
 PACKED = (0, 2, 1, 3)
 Form = tuple[int, ...]
 
-_MAX_CHAIN = 12
+_REGROUPING = op(*REARRANGEMENTS)(value(shape=[...]), ...) | WIDENING | scaled("factor", "previous")
+_ANCESTRY = through(_REGROUPING, value(shape=[...]), name="path", nearest_first=True)
 
 
 class Operand(NamedTuple):
@@ -75,16 +75,16 @@ class Heads:
         return self._private_nodes() == len(self.ancestor.chain)
 
     def draft(self, rw: Rewriter, form: Form, sized: Sequence[Value] = ()) -> Value:
-        value = self.ancestor.value
+        x = self.ancestor.value
         if not self.lies_as(form):
             stored = self._stored_order(rw)
-            value = reshaped(rw, value, self._sizes_in(stored), sized)
-            value = rw.op.Transpose(value, perm=[stored.index(axis) for axis in form])
-        return reshaped(rw, value, shape_in(form, self.sizes), sized)
+            x = reshaped(rw, x, self._sizes_in(stored), sized)
+            x = rw.op.Transpose(x, perm=[stored.index(axis) for axis in form])
+        return reshaped(rw, x, shape_in(form, self.sizes), sized)
 
     def _private_nodes(self) -> int:
         outputs = [node.outputs[0] for node in reversed(self.ancestor.chain)]
-        return len(list(itertools.takewhile(has_one_data_reader, outputs)))
+        return len(list(itertools.takewhile(lambda output: data_readers(output) == 1, outputs)))
 
     def lies_as(self, order: Form) -> bool:
         return tuple(axis for axis in order if axis in self.nesting) == self.nesting
@@ -103,21 +103,12 @@ def shape_in(form: Form, sizes: Shape) -> Shape:
     return (batch, length, heads * depth) if form == PACKED else sizes
 
 
-def ancestors(rw: Rewriter, value: Value) -> Iterator[Ancestor]:
-    """`value` itself, and then each step back through what only rearranges, widens or scales."""
-    ancestor = Ancestor(value, (), 1.0)
-    while rw.shapes.shape(ancestor.value) is not None and len(ancestor.chain) < _MAX_CHAIN:
-        yield ancestor
-        if (node := ancestor.value.producer()) is None or node.domain:
-            return
-        if node.op_type in REARRANGEMENTS or is_widening(rw, node):
-            value, factor = operand(node), 1.0
-        elif scaled := scaling(rw, node):
-            value, factor = scaled
-        else:
-            return
-        source_node(rw, ancestor.value)
-        ancestor = Ancestor(value, (node, *ancestor.chain), ancestor.factor * factor)
+def ancestors(rw: Rewriter, x: Value) -> Iterator[Ancestor]:
+    """`x` itself, and then each step back through what only rearranges, widens or scales."""
+    for found in rw.matches(_ANCESTRY, x):
+        path = found["path"]
+        factor = math.prod(step["factor"] or 1.0 for step in path.steps)
+        yield Ancestor(path.values[0], path.nodes, factor)
 
 
 def find_heads(rw: Rewriter, source: Operand, leading: Shape, heads: Dim) -> list[Heads]:
@@ -143,7 +134,7 @@ def find_heads(rw: Rewriter, source: Operand, leading: Shape, heads: Dim) -> lis
 
 def _unstacked(rw: Rewriter, picked: Ancestor) -> Iterator[Ancestor]:
     """A slice of one projection for queries, keys and values, if `picked` is one of the three."""
-    if (cut := cut_of(rw, picked.value)) is None:
+    if (cut := part_of.of(rw, picked.value)) is None:
         return
     for stacked in list(ancestors(rw, cut.source))[1:]:
         with suppress(Decline, ValueError):

@@ -5,23 +5,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt import Array, Decline, Node, Pass, Replacement, Rewriter, Value, rule
+from graphopt import (
+    Array,
+    Decline,
+    Node,
+    Pass,
+    Replacement,
+    Rewriter,
+    Value,
+    exclusive,
+    op,
+    rule,
+    used_by,
+    value,
+)
 
 from ..common.reshaping import padded
-from .cores import as_type, next_node, other_operand, stored
+from .cores import as_type, stored
 from .normalization import ROOT, Normalization, find_normalizations
-from .permission import propose, require_operator
 
 # A scale is stored at the full normalized shape, even where the model has none.
 _MAX_NEW_SCALE_SIZE = 1 << 16
 
 
-@rule(ROOT)
+@rule(ROOT, hint="LayerNorm")
 def layer_norm(rw: Rewriter, root: Node) -> Replacement:
     return _fuse(rw, "LayerNormalization", find_normalizations(rw, root, centred=True))
 
 
-@rule(ROOT)
+@rule(ROOT, hint="RMSNorm")
 def rms_norm(rw: Rewriter, root: Node) -> Replacement:
     found = [norm for norm in find_normalizations(rw, root, centred=False) if not norm.bias.any()]
     return _fuse(rw, "RMSNormalization", found) if found else None
@@ -34,11 +46,10 @@ def _fuse(rw: Rewriter, op_type: str, found: Sequence[Normalization]) -> Replace
         return Decline("its scale or bias varies along an axis that is not normalized")
     if math.prod(shape) > max(_MAX_NEW_SCALE_SIZE, norm.scale.size):
         return Decline("its scale would be a large constant")
-    require_operator(rw, op_type)
     result, scale, bias = _affine(rw, norm, shape)
     x = as_type(rw, norm.x, rw.dtype(result))
     fused = rw.node(op_type, x, scale, bias, axis=-len(shape), epsilon=norm.epsilon)
-    return propose(rw, fused, {result: fused.outputs[0]})
+    return {result: fused.outputs[0]}
 
 
 def _affine(
@@ -61,14 +72,12 @@ def _affine(
 
 
 def _parameter_after(
-    rw: Rewriter, value: Value, op_type: str, shape: tuple[int, ...]
+    rw: Rewriter, x: Value, op_type: str, shape: tuple[int, ...]
 ) -> tuple[Value, Value] | None:
-    """The result and the other operand, if all that reads `value` applies one of that `shape`."""
-    if (node := next_node(rw, value, op_type)) is None:
-        return None
-    parameter = other_operand(node, value)
-    fits = parameter is not value and rw.shapes.shape(parameter) == shape
-    return (node.outputs[0], parameter) if fits else None
+    """The result and the other operand, if all that reads `x` applies one of that `shape`."""
+    applied = value("y", op(op_type)("x", value("parameter", shape=shape)))
+    found = rw.match(used_by(exclusive("x"), applied), x)
+    return (found["y"], found["parameter"]) if found and found["parameter"] is not x else None
 
 
 def _normalized_shape(rw: Rewriter, norm: Normalization) -> tuple[int, ...]:

@@ -7,7 +7,8 @@ They must agree on a row of scores that is wholly masked, as in a batch padded o
     minus infinity        NaN              zeros
 
 That bound is CUDA's; the CPU's kernel gives zeros only for the lowest float. ONNX Runtime's own
-attention operators add their bias as it is, and agree with Softmax.
+attention operators agree with Softmax, but one of their CUDA kernels multiplies the bias by
+log2(e), which turns the lowest float into minus infinity.
 """
 
 import math
@@ -15,12 +16,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphopt import DataType, Decline, Rewriter, Value
+from graphopt import DataType, Decline, Node, Rewriter, Value, analysis, op
 from graphopt.toolkit import REARRANGEMENTS
 
-from ..common.axes import operand
 from ..common.reshaping import Shape, expanded, padded, reshaped, without_ones
-from .cores import filling_of, scalar, source_node
+from .cores import filling_of
 from .scores import Bias, Core, Fill, Scores
 
 # A float32 score vanishes when it is added to this.
@@ -28,7 +28,8 @@ MASKED = -1e30
 
 _LIFTED = -(2.0**96)  # Above MASKED, and it swallows a score just as well.
 _HARMLESS_IN_HALF = 16
-_MAX_DEPTH = 8
+_BOOLEAN = op.Where("shown", 0, -math.inf) | op.Where("hidden", -math.inf, 0)
+_CHOICE = op.Where("condition", "a", "b")
 # By operator: the inputs that bound its output, and how.
 _BOUNDS: dict[str, tuple[slice, Callable[[list[float]], float]]] = {
     **dict.fromkeys((*REARRANGEMENTS, "Cast", "Gather", "Slice", "Trilu"), (slice(1), max)),
@@ -51,17 +52,17 @@ def require_expressible(rw: Rewriter, scores: Scores) -> None:
 
 def draft_mask(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
     """Attention's mask for scores of `sizes`: batch, heads, queries and keys."""
-    total = _total(rw, core, sizes, sized)
+    total = total_of(rw, core.scores.masks, sizes, sized)
     # The kernels broadcast a mask over batch and heads only.
     return total and expanded(rw, _with_same_hidden_rows(rw, core, total), sizes[-2:], sized)
 
 
 def draft_bias(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
     """The same for MultiHeadAttention, which wants all four axes."""
-    if (total := _total(rw, core, sizes, sized)) is None:
+    if (total := total_of(rw, core.scores.masks, sizes, sized)) is None:
         return None
-    if core.scores.floored:
-        total = rw.op.Max(total, float(rw.dtype(total).min))
+    if rw.dtype(total) == DataType.FLOAT:
+        total = _far_from_overflow(rw, total, core.scores.floored)
     elif _would_round_scores(rw, total):
         total = rw.op.Sub(total, _row_maximum(rw, total))
     total = reshaped(rw, total, padded(rw.shape(total), len(sizes)), sized)
@@ -79,9 +80,12 @@ def leaves_rows_to_zero(rw: Rewriter, core: Core) -> bool:
     return core.zeroes_nan and (any(hiding) or len(hiding) > 1)
 
 
-def _total(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
+def total_of(
+    rw: Rewriter, masks: Sequence[Bias | Fill], sizes: Shape, sized: Sequence[Value]
+) -> Value | None:
+    """What `masks` add to the scores, or None if nothing."""
     total = None
-    for mask in core.scores.masks:
+    for mask in masks:
         if isinstance(mask, Fill):
             total = _filled(rw, mask, _aligned(rw, mask, sizes, sized), total)
         elif _magnitude(rw, mask.value):
@@ -104,6 +108,15 @@ def _with_same_hidden_rows(rw: Rewriter, core: Core, mask: Value) -> Value:
     if (core.zeroes_nan or not _may_hide_rows(rw, mask)) and (lifted := _lifted(rw, mask)):
         return lifted
     return _with_rows_raised(rw, mask, core.zeroes_nan)
+
+
+def _far_from_overflow(rw: Rewriter, mask: Value, floored: bool) -> Value:
+    """A float32 mask that gives the same weights, and has no finite number near the lowest."""
+    floor = float(rw.dtype(mask).min) if floored else -math.inf
+    if lifted := _lifted(rw, mask, floor):
+        return lifted
+    raised = _with_rows_raised(rw, rw.op.Max(mask, floor) if floored else mask, False)
+    return rw.op.Max(raised, 2 * _LIFTED)
 
 
 def _would_round_scores(rw: Rewriter, mask: Value) -> bool:
@@ -144,14 +157,10 @@ def _filled(rw: Rewriter, fill: Fill, condition: Value, bias: Value | None) -> V
 
 def _as_boolean(rw: Rewriter, mask: Value) -> Value | None:
     """The condition, if the mask is 0 where that holds and minus infinity elsewhere."""
-    if (where := source_node(rw, mask, "Where")) is None:
+    found = rw.match(_BOOLEAN, mask)
+    if found is None or rw.shape(found["shown"] or found["hidden"]) != rw.shape(mask):
         return None
-    condition, branches = operand(where), [scalar(rw, value) for value in where.inputs[1:]]
-    if rw.shape(condition) != rw.shape(mask):
-        return None
-    if branches == [0, -math.inf]:
-        return condition
-    return rw.op.Not(condition) if branches == [-math.inf, 0] else None
+    return found["shown"] or rw.op.Not(found["hidden"])
 
 
 def _lifted(rw: Rewriter, mask: Value, floor: float = -math.inf) -> Value | None:
@@ -167,10 +176,10 @@ def _lifted(rw: Rewriter, mask: Value, floor: float = -math.inf) -> Value | None
             levels.update(np.unique(floored[is_low]).tolist())
             lifted = np.where(is_low, _LIFTED, floored).astype(array.dtype)
             return rw.value(lifted) if is_low.any() else value
-        if (where := source_node(rw, value, "Where")) is None:
+        if (where := rw.match(_CHOICE, value)) is None:
             return None
-        branches = [lift(operand(where, at)) for at in (1, 2)]
-        return rw.op.Where(operand(where), *branches) if all(branches) else None
+        branches = [lift(where["a"]), lift(where["b"])]
+        return rw.op.Where(where["condition"], *branches) if all(branches) else None
 
     result = lift(mask)
     return result if len(levels) <= 1 else None
@@ -187,19 +196,19 @@ def _row_maximum(rw: Rewriter, mask: Value) -> Value:
     return rw.op.ReduceMax(mask, axes=[-1] if rw.rank(mask) else None)
 
 
-def _magnitude(rw: Rewriter, value: Value, depth: int = _MAX_DEPTH) -> float:
+@analysis(otherwise=math.inf)
+def _magnitude(rw: Rewriter, value: Value, node: Node | None) -> float:
     """A bound on the elements of `value`."""
     dtype = rw.dtype(value)
     if (array := rw.constant(value)) is not None:
         return max(abs(float(array.min(initial=0))), float(array.max(initial=0)))
     if not dtype.is_floating_point():
         return 1.0 if dtype == DataType.BOOL else 2.0**dtype.bitwidth
-    if filling := source_node(rw, value, "ConstantOfShape"):
-        return abs(filling_of(rw, filling))
-    node = source_node(rw, value, *_BOUNDS) if depth else None
-    if node is None:
+    if node is not None and node.op_type == "ConstantOfShape":
+        return abs(filling_of(rw, node))
+    if node is None or node.op_type not in _BOUNDS:
         return math.inf
     positions, combine = _BOUNDS[node.op_type]
     inputs = [each for each in node.inputs[positions] if each is not None]
-    bound = combine([_magnitude(rw, each, depth - 1) for each in inputs])
+    bound = combine([_magnitude(rw, each) for each in inputs])
     return bound if bound <= float(dtype.max) else math.inf

@@ -11,13 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt import Array, Decline, Node, Rewriter, Value, op
+from graphopt import (
+    Array,
+    Decline,
+    Node,
+    Pattern,
+    Rewriter,
+    Value,
+    extractor,
+    op,
+    scalar,
+    through,
+    value,
+)
 
 from ..common.axes import operand, reduced_axes
-from .cores import before_widening, inner_values, obstacle, scalar
+from .cores import RECTIFIED, WIDENING, computed, nodes_between, obstacle
 from .polynomial import Formulas, Polynomial
-
-ROOT = op.Sqrt("_", name="root") | op.Pow("_", 0.5, name="root") | op.Pow("_", -0.5, name="root")
 
 _X, _MEAN, _MEAN_SQUARE, _DEVIATION = map(Polynomial.symbol, ["x", "E[x]", "E[x^2]", "deviation"])
 _VARIANCE = _MEAN_SQUARE - _MEAN**2
@@ -26,7 +36,29 @@ _MOMENTS = [Polynomial.of(1), _MEAN, _MEAN_SQUARE]
 
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare")
 _RESHAPES = ("Reshape", "Unsqueeze")
-_SEARCH_LIMIT = 12
+_TOWARDS_THE_SUM = op(
+    *("Add", "Sub", "Mul", "Div", "Neg", "Cast", "Identity", "Relu", "Max", "Clip", *_RESHAPES)
+)(computed("previous"), ...)
+
+
+def root_of(x: Pattern) -> Pattern:
+    """The "root" of what is made from a "total" of the squares of `x`, centred or not."""
+    source = value("_", through(WIDENING, x), shape=["*sizes"])
+    centred = value("_", op("Sub", "Add")(source, "_") | op.Sub("_", source), shape=["*sizes"])
+    base = value("base", through(WIDENING, centred) | source)
+    square = through(WIDENING, op.Mul(base, "base") | op.Pow(base, 2))
+    total = op.ReduceSumSquare(base, ..., name="total") | op("ReduceMean", "ReduceSum")(
+        square, ..., name="total"
+    )
+    return _root(through(_TOWARDS_THE_SUM, total, nearest_first=True))
+
+
+def _root(radicand: Pattern) -> Pattern:
+    power = op.Pow(radicand, 0.5, name="root") | op.Pow(radicand, -0.5, name="root")
+    return op.Sqrt(radicand, name="root") | power
+
+
+ROOT = _root(value())
 
 
 @dataclass(frozen=True)
@@ -47,24 +79,20 @@ class Normalization:
 
 def find_normalizations(rw: Rewriter, root: Node, *, centred: bool) -> list[Normalization]:
     """The normalization around `root`, once for each place where it can end, the furthest first."""
-    for x, axes in candidates(rw, root):
-        moments = _Moments(rw, x, axes, root)
-        if (spread := _spread(rw, moments, root)) is None:
-            continue
-        if spread.centred != centred:
-            break
-        if found := list(_readings(rw, moments, root, spread)):
-            obstacles = [obstacle(rw, each.result, x) for each in found]
-            if all(obstacles):
-                raise Decline(str(obstacles[-1]))
-            return [each for each, reason in zip(found, obstacles, strict=True) if not reason]
-    kind = "variance" if centred else "mean square"
-    raise Decline(f"the root is not that of a {kind} over the last axes")
+    spread = _spread_under.of(rw, root.outputs[0])
+    if not spread or spread.centred != centred or not (found := list(_readings(rw, root, spread))):
+        kind = "variance" if centred else "mean square"
+        raise Decline(f"the root is not that of a {kind} over the last axes")
+    obstacles = [obstacle(rw, each.result, each.x) for each in found]
+    if all(obstacles):
+        raise Decline(str(obstacles[-1]))
+    return [each for each, reason in zip(found, obstacles, strict=True) if not reason]
 
 
 class _Spread(NamedTuple):
     """What is under the root: epsilon plus the variance, or if not `centred` the mean square."""
 
+    moments: "_Moments"
     centred: bool
     epsilon: float
 
@@ -73,7 +101,7 @@ class _Moments(Formulas):
     """Formulas in x, its moments over `axes`, and the root."""
 
     def __init__(self, rw: Rewriter, x: Value, axes: tuple[int, ...], root: Node) -> None:
-        is_inverse = root.op_type == "Pow" and scalar(rw, root.inputs[1]) == -0.5
+        is_inverse = root.op_type == "Pow" and scalar.of(rw, root.inputs[1]) == -0.5
         super().__init__(rw, {x: _X, root.outputs[0]: _DEVIATION ** (-1 if is_inverse else 1)})
         self.x, self.axes, self.shape = x, axes, rw.shape(x)
         self.kept = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
@@ -84,10 +112,9 @@ class _Moments(Formulas):
         if node.op_type in _RESHAPES and self.rw.shapes.shape(node.outputs[0]) == self.kept:
             inner = self.of(operand(node))
             return inner if inner is not None and _has_only_numbers(inner) else None
-        if (clamped := _clamped_at_zero(self.rw, node)) is not None:
-            return (
-                self.of(clamped) if self.equals(clamped, _VARIANCE, self.rw.dtype(self.x)) else None
-            )
+        if clamped := self.rw.match(RECTIFIED, node.outputs[0]):
+            is_variance = self.equals(clamped["x"], _VARIANCE, self.rw.dtype(self.x))
+            return self.of(clamped["x"]) if is_variance else None
         return super().compute(node)
 
     def _reduced(self, node: Node) -> Polynomial | None:
@@ -113,7 +140,9 @@ def _expectation(polynomial: Polynomial) -> Polynomial | None:
     return total
 
 
-def _spread(rw: Rewriter, moments: _Moments, root: Node) -> _Spread | None:
+@extractor(root_of(value("x")))
+def _spread_under(rw: Rewriter, root: Node, total: Node, x: Value) -> _Spread | None:
+    moments = _Moments(rw, x, _axes(rw, total), root)
     is_trailing = bool(moments.axes) and set(moments.kept[moments.axes[0] :]) == {1}
     radicand = moments.of(operand(root)) if is_trailing else None
     if radicand is None or not _has_only_numbers(radicand):
@@ -121,15 +150,13 @@ def _spread(rw: Rewriter, moments: _Moments, root: Node) -> _Spread | None:
     epsilon = radicand.coefficient().item()
     for centred, moment in ((True, _VARIANCE), (False, _MEAN_SQUARE)):
         if epsilon >= 0 and radicand.equals(moment + epsilon, rw.dtype(moments.x)):
-            return _Spread(centred, epsilon)
+            return _Spread(moments, centred, epsilon)
     return None
 
 
-def _readings(
-    rw: Rewriter, moments: _Moments, root: Node, spread: _Spread
-) -> Iterator[Normalization]:
+def _readings(rw: Rewriter, root: Node, spread: _Spread) -> Iterator[Normalization]:
+    moments, centred, epsilon = spread
     x, axes, dtype = moments.x, moments.axes, rw.dtype(moments.x)
-    centred, epsilon = spread
     unit = _CENTRED_UNIT if centred else _UNIT
     for result, formula in moments.following(root.outputs[0]):
         scale, bias = formula.coefficient(_UNIT), formula.coefficient()
@@ -140,46 +167,11 @@ def _readings(
 
 def _lines_up(rw: Rewriter, result: Value, x: Value) -> bool:
     """Whether each statistic that lost its axes gets them back before it meets x."""
-    for value in [result, *inner_values(rw, result, [x])]:
-        node = value.producer()
-        if node is not None and node.op_type not in (*_REDUCTIONS, *_RESHAPES):
-            computed = [v for v in node.inputs if v is not None and rw.tensor(v) is None]
-            if any(rw.rank(each) != rw.rank(value) for each in computed):
-                return False
+    for node in nodes_between(rw, [x], result):
+        ranks = {rw.rank(each) for each in node.inputs if each and rw.tensor(each) is None}
+        if node.op_type not in (*_REDUCTIONS, *_RESHAPES) and ranks - {rw.rank(node.outputs[0])}:
+            return False
     return True
-
-
-def candidates(rw: Rewriter, root: Node) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    """What may be normalized, and over which axes: something whose square is summed."""
-    pending = [operand(root)]
-    for position, value in enumerate(pending):
-        node = value.producer()
-        if node is None or node.domain or position >= _SEARCH_LIMIT:
-            continue
-        if node.op_type not in _REDUCTIONS:
-            pending += [v for v in node.inputs if v is not None and rw.tensor(v) is None]
-        elif (base := _squared(rw, node)) is not None:
-            base = before_widening(rw, base)
-            if (centring := base.producer()) and centring.op_type in ("Sub", "Add"):
-                for x in (operand(centring, 0), operand(centring, 1)):
-                    if rw.shapes.shape(x) == rw.shape(base):
-                        yield before_widening(rw, x), _axes(rw, node)
-            yield base, _axes(rw, node)
-
-
-def _squared(rw: Rewriter, reduction: Node) -> Value | None:
-    if reduction.op_type == "ReduceSumSquare":
-        return operand(reduction)
-    square = before_widening(rw, operand(reduction))
-    found = rw.match(op.Mul("base", "base") | op.Pow("base", 2), square)
-    return None if found is None else found["base"]
-
-
-def _clamped_at_zero(rw: Rewriter, node: Node) -> Value | None:
-    if node.op_type not in ("Relu", "Max", "Clip"):
-        return None
-    found = rw.match(op.Relu("x") | op.Max("x", 0) | op.Clip("x", 0), node.outputs[0])
-    return None if found is None else found["x"]
 
 
 def _axes(rw: Rewriter, reduction: Node) -> tuple[int, ...]:

@@ -13,19 +13,29 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from graphopt import Array, DataType, Node, Rewriter, Value
+from graphopt import (
+    Array,
+    DataType,
+    Node,
+    Rewriter,
+    Value,
+    analysis,
+    constraint,
+    followed_by,
+    op,
+    scalar,
+)
 
 from ..common.axes import operand
-from .cores import scalar
 
 # Symbols with their powers, in alphabetical order.
 Monomial = tuple[tuple[str, int], ...]
 
 _MAX_COEFFICIENT_SIZE = 1 << 20
-_MAX_DEPTH = 12
 _MAX_POWER = 3
 _MAX_TERMS = 8
 _ROUNDINGS = 2
+_ANY_USE = op()("previous", ...) | op("Sub", "Div")("_", "previous")
 
 
 class Polynomial:
@@ -116,15 +126,12 @@ class Formulas:
     def __init__(self, rw: Rewriter, meanings: dict[Value, Polynomial]) -> None:
         self.rw = rw
         self._known: dict[Value, Polynomial | None] = dict(meanings)
-        self._depth = 0
 
     def of(self, value: Value) -> Polynomial | None:
         """None if `value` is anything but arithmetic on those values and on constants."""
-        if value not in self._known and self._depth < _MAX_DEPTH:
-            self._depth += 1
-            self._known[value] = self._read(value)
-            self._depth -= 1
-        return self._known.get(value)
+        if value not in self._known:
+            self._known[value] = _formula(self.rw, value, self)
+        return self._known[value]
 
     def equals(self, value: Value, expected: Polynomial, dtype: DataType) -> bool:
         found = self.of(value)
@@ -132,18 +139,16 @@ class Formulas:
 
     def following(self, start: Value) -> list[tuple[Value, Polynomial]]:
         """`start` and the polynomials that are computed from it, the furthest first."""
-        found: dict[Value, Polynomial] = {}
-        pending = [start]
-        for value in pending:
-            if value not in found and (polynomial := self.of(value)) is not None:
-                found[value] = polynomial
-                pending += [n.outputs[0] for n in value.consumers() if n.graph is start.graph]
-        return list(reversed(found.items()))
+        is_known = constraint("the formula around it is another")(lambda _, result: self.of(result))
+        results = self.rw.matches(followed_by("_", is_known(_ANY_USE), "result"), start)
+        return [
+            (found["result"], formula) for found in results if (formula := self.of(found["result"]))
+        ]
 
     def compute(self, node: Node) -> Polynomial | None:
         """The polynomial of a standard node. A subclass can know more operators."""
         if node.op_type == "Pow":
-            power = scalar(self.rw, node.inputs[1])
+            power = scalar.of(self.rw, node.inputs[1])
             if power is None or not power.is_integer() or abs(power) > _MAX_POWER:
                 return None
             return self._apply(lambda x: x ** int(power), [operand(node)])
@@ -168,13 +173,15 @@ class Formulas:
         except (ArithmeticError, ValueError):
             return None
 
-    def _read(self, value: Value) -> Polynomial | None:
-        dtype = self.rw.shapes.dtype(value)
-        if dtype is None or not dtype.is_floating_point():
-            return None
-        if (tensor := self.rw.tensor(value)) is not None:
-            is_small = tensor.size <= _MAX_COEFFICIENT_SIZE
-            return Polynomial.of(tensor.numpy()) if is_small else None
-        node = value.producer()
-        result = None if node is None or node.domain else self.compute(node)
-        return result if result is not None and len(result.terms) <= _MAX_TERMS else None
+
+@analysis(otherwise=None, shared=False)
+def _formula(
+    rw: Rewriter, value: Value, node: Node | None, formulas: Formulas
+) -> Polynomial | None:
+    dtype = rw.shapes.dtype(value)
+    if dtype is None or not dtype.is_floating_point():
+        return None
+    if (tensor := rw.tensor(value)) is not None:
+        return Polynomial.of(tensor.numpy()) if tensor.size <= _MAX_COEFFICIENT_SIZE else None
+    result = node and formulas.compute(node)
+    return result if result and len(result.terms) <= _MAX_TERMS else None

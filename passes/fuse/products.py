@@ -7,7 +7,6 @@ from graphopt import Decline, Node, Rewriter, Value
 from ..common.axes import operand
 from .heads import Operand
 
-BATCHED_PRODUCTS = ("MatMul", "Einsum")
 _NOT_BATCHED = "a product is not one of two batches of matrices"
 
 

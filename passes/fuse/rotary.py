@@ -6,16 +6,28 @@ A pair is a feature and the one half a head later, or, if interleaved, two neigh
 import math
 from dataclasses import dataclass, replace
 
-from graphopt import Decline, Node, Pass, Pattern, Replacement, Rewriter, Value, op, rule
+from graphopt import (
+    Decline,
+    Node,
+    Pass,
+    Pattern,
+    Replacement,
+    Rewriter,
+    Value,
+    exclusive,
+    op,
+    rule,
+    used_by,
+    value,
+)
 from graphopt.toolkit import VIEWS
 
-from ..common.axes import axis_of, operand
+from ..common.axes import axis_of
 from ..common.reshaping import Shape, expanded, padded, reshaped
 from .angles import halved
-from .cores import next_node, obstacle
+from .cores import obstacle
 from .features import Features, before_views, features_of, half_of
 from .heads import PACKED, SPLIT, Form, Operand, find_heads, shape_in
-from .permission import propose, require_operator
 
 
 @dataclass(frozen=True)
@@ -35,10 +47,12 @@ def _joined(first: Pattern | str, second: Pattern | str) -> Pattern:
     return op.Concat(first, second, name="concat") | view(stacked, ..., name="flatten")
 
 
+_HINT = "rotary embedding"
+_WITH_REST = used_by(exclusive("start"), value("whole", op.Concat("start", "rest", axis=-1)))
 _MINUS_B = op.Neg("b") | op.Mul("b", -1)
 
 
-@rule(op.Add(op.Mul("x", "cos"), op.Mul(_joined(_MINUS_B, "a"), "sin"), name="total"))
+@rule(op.Add(op.Mul("x", "cos"), op.Mul(_joined(_MINUS_B, "a"), "sin"), name="total"), hint=_HINT)
 def rotate_whole(
     rw: Rewriter,
     x: Value,
@@ -63,7 +77,7 @@ _FIRST = op.Sub(op.Mul("a", "cos"), op.Mul("b", "sin"))
 _SECOND = op.Add(op.Mul("b", "cos"), op.Mul("a", "sin"))
 
 
-@rule(_joined(_FIRST, _SECOND))
+@rule(_joined(_FIRST, _SECOND), hint=_HINT)
 def rotate_halves(
     rw: Rewriter, a: Value, b: Value, cos: Value, sin: Value, concat: Node, flatten: Node | None
 ) -> Replacement:
@@ -95,22 +109,19 @@ def _fuse(rw: Rewriter, rotation: _Rotation, inputs: list[Value]) -> Replacement
     if reason := _misfit(rw, rotation) or obstacle(rw, rotation.result, *inputs):
         return Decline(reason)
     form = _form(rw, rotation)
-    require_operator(rw, "RotaryEmbedding")
     x, result = _with_unturned_rest(rw, rotation.x, rotation.result)
     source, turned = x.draft(rw), len(rotation.x.indices)
     packed = _packed(rw, source, form)
-    fused = rw.node(
-        "RotaryEmbedding",
+    y = rw.op.RotaryEmbedding(
         packed or source,
         *(_cache(rw, table, turned // 2, form, source) for table in rotation.tables),
         num_heads=_sizes(rw, source, form)[1] if packed else None,
         interleaved=1 if rotation.interleaved else None,
         rotary_embedding_dim=None if turned == len(x.indices) else turned,
     )
-    y = fused.outputs[0]
     if packed and form == SPLIT:
         y = rw.op.Transpose(reshaped(rw, y, _sizes(rw, source, PACKED)), perm=PACKED)
-    return propose(rw, fused, {result: reshaped(rw, y, rw.shape(result), [source])})
+    return {result: reshaped(rw, y, rw.shape(result), [source])}
 
 
 def _misfit(rw: Rewriter, rotation: _Rotation) -> str | None:
@@ -137,15 +148,13 @@ def _form(rw: Rewriter, rotation: _Rotation) -> Form:
 
 def _with_unturned_rest(rw: Rewriter, x: Features, result: Value) -> tuple[Features, Value]:
     """Take in the Concat that puts the rest of each head back, if only its start is turned."""
-    concat = next_node(rw, result, "Concat")
-    if concat is None or len(concat.inputs) != 2 or concat.inputs[0] is not result:
+    found = rw.match(_WITH_REST, result)
+    if found is None or rw.shape(result)[:-1] != x.shape[:-1]:
         return x, result
-    if rw.shape(result)[:-1] != x.shape[:-1] or axis_of(rw, concat) != len(x.shape) - 1:
-        return x, result
-    rest = features_of(rw, operand(concat, 1))
+    rest = features_of(rw, found["rest"])
     head = replace(x, indices=range(x.indices.start, rest.indices.stop))
     fits = head[len(x.indices) :] == rest and len(head.indices) % 2 == 0
-    return (head, concat.outputs[0]) if fits else (x, result)
+    return (head, found["whole"]) if fits else (x, result)
 
 
 def _sizes(rw: Rewriter, source: Value, form: Form) -> Shape:

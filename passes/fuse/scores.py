@@ -2,18 +2,31 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
-from graphopt import Decline, Node, Rewriter, Value, op
+from graphopt import (
+    DataType,
+    Decline,
+    Node,
+    Path,
+    Rewriter,
+    Value,
+    constraint,
+    exclusive,
+    extractor,
+    followed_by,
+    op,
+    scalar,
+    through,
+    used_by,
+    value,
+)
 from graphopt.toolkit import VIEWS
 
-from ..common.axes import axis_of, operand
 from ..common.reshaping import Shape
-from .cores import data_readers, has_one_data_reader, scalar, scaling
+from .cores import data_readers, scaled
 from .heads import Operand
-from .products import BATCHED_PRODUCTS, query_and_key, value_and_output
-
-_MAX_STEPS = 12
-_WITHOUT_NAN = op.Where(op.IsNaN("x"), 0, "x")
+from .products import query_and_key, value_and_output
 
 
 @dataclass(frozen=True)
@@ -64,104 +77,88 @@ class Core:
     output: Operand
     scores: Scores
     weights: tuple[Value, ...]
+    zeroes_nan: bool
 
     @property
     def inner_values(self) -> tuple[Value, ...]:
         return *self.scores.stages, *self.weights
 
-    @property
-    def zeroes_nan(self) -> bool:
-        return any((node := each.producer()) and node.op_type == "Where" for each in self.weights)
+
+@constraint("the scores or the weights are used elsewhere")
+def _read_once(rw: Rewriter, x: Value) -> bool:
+    return data_readers(x) == 1 and not x.is_graph_output()
 
 
-def find_core(rw: Rewriter, softmax: Node) -> Core:
-    if axis_of(rw, softmax) != rw.rank(operand(softmax)) - 1:
-        raise Decline("the Softmax is not over the last axis")
-    weights, weighting = _weights_after(rw, softmax)
-    if (scores := _scores(rw, operand(softmax), _MAX_STEPS)) is None:
-        raise Decline("the scores are not a product that is only scaled and masked")
-    query, key = query_and_key(rw, scores.product)
-    value, output = value_and_output(rw, weighting, weights[-1])
-    core = Core(query, key, value, output, scores, tuple(weights))
+@constraint("the scores or the weights are used elsewhere")
+def _read_twice(rw: Rewriter, x: Value) -> bool:
+    return data_readers(x) == 2
+
+
+_PRODUCT = op("MatMul", "Einsum")
+_FLOATS = [dtype for dtype in DataType if dtype.is_floating_point()]
+_MATRICES = (..., "rows", "columns")
+# Another precision, or another grouping of the leading axes.
+_SAME_MATRICES = value(
+    "_",
+    op(*VIEWS, "Cast")(_read_once(value("previous", shape=_MATRICES, dtype=_FLOATS)), ...),
+    shape=_MATRICES,
+    dtype=_FLOATS,
+)
+_SCORING = (
+    op.Add("previous", "bias")
+    | op.Where("shown", "previous", scalar("fill"))
+    | op.Where("hidden", scalar("fill"), "previous")
+    | scaled("factor", "previous")
+    | op("Max", "Clip")("previous", scalar("floor"))
+    | op.Tanh("previous", name="cap")
+    | _SAME_MATRICES
+)
+_SCORES = through(
+    _read_once(_SCORING),
+    _read_once(_PRODUCT("_", "_", name="product")),
+    name="scoring",
+    nearest_first=True,
+)
+# Zeros in rows that are wholly masked, which Attention gives too.
+_WITHOUT_NAN = op.Where(exclusive(op.IsNaN("previous")), 0, _read_twice("previous"))
+_WEIGHTED = used_by(_read_once("_"), _PRODUCT(name="weighting"))
+
+
+@extractor(
+    followed_by(
+        op.Softmax(_SCORES, axis=-1), _SAME_MATRICES | _WITHOUT_NAN, _WEIGHTED, name="weights"
+    )
+)
+def attention_core(
+    rw: Rewriter, product: Node, scoring: Path, weights: Path, weighting: Node
+) -> Core:
+    scores = Scores(product, scoring.values)
+    for step in scoring.steps:
+        scores = _after(rw, scores, step)
+    query, key = query_and_key(rw, product)
+    values, output = value_and_output(rw, weighting, weights.values[-1])
+    zeroes_nan = any(node.op_type == "Where" for node in weights.nodes)
+    core = Core(query, key, values, output, scores, weights.values, zeroes_nan)
     _require_same_sizes(rw, core)
     return core
 
 
-def _scores(rw: Rewriter, value: Value, steps: int) -> Scores | None:
-    node = value.producer()
-    if node is None or node.domain or not steps or not has_one_data_reader(value):
-        return None
-    if node.op_type in BATCHED_PRODUCTS:
-        return Scores(node, (value,)) if len(node.inputs) == 2 else None
-    scores = _step(rw, node, steps - 1)
-    return scores and replace(scores, stages=(*scores.stages, value))
-
-
-def _step(rw: Rewriter, node: Node, steps: int) -> Scores | None:
-    if node.op_type in ("Add", "Where"):
-        return _masked(rw, node, steps)
-    if scaled := scaling(rw, node):
-        scores = _scores(rw, scaled[0], steps)
-        return scores.times(scaled[1]) if scores and not scores.floored else None
-    if node.op_type in ("Max", "Clip"):
-        lowest = float(rw.dtype(node.outputs[0]).min)
-        found = rw.match(op.Max("x", lowest) | op.Clip("x", lowest), node.outputs[0])
-        scores = _scores(rw, found["x"], steps) if found else None
-        return scores and replace(scores, floored=True)
-    if node.op_type == "Tanh":
-        scores = _scores(rw, operand(node), steps)
-        is_plain = scores and not scores.masks and not scores.softcap
-        return replace(scores, softcap=1.0) if scores and is_plain else None
-    return _scores(rw, operand(node), steps) if _keeps_matrices(rw, node) else None
-
-
-def _masked(rw: Rewriter, node: Node, steps: int) -> Scores | None:
-    first, second = operand(node, -2), operand(node, -1)
-    for kept, other in ((first, second), (second, first)):
-        mask: Bias | Fill
-        if node.op_type == "Add":
-            mask = Bias(kept, other)
-        elif (number := scalar(rw, other)) is not None:
-            mask = Fill(kept, operand(node), kept is first, number)
-        else:
-            continue
-        if kept is not other and (scores := _scores(rw, kept, steps)) and not scores.floored:
-            return replace(scores, masks=(*scores.masks, mask))
-    return None
-
-
-def _keeps_matrices(rw: Rewriter, node: Node) -> bool:
-    """Whether `node` changes only the precision, or how the leading axes are grouped."""
-    if node.op_type == "Cast":
-        return all(rw.dtype(v).is_floating_point() for v in (operand(node), node.outputs[0]))
-    return node.op_type in VIEWS and rw.shape(operand(node))[-2:] == rw.shape(node.outputs[0])[-2:]
-
-
-def _weights_after(rw: Rewriter, softmax: Node) -> tuple[list[Value], Node]:
-    """The attention weights at each step on their way to the second product, and that product."""
-    stages = [softmax.outputs[0]]
-    while not stages[-1].is_graph_output():
-        nodes = data_readers(stages[-1])
-        if not nodes or any(node.domain or node.graph is not softmax.graph for node in nodes):
-            break
-        if len(nodes) == 1 and nodes[0].op_type in BATCHED_PRODUCTS:
-            return stages, nodes[0]
-        if len(nodes) == 1 and _keeps_matrices(rw, nodes[0]):
-            stages.append(nodes[0].outputs[0])
-        elif len(nodes) == 2 and (guarded := _nan_guard(rw, stages[-1], nodes)):
-            stages.append(guarded)
-        else:
-            break
-    raise Decline("the weights do not go to a product alone")
-
-
-def _nan_guard(rw: Rewriter, weights: Value, nodes: list[Node]) -> Value | None:
-    """The weights with zeros in rows that are wholly masked, which Attention gives too."""
-    for node in nodes:
-        found = rw.match(_WITHOUT_NAN, node.outputs[0])
-        if found and found["x"] is weights and rw.sole_consumer(operand(node)):
-            return node.outputs[0]
-    return None
+def _after(rw: Rewriter, scores: Scores, step: dict[str, Any]) -> Scores:
+    at, is_plain = step["previous"], not (scores.masks or scores.softcap)
+    if step["floor"] == float(rw.dtype(at).min):
+        return replace(scores, floored=True)
+    if step["rows"] is not None:
+        return scores
+    if scores.floored or step["floor"] is not None or (step["cap"] and not is_plain):
+        raise Decline("the scores are not a product that is only scaled and masked")
+    if step["cap"]:
+        return replace(scores, softcap=1.0)
+    if step["factor"]:
+        return scores.times(step["factor"])
+    if step["bias"]:
+        return replace(scores, masks=(*scores.masks, Bias(at, step["bias"])))
+    fill = Fill(at, step["shown"] or step["hidden"], bool(step["shown"]), step["fill"])
+    return replace(scores, masks=(*scores.masks, fill))
 
 
 def _require_same_sizes(rw: Rewriter, core: Core) -> None:
@@ -173,8 +170,8 @@ def _require_same_sizes(rw: Rewriter, core: Core) -> None:
     shapes = [*map(rw.shape, core.inner_values), core.output.shape(rw)]
     if len(set(map(rows, shapes))) > 1:
         raise Decline("the scores may be broadcast to a larger shape")
-    query, key, value = (each.shape(rw) for each in (core.query, core.key, core.value))
-    if key[-2] != value[-2] or query[-1] != key[-1]:
+    query, key, values = (each.shape(rw) for each in (core.query, core.key, core.value))
+    if key[-2] != values[-2] or query[-1] != key[-1]:
         raise Decline("queries, keys and values may differ in size")
-    if not isinstance(query[-1], int) or not isinstance(value[-1], int):
+    if not isinstance(query[-1], int) or not isinstance(values[-1], int):
         raise Decline("the size of a head is not fixed")

@@ -142,23 +142,31 @@ def through(
 @dataclass(frozen=True)
 class _FollowedBy(Refinement):
     route: _Route
+    end: Pattern
     name: str
 
     def refine(self, reader: Reader, value: ir.Value, found: Match) -> Iterator[Match]:
         for path, matched in self.route.paths(reader, value, found):
-            yield from found.including(users=matched).bind(self.name, path)
+            for entered in found.including(users=matched).bind(self.name, path):
+                yield from self.end.matches(reader, path.values[-1], entered)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return names_in(self.inner, self.name)
+        return names_in(self.inner, self.name, self.end)
 
 
 def followed_by(
-    start: Operand, step: Pattern, *, name: str, at_least: int = 0, nearest_first: bool = False
+    start: Operand,
+    step: Pattern,
+    end: Operand = IGNORED,
+    *,
+    name: str = IGNORED,
+    at_least: int = 0,
+    nearest_first: bool = False,
 ) -> Pattern:
-    """Like `through`, but the path begins at `start` and goes on through its users."""
+    """Like `through`, but the path begins at `start` and goes on through its users to `end`."""
     route = _Route(step, at_least, nearest_first, downstream=True)
-    return _FollowedBy(as_pattern(start), route, name)
+    return _FollowedBy(as_pattern(start), route, as_pattern(end), name)
 
 
 @dataclass(frozen=True)
@@ -212,12 +220,14 @@ def _users(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if node.graph is value.graph and node.outputs]
 
 
-def analysis(otherwise: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def analysis(
+    otherwise: Any, *, shared: bool = True
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Make a fact about values of a function that derives it from the same fact about operands.
 
     The function takes `rw`, a value, the standard node that computes it or None, and any further
     hashable arguments. It is called without the node, once for each value. Out of reach the answer
-    is `otherwise`, and the nodes behind any other answer join the checked region.
+    is `otherwise`. If `shared`, the nodes behind any answer but None join the checked region.
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
@@ -233,7 +243,7 @@ def analysis(otherwise: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
                 pending.pop()
                 if not pending:
                     known.clear()
-            if fact is not otherwise:
+            if shared and fact is not None:
                 rw.producer(value)
             return fact
 

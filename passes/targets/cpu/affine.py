@@ -10,36 +10,36 @@ from graphopt import (
     Array,
     DataType,
     Decline,
-    Node,
     Pass,
     Phase,
     Replacement,
     Rewriter,
     Value,
     const,
+    dims,
     op,
     rule,
+    used_by,
+    value,
 )
 
+from ...common.reshaping import Shape
 from .blocked import is_blocked, require_blocked_kernels
 
 _FUSED_ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish")
 
 _CONVOLVED = op.Conv() | op(*_FUSED_ACTIVATIONS)(op.Conv(), ...)
-_SCALED = op.Mul("x", const("scale"))
+_X = value(
+    "x", _CONVOLVED, shape=("_", *dims("channels", fixed=True), "*image"), dtype=DataType.FLOAT
+)
 
 
-@rule(op.Add(_SCALED | "x", const("shift"), name="add"))
+@rule(used_by(op.Add(op.Mul(_X, const("scale")) | _X, const("shift")), op.Conv))
 def shift_as_conv(
-    rw: Rewriter, x: Value, scale: Array | None, shift: Array, add: Node
+    rw: Rewriter, x: Value, scale: Array | None, shift: Array, channels: int, image: Shape
 ) -> Replacement:
     require_blocked_kernels(rw)
-    if rw.match(_CONVOLVED, x) is None or rw.rank(x) != 4 or rw.dtype(x) != DataType.FLOAT:
-        return None
-    if not any(node.op_type == "Conv" for node in add.outputs[0].consumers()):
-        return Decline("no Conv reads the result")
-    _, channels, *image = rw.shape(x)
-    if not isinstance(channels, int) or not is_blocked(channels, 1, channels) or image == [1, 1]:
+    if len(image) != 2 or image == (1, 1) or not is_blocked(channels, 1, channels):
         return Decline("the tensor has no blocked kernel, or is too small to gain")
     weight = _per_channel(np.ones((), np.float32) if scale is None else scale, channels)
     bias = _per_channel(shift, channels)

@@ -17,7 +17,12 @@ from graphopt import (
     Replacement,
     Rewriter,
     Value,
+    const,
+    exclusive,
     graph_rule,
+    op,
+    used_by,
+    value,
 )
 
 from ...common.axes import operand
@@ -86,12 +91,9 @@ def _linear(rw: Rewriter, node: Node, min_weights: int) -> Linear:
 
 
 def _with_added_bias(rw: Rewriter, weight: Array, product: Value) -> Linear:
-    add = rw.sole_consumer(product)
-    if add and add.graph is rw.graph and rw.producer(add.outputs[0], "Add"):
-        for value in add.inputs:
-            if (bias := rw.tensor(value)) is not None and bias.shape.numpy() == weight.shape[:1]:
-                return Linear(weight, rw.constant(value), add.outputs[0])
-    return Linear(weight, None, product)
+    added = value("total", op.Add("product", const("bias", shape=weight.shape[:1])))
+    found = rw.match(used_by(exclusive("product"), added), product)
+    return Linear(weight, found["bias"], found["total"]) if found else Linear(weight, None, product)
 
 
 def _count_tokens(rw: Rewriter, x: Value) -> Tokens:

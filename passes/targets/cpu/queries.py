@@ -9,6 +9,7 @@ import math
 from graphopt import (
     DataType,
     Decline,
+    Dim,
     Node,
     Pass,
     Phase,
@@ -16,35 +17,31 @@ from graphopt import (
     Rewriter,
     Value,
     at_least,
+    dims,
     op,
     optional,
     rule,
+    value,
 )
 
 _FEW_KEYS = 64
 
+_Q = value("q", shape=(..., "queries", *dims("width", fixed=True)), dtype=DataType.FLOAT)
+_K, _PAST = (value(shape=(..., length, "_")) for length in ("new", "cached"))
 
-@rule(op.Attention("q", "k", "_", optional("_"), optional("past"), ..., name="attention"))
+
+@rule(op.Attention(_Q, _K, "_", optional("_"), optional(_PAST), ..., name="attention"))
 def scale_into_queries(
-    rw: Rewriter, q: Value, k: Value, past: Value | None, attention: Node
+    rw: Rewriter, q: Value, queries: Dim, new: Dim, cached: Dim | None, width: int, attention: Node
 ) -> Replacement:
-    queries, keys = rw.shape(q)[-2], rw.shape(k)[-2]
-    if past is not None:
-        keys += rw.shape(past)[-2]
+    keys = new + (cached or 0)
     if at_least(queries, 2) or keys == queries or at_least(_FEW_KEYS, keys):
         return Decline("it never has one query and many keys")
-    scale = rw.attribute(attention, "scale") or _default_scale(rw, q, attention)
-    if rw.dtype(q) != DataType.FLOAT or not 0 < scale < 1:
-        return Decline("the queries are not float32, or might overflow")
-    return rw.copy(attention, rw.op.Mul(q, scale), *attention.inputs[1:], scale=1.0).outputs
-
-
-def _default_scale(rw: Rewriter, q: Value, attention: Node) -> float:
-    width = rw.shape(q)[-1]
-    if not isinstance(width, int) or not width:
-        raise Decline("the size of a head is not known")
     heads = rw.attribute(attention, "q_num_heads") if rw.rank(q) == 3 else 1
-    return math.sqrt(heads / width)
+    scale = rw.attribute(attention, "scale") or math.sqrt(heads / max(width, 1))
+    if not 0 < scale < 1:
+        return Decline("the scaled queries might overflow")
+    return rw.copy(attention, rw.op.Mul(q, scale), *attention.inputs[1:], scale=1.0).outputs
 
 
 SCALE_QUERIES = Pass(

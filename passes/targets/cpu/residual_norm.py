@@ -4,13 +4,14 @@ It would merge the two into SkipLayerNormalization, whose CPU kernel takes sever
 as both. It does not look for Sum, which computes the same.
 """
 
-from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule
+from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule, value
+
+# ONNX Runtime fuses only sums of 3-D tensors.
+_A, _B = (value(name, shape=("_", "_", "_")) for name in "ab")
 
 
-@rule(op.LayerNormalization(op.Add("a", "b", name="add"), ...))
+@rule(op.LayerNormalization(op.Add(_A, _B, name="add"), ...))
 def sum_before_layer_norm(rw: Rewriter, a: Value, b: Value, add: Node) -> Replacement:
-    if rw.rank(a) != 3 or rw.rank(b) != 3:
-        return Decline("ONNX Runtime fuses only sums of 3-D tensors")
     if add.graph is not rw.graph:
         return Decline("the sum is in an outer graph")
     return {add.outputs[0]: rw.op.Sum(a, b)}

@@ -65,8 +65,14 @@ def _positive_scale(rw: Builder, attention: Node) -> str | None:
     return None if rw.attribute(attention, "scale", 1) > 0 else "Attention needs a positive scale"
 
 
+def _never_empty(rw: Builder, node: Node) -> str | None:
+    """The kernels of contrib_ops/cuda/diffusion/ launch a grid of the tensor's size, even of 0."""
+    is_at_risk = any(map(rw.shapes.may_be_empty, rw.shape(operand(node))))
+    return f"{node.op_type} fails on an empty tensor" if is_at_risk else None
+
+
 # contrib_ops/cuda/diffusion/group_norm.cc registers the types and requires four axes.
-_GROUP_NORM = [_outside_functions, SINGLE_OR_HALF, input_rank(4), _group_width]
+_GROUP_NORM = [_outside_functions, SINGLE_OR_HALF, input_rank(4), _group_width, _never_empty]
 _SKIP_NORM = [SINGLE_OR_HALF, _rows]
 
 CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
@@ -84,6 +90,7 @@ CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
         SINGLE_OR_HALF,
         input_rank(3),
         _split_gelu_width,
+        _never_empty,
     ],
     "com.microsoft::Attention": [SINGLE_OR_HALF],
     "com.microsoft::BiasGelu": [SINGLE_OR_HALF],

@@ -136,7 +136,12 @@ def projected_attention(rw: Builder, node: Node) -> Sequence[Value]:
 
 
 def _biased_attention(rw: Builder, node: Node, operands: Sequence[Value]) -> Value:
-    """ONNX Runtime's own operators add their sixth input to the scores, and do no more."""
+    """ONNX Runtime's own operators add their sixth input to the scores.
+
+    On CUDA, cutlass_fmha/memory_efficient_attention.h takes float32 from 256 keys on, and works in
+    powers of two, where the lowest float overflows. tensorrt_fused_multihead_attention/
+    cross_attention/fmha_cross_attention.h takes float16 without a bias, and has a scale of its own.
+    """
     is_more = set(node.attributes) - {"num_heads", "scale"} or any(node.inputs[6:])
     if is_more or len(node.outputs) > 1 or any(rw.rank(x) != 3 for x in operands):
         raise Decline("it has a cache, or further settings")
@@ -144,6 +149,14 @@ def _biased_attention(rw: Builder, node: Node, operands: Sequence[Value]) -> Val
     scores = _scores(rw, node, query, key)
     if any(node.inputs[5:]):
         scores = rw.op.Add(scores, _single(rw, operand(node, 5)))
+        if rw.dtype(operand(node)) == DataType.FLOAT:
+            is_long = rw.op.Greater(rw.op.Gather(rw.op.Shape(key), 2), 255)
+            overflows = rw.op.Less(scores, float(DataType.FLOAT.min) / math.log2(math.e))
+            scores = rw.op.Where(rw.op.And(is_long, overflows), -math.inf, scores)
+    elif node.op_type == "MultiHeadAttention" and rw.dtype(operand(node)) == DataType.FLOAT16:
+        usual = _fixed(rw.shape(query)[-1]) ** -0.5
+        if not math.isclose(rw.attribute(node, "scale") or usual, usual, rel_tol=2**-8):
+            raise Decline("some of CUDA's kernels ignore its scale")
     return _merge_heads(rw, node, rw.op.MatMul(rw.op.Softmax(scores, axis=3), value))
 
 
@@ -151,7 +164,7 @@ def _scores(rw: Builder, node: Node, query: Value, key: Value) -> Value:
     if not isinstance(depth := rw.shape(query)[-1], int):
         raise Decline("the size of a head is not fixed")
     products = rw.op.MatMul(query, rw.op.Transpose(key, perm=[0, 1, 3, 2]))
-    scores = rw.op.Mul(products, rw.attribute(node, "scale", depth**-0.5))
+    scores = rw.op.Mul(products, rw.attribute(node, "scale") or depth**-0.5)
     if cap := rw.attribute(node, "softcap"):
         return rw.op.Mul(rw.op.Tanh(rw.op.Div(scores, cap)), cap)
     return scores
