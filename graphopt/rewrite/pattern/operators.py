@@ -40,13 +40,15 @@ class Operator(Pattern):
     attributes: Mapping[str, object] = field(default_factory=dict)
     output: int | None = 0
     output_count: int | None = None
+    anywhere: bool = False
 
     def __call__(
         self, *operands: Operand | EllipsisType, name: str = IGNORED, **attributes: object
     ) -> "Operator":
         patterns = tuple(as_pattern(o) for o in operands if not isinstance(o, EllipsisType))
         open_ended = not operands or operands[-1] is ...
-        return Operator(self.op_types, self.domain, patterns, open_ended, name, attributes)
+        called = Operator(self.op_types, self.domain, patterns, open_ended, name, attributes)
+        return replace(called, anywhere=len(operands) > 1 and operands[0] is ...)
 
     def outputs(self, count: int, *, shape: Sizes | None = None) -> tuple[Pattern, ...]:
         """A pattern for each output of one node that has `count`, all of this `shape`."""
@@ -68,8 +70,8 @@ class Operator(Pattern):
         node = None if value is None else value.producer()
         if node is None or not self._accepts(reader, node, value):
             return
-        orders = [node.inputs]
-        if self.operands and node.op_type in COMMUTATIVE:
+        orders = self._runs(node) if self.anywhere else [node.inputs]
+        if self.operands and node.op_type in COMMUTATIVE and not self.anywhere:
             orders += [node.inputs[::-1]] * (len(set(node.inputs)) == len(node.inputs) == 2)
         for entered in so_far.including([node]).bind(self.name, node):
             for inputs in orders:
@@ -83,10 +85,16 @@ class Operator(Pattern):
         node = None if value is None else value.producer()
         if node is None or (self.op_types and node.op_type not in self.op_types):
             return False
+        if self.anywhere:
+            return any(all(map(_may_match, self.operands, run)) for run in self._runs(node))
         inputs = node.inputs
         if all(map(_may_match, self.operands, inputs)):
             return True
         return node.op_type in COMMUTATIVE and all(map(_may_match, self.operands, inputs[::-1]))
+
+    def _runs(self, node: ir.Node) -> list[Sequence[ir.Value | None]]:
+        inputs, count = node.inputs, len(self.operands)
+        return [inputs[start : start + count] for start in range(len(inputs) - count + 1)]
 
     def _accepts(self, reader: Reader, node: ir.Node, value: ir.Value | None) -> bool:
         if node.domain != self.domain or (self.op_types and node.op_type not in self.op_types):

@@ -197,8 +197,13 @@ class Extractor(Generic[T]):
             return result
         return None
 
-    def _results(self, reader: Reader, value: ir.Value | None) -> Iterator[tuple[T, Match]]:
+    def _results(
+        self, reader: Reader, value: ir.Value | None, wanted: Sequence[Pattern] = ()
+    ) -> Iterator[tuple[T, Match]]:
         for found in self.pattern.matches(reader, value):
+            pairs = zip(wanted, self.operands, strict=False)
+            if not all(p.may_match(found.bound[name]) for p, name in pairs if name in found.bound):
+                continue
             try:
                 result = self.function(reader, **found.arguments(reader, self.parameters))
             except Decline as decline:
@@ -217,7 +222,7 @@ class _Extracted(Pattern):
     def matches(
         self, reader: Reader, value: ir.Value | None, so_far: Match = NOTHING_YET
     ) -> Iterator[Match]:
-        for result, found in self.extractor._results(reader, value):
+        for result, found in self.extractor._results(reader, value, self.operands):
             ways = list(so_far.including(found.nodes, found.users).bind(self.name, result))
             for operand, name in zip(self.operands, self.extractor.operands, strict=False):
                 source = found.bound[name] if name in found.bound else getattr(result, name)
