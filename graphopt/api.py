@@ -1,7 +1,8 @@
 """`optimize` and `verify`."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +13,7 @@ import onnx
 
 from graphopt.accuracy.budget import Budget
 from graphopt.base.errors import CheckError, GraphoptError, UncheckedError
-from graphopt.base.options import Limits, Options, Samples, StrPath
+from graphopt.base.options import Options, Role, StrPath, options_for
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side
 from graphopt.check.compare.reference import Reference
@@ -31,16 +32,12 @@ from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
 from graphopt.run.closeness import verify_within
-from graphopt.run.interface import OPTIONS, Presented
+from graphopt.run.interface import Presented
 from graphopt.run.pipeline import Pipeline
 from graphopt.run.spread import Speedup
 from graphopt.run.tuning import speedup_between, tune
 
 _BRIEF_SECONDS = 1.0
-_VERIFY_OPTIONS = {
-    *("max_kl", "min_agreement", "metric", "max_metric"),
-    *("image_mean", "image_std", "image_config", "enable", "skip", "opset", *OPTIONS),
-}
 
 
 class Result:
@@ -110,37 +107,21 @@ def optimize(model: ModelSource, **options: Any) -> Result:
     def timer() -> Speedup:
         return speedup_between(original(), path, sample or {}, settings, "cpu", _BRIEF_SECONDS)
 
-    is_timed = sample is not None and report.target == "ort-cpu"
+    is_timed = sample is not None and pipeline.plan.target.provider == "cpu"
     origin = Origin.of(pipeline.original)
     return Result(path, report, pipeline.staging, origin, timer if is_timed else None)
 
 
 @_few_collections()
-def verify(
-    a: ModelSource,
-    b: ModelSource,
-    *,
-    inputs: Samples | None = None,
-    io_layout: str | None = None,
-    min_sqnr: Limits | None = None,
-    provider: str = "auto",
-    seed: int = 0,
-    plugins: Sequence[object] = (),
-    custom_ops: Sequence[StrPath] = (),
-    **options: Any,
-) -> Evidence:
+def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
     """Check that `b` computes what `a` does. The answer is true only if that was verified.
 
     The options are those of `graphopt verify`. With a budget, such as `min_sqnr`, the outputs have
     to meet that, and need not be equal. With options that change the interface, `b` is compared
     with `a` as `optimize` would present it.
     """
-    if strangers := sorted(set(options) - _VERIFY_OPTIONS):
-        raise TypeError(f"verify() got an unexpected keyword argument {strangers[0]!r}")
-    options |= {"inputs": inputs, "io_layout": io_layout, "min_sqnr": min_sqnr}
-    settings = Options(
-        provider=provider, seed=seed, plugins=plugins, custom_ops=custom_ops, **options
-    )
+    inspect.signature(verify).bind(a, b, **options)
+    settings = Options(**options)
     WORKER.start()
     original, other = load(a), load(b)
     registry = load_registry(settings.plugins)
@@ -161,6 +142,15 @@ def verify(
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
     finally:
         context.scratch.close()
+
+
+def _with_options(signature: inspect.Signature, role: Role) -> inspect.Signature:
+    *models, _ = signature.parameters.values()
+    keywords = map(inspect.signature(Options).parameters.__getitem__, options_for(role))
+    return signature.replace(parameters=[*models, *keywords])
+
+
+verify.__signature__ = _with_options(inspect.signature(verify), Role.VERIFY)  # type: ignore[attr-defined]
 
 
 def _strict_error(report: Report) -> GraphoptError | None:

@@ -1,5 +1,6 @@
 """The accuracy that a user asks for, output by output."""
 
+import os
 import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from graphopt.base.faults import describe_fault
 from graphopt.base.options import Metric, Options, by_glob
 from graphopt.base.spelling import matches, unknown
 
-_DEFAULT_SQNR, _DEFAULT_SQNR_IN_HALF = 20.0, 35.0
 _DEFAULT_AGREEMENT = 0.99
 
 
@@ -34,9 +34,9 @@ class Budget:
         for glob in (*sqnr, *kl, *agreement):
             if not any(matches(name, glob) for name in outputs):
                 raise InputError(unknown("output", glob, outputs))
-        is_half = options.float16 and not (options.int4 or options.int8)
-        default = sqnr.get("*", _DEFAULT_SQNR_IN_HALF if is_half else _DEFAULT_SQNR)
-        metric = _loaded(options.metric) if isinstance(options.metric, str) else options.metric
+        default = sqnr.get("*", options.default_sqnr)
+        metric = options.metric
+        metric = _loaded(os.fspath(metric)) if isinstance(metric, str | os.PathLike) else metric
         return Budget(sqnr, kl, agreement, default, metric, options.max_metric)
 
     def applied(self, output: OutputAccuracy, beside_floats: bool) -> OutputAccuracy:

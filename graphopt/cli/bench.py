@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphopt.base.units import format_size
+from graphopt.base.units import counted, format_size
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json
 from graphopt.report.text import printable
@@ -15,41 +15,30 @@ if TYPE_CHECKING:
     from graphopt.run.latency import Benchmark
 
 
+@flags.taking(
+    *("inputs", "dim", "shape", "provider", "threads"),
+    provider="Where the models run: cpu (default), cuda, webgpu or auto.",
+)
 def bench(
     models: Annotated[
         list[Path], typer.Argument(metavar="MODEL...", help="The first is the baseline.")
     ],
-    inputs: flags.Inputs = None,
-    dim: flags.Dims = None,
-    shape: flags.Shapes = None,
-    provider: Annotated[
-        str, flags.flag("Where the models run: cpu (default), cuda, webgpu or auto.", "NAME")
-    ] = "cpu",
-    threads: Annotated[int, typer.Option(metavar="N", help="ONNX Runtime's threads.")] = 1,
+    *,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 3.0,
     cuda_graph: Annotated[
         bool, flags.switch("--cuda-graph", "Capture each model, and time its replay.")
     ] = False,
     json: flags.Json = False,
+    **options: Any,
 ) -> None:
     """Compare the latency, load time and size of models."""
-    from graphopt.interface.ports import parse_dims, parse_shapes
     from graphopt.run import latency
 
-    result = latency.bench(
-        *models,
-        inputs=inputs,
-        dim=parse_dims(dim or ()),
-        shape=parse_shapes(shape or ()),
-        provider=provider,
-        threads=threads,
-        seconds=seconds,
-        cuda_graph=cuda_graph,
-    )
+    result = latency.bench(*models, seconds=seconds, cuda_graph=cuda_graph, **options)
     if json:
         print_json(asdict(result))
     else:
-        _show(result, made_up=inputs is None)
+        _show(result, made_up="inputs" not in options)
 
 
 def _show(result: "Benchmark", *, made_up: bool) -> None:
@@ -67,7 +56,7 @@ def _show(result: "Benchmark", *, made_up: bool) -> None:
         table.add_row(printable(row.model), *cells, format_size(row.size), *speedup)
     screen = console()
     screen.print(table)
-    threads = "1 thread" if result.threads == 1 else f"{result.threads} threads"
+    threads = counted(result.threads, "thread")
     screen.print(f"\n{result.rounds} interleaved rounds on {result.provider}, {threads}.")
     for sizes in dict.fromkeys(_sizes(row.shapes) for row in result.models):
         screen.print(printable(f"{'Made-up inputs' if made_up else 'Inputs'}: {sizes}"))

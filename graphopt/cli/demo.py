@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from graphopt.base.units import format_size
 from graphopt.cli import flags
@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from graphopt.report.data import Report
 
 
+@flags.taking("provider")
 def demo(
     folder: Annotated[
         Path | None, flags.flag("Keep the models and HTML reports here.", "DIR", "--output", "-o")
     ] = None,
-    provider: flags.Provider = "auto",
+    **options: Any,
 ) -> None:
     """Optimize a small built-in network in several ways, offline."""
     from graphopt.demo.tour import MODEL_NAME, tour
@@ -26,7 +27,7 @@ def demo(
 
     screen = console()
     with tempfile.TemporaryDirectory() as scratch, progress(quiet=not screen.is_terminal):
-        (first, main), *others = tour(folder or Path(scratch), provider)
+        (first, main), *others = tour(folder or Path(scratch), options.get("provider", "auto"))
     show_line(screen, f"With {first.title}", "bold cyan")
     show_report(screen, main, MODEL_NAME)
     for stop, report in others:

@@ -1,7 +1,7 @@
 """`graphopt inspect`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json, progress
@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 
+@flags.taking("dim", "shape")
 def inspect(
     model: flags.Model,
-    dim: flags.Dims = None,
-    shape: flags.Shapes = None,
+    *,
     find: Annotated[
         str | None, flags.flag("List only the values whose names match.", "GLOB")
     ] = None,
@@ -21,15 +21,16 @@ def inspect(
         bool, flags.switch("--brief", "Do not look for what could be improved.")
     ] = False,
     json: flags.Json = False,
+    **sizes: Any,
 ) -> None:
     """Show a model's interface, operators, weights and cost, and what could be improved."""
     from graphopt.commands.inspect.display import show_inspection
     from graphopt.commands.inspect.facts import inspect_model
     from graphopt.files.load import load
-    from graphopt.interface.ports import fix_sizes, parse_dims, parse_shapes
+    from graphopt.interface.ports import fix_sizes
 
     loaded = load(model)
-    fix_sizes(loaded, parse_dims(dim or ()), parse_shapes(shape or ()))
+    fix_sizes(loaded, sizes.get("dim", {}), sizes.get("shape", {}))
     if find is not None:
         _list_values(loaded, find, json)
         return

@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from graphopt.plugins.registry import Registry
 
 
-def passes(plugins: flags.Plugins = None, json: flags.Json = False) -> None:
+@flags.taking("plugins")
+def passes(*, json: flags.Json = False, **options: Any) -> None:
     """List every pass, its origin, and the targets that run it."""
     from graphopt.plugins.registry import load_registry
 
     with progress(quiet=True):
-        registry = load_registry(plugins or ())
+        registry = load_registry(**options)
     listing = _listing(registry)
     if json:
         print(json_format.dumps(listing, indent=1, default=str))

@@ -1,52 +1,33 @@
 """`graphopt verify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from graphopt.base.errors import CheckError, UncheckedError
+from graphopt.base.options import Role, options_for
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json, progress
 from graphopt.ort.worker import WORKER
 
 
+@flags.taking(
+    *options_for(Role.VERIFY),
+    opset="As given to optimize; it changes nothing.",
+    enable="Apply these edits of installed plugins.",
+    skip="Leave out these edits of plugins.",
+)
 def verify(
     a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
-    inputs: flags.Inputs = None,
-    min_sqnr: flags.MinSqnr = None,
-    max_kl: flags.MaxKl = None,
-    min_agreement: flags.MinAgreement = None,
-    metric: flags.Metric = None,
-    max_metric: flags.MaxMetric = None,
-    io_type: flags.IoTypes = None,
-    dim: flags.Dims = None,
-    shape: flags.Shapes = None,
-    outputs: flags.Outputs = None,
-    start_at: flags.StartAt = None,
-    dynamic: flags.Dynamic = None,
-    rename: flags.Renames = None,
-    take_pixels: flags.TakePixels = None,
-    image_mean: flags.ImageMean = None,
-    image_std: flags.ImageStd = None,
-    image_config: flags.ImageConfig = None,
-    io_layout: flags.IoLayout = None,
-    opset: Annotated[
-        int | None, flags.flag("As given to optimize; it changes nothing.", "N")
-    ] = None,
-    enable: Annotated[
-        flags.Names, flags.flag("Apply these edits of installed plugins.", "A,B")
-    ] = None,
-    provider: flags.Provider = "auto",
-    seed: flags.Seed = 0,
-    plugins: flags.Plugins = None,
-    custom_ops: flags.CustomOps = None,
+    *,
     save_inputs: Annotated[
         Path | None, flags.flag("Write the inputs that expose a difference.", "FILE.npz")
     ] = None,
     quiet: flags.Quiet = False,
     json: flags.Json = False,
+    **options: Any,
 ) -> None:
     """Check that two models compute the same."""
     WORKER.start()  # It loads ONNX Runtime while this process loads onnx.
@@ -58,7 +39,7 @@ def verify(
     from graphopt.report.terminal import show_comparison
 
     with progress(quiet=quiet):
-        comparison = api.verify(a, b, **flags.shared_options(locals()))
+        comparison = api.verify(a, b, **options)
     if save_inputs and comparison.difference:
         write_atomically(save_inputs, archive(comparison.difference.inputs))
     if json:

@@ -1,12 +1,11 @@
 """Which passes a run uses, and in what order."""
 
 import graphlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from graphopt.base.errors import InputError
-from graphopt.base.options import Options
-from graphopt.base.spelling import unknown
+from graphopt.base.options import Options, Role
 from graphopt.plugins.registry import Registry
 from graphopt.plugins.settings import configured, group_by_pass
 from graphopt.rewrite.rule import Pass
@@ -24,20 +23,17 @@ class Plan:
 
 def make_plan(registry: Registry, options: Options) -> Plan:
     """The passes of the target and of `--plugin`, or `--passes`; then `--enable` and `--skip`."""
-    _require(registry, "target", [options.target], registry.targets)
+    registry.require("target", [options.target], registry.targets)
     target = registry.targets[options.target]
-    _require_layout(target, options.layout)
+    _require_layout(registry, target, options.layout)
     settings = group_by_pass(options.pass_options)
     if options.passes is None:
         wanted = [*target.passes, *filter(registry.is_requested, registry.passes)]
     else:
         wanted = list(options.passes)
     wanted += options.enable
-    forms = {"int8": options.int8, "int4": options.int4, "float16": options.float16}
-    wanted += [name for name, is_asked in forms.items() if is_asked]
-    _require(
-        registry, "pass", [*wanted, *options.skip, *settings], registry.passes | registry.edits
-    )
+    wanted += options.given(Role.FORM)
+    registry.require("pass", [*wanted, *options.skip, *settings], registry.passes | registry.edits)
     # A plugin's pass is the more specific, so it sees a pattern before a built-in takes it apart.
     chosen = {
         name: configured(registry.passes[name], settings.get(name, {}))
@@ -53,20 +49,14 @@ def make_plan(registry: Registry, options: Options) -> Plan:
     return Plan(target, _in_running_order(chosen), opset)
 
 
-def _require(
-    registry: Registry, kind: str, names: Iterable[str], known: Mapping[str, object]
-) -> None:
-    for name in names:
-        if name not in known:
-            causes = "".join(f" ({problem})" for problem in registry.problems)
-            raise InputError(unknown(kind, name, known) + causes)
-
-
-def _require_layout(target: Target, layout: str | None) -> None:
+def _require_layout(registry: Registry, target: Target, layout: str | None) -> None:
     if layout is not None and layout not in target.layouts:
+        others = " or ".join(
+            each.name for each in registry.targets.values() if layout in each.layouts
+        )
         raise InputError(
             f"--layout {layout}: the target {target.name} has no convolution in that layout; use "
-            f"--target ort-cuda for such kernels, or --io-layout {layout} for the inputs and "
+            f"--target {others} for such kernels, or --io-layout {layout} for the inputs and "
             "outputs alone"
         )
 

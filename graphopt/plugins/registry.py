@@ -11,6 +11,7 @@ import pluggy
 from graphopt.base.errors import InputError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import Options
+from graphopt.base.spelling import unknown
 from graphopt.check.definitions import Definition
 from graphopt.plugins import hooks
 from graphopt.plugins.discovery import Plugin, discover
@@ -65,6 +66,13 @@ class Registry:
     def is_requested(self, pass_name: str) -> bool:
         """Whether the pass came by `--plugin`, and so runs without being named."""
         return self._suppliers["pass", pass_name].requested
+
+    def require(self, kind: str, names: Iterable[str], known: Collection[str]) -> None:
+        """A name may be unknown because its plugin was left out, so the error says that too."""
+        for name in names:
+            if name not in known:
+                causes = "".join(f" ({problem})" for problem in self.problems)
+                raise InputError(unknown(kind, name, known) + causes)
 
     def edits_for(self, options: Options) -> list[Edit]:
         return [

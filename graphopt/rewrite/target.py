@@ -37,9 +37,11 @@ class Target:
     last_opsets: operators that lose their kernel in newer opsets, each with the last that has one.
         A result that holds one is made at that opset, unless the user names another.
     unshared: operators of which equal nodes are never merged into one.
-    computes_in_half: whether float16 arithmetic pays. If not, `--float16` only stores weights so.
+    computes_in_half: whether half-precision arithmetic pays. If not, only weights are stored so.
+    provider: ONNX Runtime's provider that the target stands for, on which results are timed.
     screen: what the runtime would refuse in the finished model. Each answer is a problem.
     describe: what else the report says about the finished model.
+    advise: what `inspect` suggests for a model, as flags of `optimize` and the finding behind them.
     """
 
     name: str
@@ -55,8 +57,10 @@ class Target:
     last_opsets: Mapping[str, int] = field(default_factory=dict)
     unshared: Sequence[str] = ()
     computes_in_half: bool = True
+    provider: str | None = None
     screen: Review | None = None
     describe: Review | None = None
+    advise: Callable[[Builder], Iterable[tuple[str, str]]] | None = None
 
     def writes(self, operator: str) -> bool:
         """Whether some nodes of `operator` may be written."""

@@ -169,7 +169,7 @@ def _time(entries: list[Entry], backend: Backend, seconds: float) -> list[Timing
     except RunError as error:
         remedy = "give --inputs on which it runs, or a --provider that has its operators"
         if backend.captured and "graph capture" in str(error):
-            remedy = "leave out --cuda-graph; `optimize --target ort-cuda` names what is in the way"
+            remedy = "leave out --cuda-graph; optimizing for CUDA names what is in the way"
         raise InputError(f"ONNX Runtime cannot run {error}; {remedy}") from None
     except WorkerError as error:
         raise UncheckedError(f"the models could not be timed: {error}") from None

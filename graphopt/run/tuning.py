@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphopt.base.errors import InputError
-from graphopt.base.options import Options
+from graphopt.base.options import Options, Samples
 from graphopt.files.load import ModelSource
-from graphopt.ort.arrays import Feeds
 from graphopt.report.data import Report
 from graphopt.rewrite.rule import Phase
 from graphopt.run.latency import bench, require_threads
@@ -35,10 +34,8 @@ class _Run:
         options, sample = self.pipeline.options, self.pipeline.first_sample
         assert sample is not None
         # A GPU that happens to be there for checking says nothing of where the model is deployed.
-        provider = options.provider.replace(
-            "auto", "cuda" if options.target == "ort-cuda" else "cpu"
-        )
-        return speedup_between(before, after, sample, options, provider, _SECONDS)
+        provider = options.provider.replace("auto", self.pipeline.plan.target.provider or "cpu")
+        return speedup_between(before, after, sample, options, provider)
 
 
 def tune(source: ModelSource, options: Options) -> tuple[Pipeline, Path, Report]:
@@ -88,7 +85,12 @@ def _toggled(options: Options, name: str, is_on: bool) -> Options:
 
 
 def speedup_between(
-    before: Path, after: Path, sample: Feeds, options: Options, provider: str, seconds: float
+    before: Path,
+    after: Path,
+    sample: Samples | None,
+    options: Options,
+    provider: str,
+    seconds: float = _SECONDS,
 ) -> Speedup:
     timed = bench(
         before,

@@ -1,6 +1,7 @@
 """What the built-in rules are written with, beyond patterns. Plugins may use it too."""
 
 from graphopt.accuracy.search import Search
+from graphopt.base.units import counted, format_size
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.index_map import REARRANGEMENTS, IndexMap, Loop
 from graphopt.graph.operators import (
@@ -34,8 +35,10 @@ __all__ = [
     "IndexMap",
     "Loop",
     "Search",
+    "counted",
     "exact_quotient",
     "feeds_a_step",
     "form_rule",
+    "format_size",
     "upstream",
 ]

@@ -4,6 +4,7 @@ from graphopt import Target
 
 from ..common.cuda_kernels import last_opsets
 from ..common.cuda_placement import describe_placement
+from .advice import convolutions, float_weights
 from .cuda.limits import CUDA_OPERATORS
 from .limits import opset_up_to
 from .tensorrt import TENSORRT_OPERATORS, screen
@@ -62,6 +63,7 @@ PORTABLE = Target(
     "The smallest, cleanest graph in standard operators",
     _EVERYWHERE,
     notes={"GroupNormalization": f"{_SLOW_GROUP_NORM}; `--target ort-cpu` keeps the pattern"},
+    advise=float_weights,
 )
 
 ORT_CPU = Target(
@@ -80,6 +82,7 @@ ORT_CPU = Target(
     },
     avoids={"GroupNormalization": _SLOW_GROUP_NORM},
     computes_in_half=False,
+    provider="cpu",
 )
 
 ORT_CUDA = Target(
@@ -92,7 +95,9 @@ ORT_CUDA = Target(
     avoids={"QuantizeLinear": "ONNX Runtime's CUDA provider has almost no int8 kernels"},
     layouts=("nhwc", "nchw"),
     last_opsets=last_opsets(),
+    provider="cuda",
     describe=describe_placement,
+    advise=convolutions,
 )
 
 TENSORRT = Target(

@@ -2,33 +2,33 @@
 
 import os
 import tomllib
-import types
-import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from graphopt.base.errors import InputError
-from graphopt.base.options import Options
+from graphopt.base.options import FLAGS, Flag
 from graphopt.base.spelling import unknown
-from graphopt.base.units import parse_size
 from graphopt.commands.build.gates import graphopt_gates
+from graphopt.commands.build.validation import validated
 from graphopt.files.text import decode_text
 
 Table = dict[str, Any]
 
-_OPTION_TYPES = typing.get_type_hints(Options)
-_SPELLED_AS_FLAGS = {"plugin": "plugins", "set": "pass-options"}
-_SHARED_KEYS = {name.replace("_", "-"): kind for name, kind in _OPTION_TYPES.items()} | {
-    "plugins": Sequence[str],
-    "fold-limit": int | str,
-    **dict.fromkeys(("image-mean", "image-std"), Sequence[float] | float | str),
-    "gates": Mapping[str, Any],
-}
-_MODEL_KEYS = {"model": str, "output": str, "report": Sequence[str]} | _SHARED_KEYS
+
+def _kind(flag: Flag) -> Any:
+    """What TOML can say of an option. Text is read as the flag would read it."""
+    if flag.is_path:
+        return list[str] | str if flag.reader else str
+    return flag.kind | str if flag.reader else flag.kind
+
+
+_KEYS = {name.replace("_", "-"): name for name in FLAGS}
+_SPELLED_AS_FLAGS = {FLAGS[name].spelling.removeprefix("--"): key for key, name in _KEYS.items()}
+_SHARED_KEYS = {key: _kind(FLAGS[name]) for key, name in _KEYS.items()} | {"gates": Table}
+_MODEL_KEYS = {"model": str, "output": str, "report": list[str] | str} | _SHARED_KEYS
 _GATE_NAMES = [gate.name for gate in graphopt_gates()]
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ def read_config(path: Path) -> list[Job]:
     nested = path.name == "pyproject.toml" or isinstance(document.get("tool"), dict)
     table = document.get("tool", {}).get("graphopt", {}) if nested else document
     try:
-        shared = _checked(table, _SHARED_KEYS | {"models": Sequence[Mapping[str, Any]]})
+        shared = _checked(table, _SHARED_KEYS | {"models": list[Table]})
         entries = shared.pop("models", None)
-        if not entries or not isinstance(entries, list):
+        if not entries:
             header = "[[tool.graphopt.models]]" if nested else "[[models]]"
             raise InputError(f"it lists no models; add {header} with `model` and `output`")
         jobs = [_job(shared, _checked(entry, _MODEL_KEYS), path.parent) for entry in entries]
@@ -92,9 +92,10 @@ def _checked(table: Table, kinds: Mapping[str, Any]) -> Table:
             raise InputError(f"{written!r} is a gate; write gates.{key}")
         if key not in kinds:
             raise InputError(unknown("key", written, kinds))
-        if not _fits(setting, kinds[key]):
-            raise InputError(f"`{written}` takes {_described(kinds[key])}, not {setting!r}")
-        checked[key] = setting
+        try:
+            checked[key] = validated(kinds[key], setting)
+        except ValueError as error:
+            raise InputError(f"`{written}` {error}") from None
     return checked
 
 
@@ -104,25 +105,16 @@ def _job(shared: Table, own: Table, folder: Path) -> Job:
             raise InputError(f"an entry of `models` has no `{key}`; give it the path of a file")
     gates = _hyphenated(shared.get("gates", {})) | _hyphenated(own.get("gates", {}))
     settings = shared | own | {"gates": gates}
-    options = {
-        name: _option(name, settings[key], folder)
-        for name in _OPTION_TYPES
-        if (key := name.replace("_", "-")) in settings
-    }
+    given = {name: settings[key] for key, name in _KEYS.items() if key in settings}
+    options = {name: _option(FLAGS[name], setting, folder) for name, setting in given.items()}
     reports = [folder / name for name in _listed(own.get("report", []))]
     return Job(folder / own["model"], folder / own["output"], reports, options, gates, settings)
 
 
-def _option(name: str, setting: Any, folder: Path) -> Any:
-    if name == "fold_limit":
-        return parse_size(setting)
-    if name == "metric":
-        return str(folder / setting)
-    if name == "plugins" or _takes_paths(_OPTION_TYPES[name]):
-        if not all(isinstance(item, str) for item in _listed(setting)):
-            raise InputError(f"`{name}` takes a path, not {setting!r}")
-        return folder / setting if isinstance(setting, str) else [folder / p for p in setting]
-    return setting
+def _option(flag: Flag, setting: Any, folder: Path) -> Any:
+    if not flag.is_path:
+        return setting
+    return [folder / each for each in _listed(setting)] if flag.reader else folder / setting
 
 
 def _check_destinations(jobs: Sequence[Job]) -> None:
@@ -142,35 +134,3 @@ def _hyphenated(table: Table) -> Table:
 
 def _listed(setting: Any) -> list[Any]:
     return setting if isinstance(setting, list) else [setting]
-
-
-def _takes_paths(kind: Any) -> bool:
-    return typing.get_origin(kind) is os.PathLike or any(map(_takes_paths, typing.get_args(kind)))
-
-
-def _fits(setting: Any, kind: Any) -> bool:
-    """Whether a TOML value suits a type annotation. One name or path may stand for a list."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return any(_fits(setting, choice) for choice in arguments)
-    if origin is typing.Literal:
-        return setting in arguments
-    if origin is Mapping:
-        return isinstance(setting, dict) and all(_fits(v, arguments[1]) for v in setting.values())
-    if origin in (Sequence, Iterable):
-        is_plural = isinstance(setting, list | str)
-        return is_plural and all(_fits(item, arguments[0]) for item in _listed(setting))
-    return kind is Any or type(setting) is kind or (kind is float and type(setting) is int)
-
-
-def _described(kind: Any) -> str:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return _described(arguments[0])
-    if origin is typing.Literal:
-        return " or ".join(map(repr, arguments))
-    if origin in (Mapping, Sequence):
-        container = "a table" if origin is Mapping else "a list"
-        inner = "" if arguments[-1] is Any else f" (each item {_described(arguments[-1])})"
-        return container + inner
-    return _TYPE_NAMES.get(kind, "another kind of value")

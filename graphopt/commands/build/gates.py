@@ -2,34 +2,40 @@
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
+
+from pydantic import FiniteFloat
 
 from graphopt import api
 from graphopt.accuracy.metrics import SQNR_LIMIT
 from graphopt.base.options import Limits, Options, by_glob
 from graphopt.base.units import counted, format_size, parse_size
 from graphopt.check.evidence import Evidence, Verdict
+from graphopt.commands.build.validation import validated
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.hooks import hookimpl
 from graphopt.report.wording import format_operators
-from graphopt.run.latency import bench
+from graphopt.run.tuning import speedup_between
 
 
 @hookimpl
 def graphopt_gates() -> list[Gate]:
-
+    whole, number = partial(_setting, int), partial(_setting, FiniteFloat)
     return [
         Gate("max-size", _max_size, parse_size),
-        Gate("max-nodes", _max_nodes, _of_type("a whole number", int)),
-        Gate("max-opset", _max_opset, _of_type("a whole number", int)),
-        Gate("forbidden-operators", _forbidden_operators, _names),
-        Gate("allowed-operators", _allowed_operators, _names),
-        Gate("nothing-unchecked", _nothing_unchecked, _of_type("true or false", bool)),
-        Gate("min-sqnr", _min_sqnr, _limits("min_sqnr", "a number of decibels")),
-        Gate("max-kl", _max_kl, _limits("max_kl", "a number of nats")),
-        Gate("min-agreement", _min_agreement, _limits("min_agreement", "a share from 0 to 1")),
-        Gate("max-metric", _max_metric, _of_type("a number", int, float)),
-        Gate("min-speedup", _min_speedup, _of_type("a ratio, such as 1.2", int, float)),
+        Gate("max-nodes", _max_nodes, whole),
+        Gate("max-opset", _max_opset, whole),
+        Gate("forbidden-operators", _forbidden_operators, partial(_setting, list[str])),
+        Gate("allowed-operators", _allowed_operators, partial(_setting, list[str])),
+        Gate("nothing-unchecked", _nothing_unchecked, partial(_setting, bool)),
+        Gate("min-sqnr", _min_sqnr, partial(_limits, "min_sqnr")),
+        Gate("max-kl", partial(_shortfall, "max_kl"), partial(_limits, "max_kl")),
+        Gate(
+            "min-agreement", partial(_shortfall, "min_agreement"), partial(_limits, "min_agreement")
+        ),
+        Gate("max-metric", _max_metric, number),
+        Gate("min-speedup", _min_speedup, number),
     ]
 
 
@@ -81,20 +87,12 @@ def _nothing_unchecked(candidate: Candidate, required: bool) -> str | None:
 def _min_sqnr(candidate: Candidate, least: Limits) -> str | None:
     worst = candidate.report.accuracy and candidate.report.accuracy.worst
     if not worst or worst.sqnr is None or isinstance(least, Mapping):
-        return _output_over(candidate, "min_sqnr", least)
+        return _shortfall("min_sqnr", candidate, least)
     is_short = worst.sqnr < least
     return f"output {worst.name} has {worst.sqnr:.1f} dB, under {least:g}" if is_short else None
 
 
-def _max_kl(candidate: Candidate, most: Limits) -> str | None:
-    return _output_over(candidate, "max_kl", most)
-
-
-def _min_agreement(candidate: Candidate, least: Limits) -> str | None:
-    return _output_over(candidate, "min_agreement", least)
-
-
-def _output_over(candidate: Candidate, kind: str, limits: Limits) -> str | None:
+def _shortfall(kind: str, candidate: Candidate, limits: Limits) -> str | None:
     """A gate brings no defaults: it holds the outputs that it names, to its own kind of limit."""
     budget = {"min_sqnr": {"*": -SQNR_LIMIT}, "min_agreement": {"*": 0.0}}
     budget[kind] = budget.get(kind, {}) | by_glob(limits)
@@ -130,40 +128,17 @@ def _verified(candidate: Candidate, **budget: Any) -> Evidence:
 
 def _min_speedup(candidate: Candidate, least: float) -> str | None:
     options = candidate.options
-    timed = bench(
-        candidate.source,
-        candidate.path,
-        inputs=options.inputs or options.calibration,
-        provider=candidate.report.provider,
-        threads=options.threads,
-        custom_ops=options.custom_ops,
-    )
-    speedup = timed.models[1].speedup
-    assert speedup is not None
+    samples, provider = options.inputs or options.calibration, candidate.report.provider
+    speedup = speedup_between(candidate.source, candidate.path, samples, options, provider)
     return f"it is {speedup}, under {least:g}x" if speedup.ratio < least else None
 
 
-def _of_type(description: str, *types: type) -> Callable[[Any], Any]:
-    def parse(setting: Any) -> Any:
-        if type(setting) not in types or setting != setting:
-            raise ValueError(f"it takes {description}, not {setting!r}")
-        return setting
-
-    return parse
+def _setting(kind: Any, setting: Any) -> Any:
+    try:
+        return validated(kind, setting)
+    except ValueError as error:
+        raise ValueError(f"it {error}") from None
 
 
-def _limits(option: str, description: str) -> Callable[[Any], Any]:
-    number = _of_type(f"{description}, or a table of them by output", int, float)
-
-    def parse(setting: Any) -> Any:
-        for limit in by_glob(setting).values():
-            number(limit)
-        return getattr(Options(**{option: setting}), option)
-
-    return parse
-
-
-def _names(setting: Any) -> list[str]:
-    if not isinstance(setting, list) or not all(isinstance(name, str) for name in setting):
-        raise ValueError(f'it takes a list such as ["Loop", "com.microsoft::*"], not {setting!r}')
-    return setting
+def _limits(option: str, setting: Any) -> Any:
+    return getattr(Options(**{option: _setting(Limits, setting)}), option)

@@ -10,8 +10,7 @@ from typing import Any
 from graphopt import api
 from graphopt.base.errors import CheckError, GraphoptError, InputError
 from graphopt.base.faults import describe_fault
-from graphopt.base.options import Options
-from graphopt.base.spelling import unknown
+from graphopt.base.options import Options, Role
 from graphopt.check.execute.context import Context
 from graphopt.commands.build import gates as builtin_gates
 from graphopt.commands.build.config import Job
@@ -127,12 +126,7 @@ class Build:
         )
         with closing(context.scratch):
             presented = Presented(load(self.job.model), options, self._registry, context)
-            if (
-                options.image_mean
-                or options.image_std
-                or options.image_config
-                or presented.is_edited
-            ):
+            if options.given(Role.PICTURES) or presented.is_edited:
                 inputs, calibration = (
                     list(presented.samples(source)) or None
                     for source in (options.inputs, options.calibration)
@@ -146,11 +140,9 @@ class Build:
 
 
 def _parsed_gates(job: Job, registry: Registry) -> list[tuple[Gate, Any]]:
+    registry.require("gate", job.gates, registry.gates)
     parsed = []
     for name, setting in job.gates.items():
-        if name not in registry.gates:
-            causes = "".join(f" ({problem})" for problem in registry.problems)
-            raise InputError(unknown("gate", name, registry.gates) + causes)
         try:
             parsed.append((registry.gates[name], registry.gates[name].parse(setting)))
         except Exception as error:

@@ -5,27 +5,26 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, starmap
 
 import onnx_ir as ir
 
 from graphopt.base.options import Options
-from graphopt.base.units import counted, format_size
+from graphopt.base.units import counted
 from graphopt.check.evaluation import Evaluator
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.execute.context import Context
-from graphopt.files import walk
 from graphopt.files.load import load
 from graphopt.files.ports import is_fixed, required_inputs
-from graphopt.graph.constants import constant_tensor
+from graphopt.graph.builder import Builder
 from graphopt.graph.editor import Editor
+from graphopt.graph.shapes import Shapes
 from graphopt.plugins.plan import make_plan
-from graphopt.plugins.registry import load_registry
+from graphopt.plugins.registry import Registry, load_registry
 from graphopt.report.data import Summary
 from graphopt.rewrite.driver import Driver, Restrictions
 from graphopt.rewrite.rewriter import Rewriter
 
-_QUANTIZABLE = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
-_WORTH_QUANTIZING_BYTES = 16_000
 _QUOTED_FLAG = re.compile(r"`(--[^`]+)`")
 
 
@@ -38,13 +37,15 @@ class Advice:
 
 
 def advise(model: ir.Model) -> list[Advice]:
-    return [*_rehearsal(model), *_open_sizes(model), *_float_weights(model), *_convolutions(model)]
+    registry, reader = load_registry(), Builder(model, Shapes(model))
+    targets = (each.advise(reader) for each in registry.targets.values() if each.advise)
+    return [*_rehearsal(model, registry), *_open_sizes(model), *starmap(Advice, chain(*targets))]
 
 
-def _rehearsal(model: ir.Model) -> Iterator[Advice]:
+def _rehearsal(model: ir.Model, registry: Registry) -> Iterator[Advice]:
     """Run the default passes on a copy without checking them, which is much quicker."""
     options = Options()
-    plan = make_plan(load_registry(), options)
+    plan = make_plan(registry, options)
     editor, context = Editor(load(model)), Context("cpu", options.seed)
     try:
         rewriter = Rewriter(editor, plan.target, options, Evaluator(editor, context))
@@ -78,26 +79,3 @@ def _open_sizes(model: ir.Model) -> Iterator[Advice]:
             yield Advice(
                 flag, "this input has open sizes without names; fix them if they never vary"
             )
-
-
-def _float_weights(model: ir.Model) -> Iterator[Advice]:
-    size = sum(
-        tensor.nbytes
-        for graph in walk.graphs(model)
-        for value in graph.initializers.values()
-        if (tensor := constant_tensor(value)) is not None
-        if tensor.dtype is ir.DataType.FLOAT and len(tensor.shape) > 1
-        if any(node.op_type in _QUANTIZABLE for node in value.consumers())
-    )
-    if size >= _WORTH_QUANTIZING_BYTES:
-        finding = f"{format_size(size)} of float32 weights would take {format_size(size // 4)}"
-        yield Advice("--int8 auto", f"{finding} as int8, at a measured cost in accuracy")
-
-
-def _convolutions(model: ir.Model) -> Iterator[Advice]:
-    nodes = (node for graph in walk.graphs(model) for node in graph)
-    weights = (node.inputs[1] for node in nodes if node.op_type == "Conv" and not node.domain)
-    count = sum(weight is not None and len(weight.shape or ()) == 4 for weight in weights)
-    if count:
-        finding = f"for CUDA, {counted(count, 'convolution')} can run with the channels last"
-        yield Advice("--target ort-cuda --layout nhwc", finding)
