@@ -2,6 +2,16 @@
 
 from graphopt.accuracy.search import Search
 from graphopt.base.units import counted, format_size
+from graphopt.graph.axes import Axis, Crossing, Way, crossing_of
+from graphopt.graph.axes.settings import (
+    axis_of,
+    from_front,
+    operand,
+    padding,
+    perm_of,
+    reduced_axes,
+    sliced_axes,
+)
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.index_map import REARRANGEMENTS, IndexMap, Loop
 from graphopt.graph.operators import (
@@ -30,15 +40,26 @@ __all__ = [
     "REDUCTIONS",
     "UNARY",
     "VIEWS",
+    "Axis",
     "Candidate",
+    "Crossing",
     "Form",
     "IndexMap",
     "Loop",
     "Search",
+    "Way",
+    "axis_of",
     "counted",
+    "crossing_of",
     "exact_quotient",
     "feeds_a_step",
     "form_rule",
     "format_size",
+    "from_front",
+    "operand",
+    "padding",
+    "perm_of",
+    "reduced_axes",
+    "sliced_axes",
     "upstream",
 ]
