@@ -4,11 +4,9 @@ Most edits only put a map before or after the original, and are right as they st
 changes its nodes is first checked against the original under such a map.
 """
 
-import fnmatch
-import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import onnx_ir as ir
 
@@ -27,19 +25,20 @@ from graphopt.files.external import Origin
 from graphopt.files.load import load
 from graphopt.files.own_file import own_file
 from graphopt.files.pictures import PICTURE_FORM, PictureForm
-from graphopt.files.ports import describe, is_fixed, required_inputs
+from graphopt.files.ports import required_inputs
 from graphopt.files.samples import read_samples
 from graphopt.files.save import to_proto
 from graphopt.graph.shapes import Shapes
 from graphopt.interface.cutting import keep_outputs, start_at
-from graphopt.interface.dynamic import free_axes
+from graphopt.interface.dynamic.item_by_item import item_by_item
+from graphopt.interface.dynamic.patcher import make_dynamic
+from graphopt.interface.dynamic.request import dynamic_axes, fix_open_axes
 from graphopt.interface.io_layout import set_io_layout
 from graphopt.interface.io_types import set_io_types
-from graphopt.interface.item_by_item import item_by_item
 from graphopt.interface.pixels import take_pixels
 from graphopt.interface.ports import calling_differences, fix_sizes
 from graphopt.interface.wrapping import map_port, rename_ports
-from graphopt.ort.arrays import Feeds
+from graphopt.ort.arrays import Feeds, Shape
 from graphopt.plugins.edit import Edit
 from graphopt.plugins.registry import Registry
 from graphopt.run.opset_choice import at_requested_opset
@@ -68,8 +67,8 @@ class Presented:
         self._cut()
         for edit in edits:
             self._apply(edit)
-        for name, axes in _dynamic_axes(self.model, options.dynamic).items():
-            self._free(name, axes)
+        if options.dynamic:
+            self._make_dynamic()
         self._wrap()
 
     def samples(self, source: Samples | None, *, by_item: bool = False) -> Sequence[Feeds]:
@@ -129,11 +128,38 @@ class Presented:
         if options.rename:
             rename_ports(model, options.rename)
 
-    def _free(self, name: str, axes: Mapping[str, int]) -> None:
-        freed = free_axes(self.model, axes, name)
-        opset = max(self.model.opset_imports.get("", 0), _SCAN_OPSET)
-        reference = item_by_item(at_requested_opset(self.model, opset, ()), freed, axes, name)
-        self._adopt(freed, reference, f"with '{name}' free", "the original on each item alone")
+    def _make_dynamic(self) -> None:
+        """Whatever else holds of the result, at the original's own sizes it is the original."""
+        requests = dynamic_axes(self.model, self._options.dynamic)
+        original = self._explored(self.model)
+        self.model = load(self.model)
+        fix_open_axes(self.model, requests, _shapes_run(original))
+        for name, axes in requests.items():
+            dynamic, is_batch = make_dynamic(self.model, axes, name)
+            subject = f"with '{name}' dynamic"
+            if is_batch:
+                opset = max(self.model.opset_imports.get("", 0), _SCAN_OPSET)
+                each = item_by_item(at_requested_opset(self.model, opset, ()), dynamic, axes, name)
+                self._adopt(
+                    dynamic, self._explored(each), subject, "the original on each item alone"
+                )
+            else:
+                self._adopt_length(dynamic, axes, subject)
+        subject = f"with {', '.join(map(repr, requests))} dynamic"
+        self._adopt(self.model, original, subject, "the original at its own sizes")
+
+    def _adopt_length(self, dynamic: ir.Model, axes: Mapping[str, int], subject: str) -> None:
+        """Nothing says what another length should give, but the model has to run on one."""
+        port, axis = next(iter(axes.items()))
+        own = next(v.shape[axis] for v in self.model.graph.inputs if v.name == port and v.shape)
+        runs = self._explored(dynamic)
+        if all(shapes[port][axis] == own for shapes in _shapes_run(runs)):
+            raise CheckError(
+                f"{subject}, the model runs at no size but {own}; give --inputs of another size "
+                "that it should take, or leave the size fixed"
+            )
+        self.model = dynamic
+        self.notes.append(f"{subject}, the model works along it as a length, not item by item")
 
     def _apply(self, edit: Edit) -> None:
         mapped, opset = load(self.model), self.model.opset_imports.get("")
@@ -156,20 +182,27 @@ class Presented:
             ) from error
         Origin.of(self.model).attach(edited)
         self._adopt(
-            edited, load(mapped), f"after the edit {edit.name}", "the original between its maps"
+            edited,
+            self._explored(load(mapped)),
+            f"after the edit {edit.name}",
+            "the original between its maps",
         )
 
-    def _adopt(self, edited: ir.Model, mapped: ir.Model, subject: str, standard: str) -> None:
-        """Go on with `edited`, if it gives what `mapped` does."""
+    def _explored(self, model: ir.Model) -> Reference:
         context, given = self._context, list[Feeds]()
-        self._take_pictures(mapped)
-        with suppress(InputError):  # The samples may be for a later edit's interface.
-            given += read_samples(self._options.inputs or [], mapped)[:2]
-        reason = "; ".join(calling_differences(mapped, edited))
+        self._take_pictures(model)
+        with suppress(InputError):  # The samples may be for another edit's interface.
+            given += read_samples(self._options.inputs or [], model)[:2]
+        reference = partial(Reference, model, own_file(None, model, context.scratch))
+        with suppress(InputError):  # They may also be of a size that only the result takes.
+            return reference(given, Checker(context)).explored()
+        return reference([], Checker(context)).explored()
+
+    def _adopt(self, edited: ir.Model, reference: Reference, subject: str, standard: str) -> None:
+        """Go on with `edited`, if it gives what `reference` does."""
+        context = self._context
+        reason = "; ".join(calling_differences(reference.model, edited))
         if not reason:
-            reference = Reference(
-                mapped, own_file(None, mapped, context.scratch), given, Checker(context)
-            ).explored()
             side = Side.whole(edited, Shapes(edited), own_file(None, edited, context.scratch))
             evidence = reference.compare(side, ROUTINE_EFFORT)
             if evidence.verdict is Verdict.UNCHECKED:
@@ -183,34 +216,5 @@ class Presented:
         self.notes.append(f"{subject}, the model was verified against {standard}")
 
 
-def _dynamic_axes(model: ir.Model, arguments: Sequence[str]) -> dict[str, dict[str, int]]:
-    """For each new name, the inputs and axes that take it. An input may be a glob."""
-    inputs = {value.name or "": value for value in required_inputs(model)}
-    axes: dict[str, dict[str, int]] = defaultdict(dict)
-    for argument in arguments:
-        if not (
-            found := re.fullmatch(r"\s*(.+?)\s*:\s*(-?\d{1,9})\s*=\s*([^\W\d]\w*)\s*", argument)
-        ):
-            raise InputError(
-                f"cannot read --dynamic {argument}; write INPUT:AXIS=NAME, as in x:0=batch"
-            )
-        glob, axis, name = found[1], int(found[2]), found[3]
-        if not (names := [glob] if glob in inputs else fnmatch.filter(inputs, glob)):
-            raise InputError(unknown("input", glob, inputs))
-        for each in names:
-            shape = inputs[each].shape or ()
-            if not -len(shape) <= axis < len(shape) or not (is_fixed(shape[axis]) and shape[axis]):
-                raise InputError(
-                    f"--dynamic {argument}: '{each}' is {describe(inputs[each])}, which has no "
-                    f"fixed axis {axis}; choose one that is a number"
-                )
-            if axes[name].setdefault(each, axis % len(shape)) != axis % len(shape):
-                raise InputError(f"--dynamic gives '{name}' to two axes of '{each}'; keep one")
-    for name, chosen in axes.items():
-        if len({(inputs[each].shape or ())[axis] for each, axis in chosen.items()}) > 1:
-            raise InputError(f"--dynamic: the axes for '{name}' differ in size; name them apart")
-        if any(str(dim) == name for value in inputs.values() for dim in value.shape or ()):
-            raise InputError(
-                f"--dynamic: the model has a size '{name}' already; choose another name"
-            )
-    return axes
+def _shapes_run(reference: Reference) -> list[Mapping[str, Shape]]:
+    return [sample.probe.shapes for sample in reference.samples if not sample.probe.is_empty]

@@ -1,4 +1,4 @@
-"""A model that runs another on one item after the other: what a freed size has to give."""
+"""A model that runs another on one item after the other: what a dynamic batch has to give."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.files.load import load
+from graphopt.graph.axes.settings import operand
 from graphopt.graph.builder import Builder
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.shapes import Shapes
@@ -13,9 +14,9 @@ from graphopt.interface.wrapping import fresh_names
 
 
 def item_by_item(
-    original: ir.Model, freed: ir.Model, axes: Mapping[str, int], name: str
+    original: ir.Model, dynamic: ir.Model, axes: Mapping[str, int], name: str
 ) -> ir.Model:
-    """A Scan over `original`, with the interface of `freed`. One item fills its fixed size."""
+    """A Scan over `original`, with the interface of `dynamic`. One item fills its fixed size."""
     model = load(original)
     graph, names = model.graph, fresh_names(model, "item")
     rw, inputs = Builder(model, Shapes(model)), list(model.graph.inputs)
@@ -31,12 +32,21 @@ def item_by_item(
         next((at for at, dim in enumerate(value.shape or ()) if str(dim) == name), None)
         if value.shape is not None
         else 0
-        for value in freed.graph.outputs
+        for value in dynamic.graph.outputs
     ]
+    # A Scan stacks only tensors, so a classifier's maps are made after it.
+    whole = rw.inline(graph, filled)
+    zips = [rw.producer(value, "ZipMap", domain="ai.onnx.ml") for value in whole]
+    tensors = [operand(node) if node else value for node, value in zip(zips, whole, strict=True)]
     results = [
         rw.op.Identity(result) if place is None else rw.op.Gather(result, np.int64(0), axis=place)
-        for result, place in zip(rw.inline(graph, filled), places, strict=True)
+        for result, place in zip(tensors, places, strict=True)
     ]
+    for result, old, place in zip(results, graph.outputs, places, strict=True):
+        # ONNX Runtime asks for these where it cannot infer them.
+        if (dtype := rw.shapes.dtype(old)) and (shape := rw.shapes.shape(old)) is not None:
+            rank = len(shape) - (place is not None)
+            result.type, result.shape = ir.TensorType(dtype), ir.Shape([None] * rank)
     nodes, leaves = upstream(results, lambda value: value.graph is None)
     body = ir.Graph(list(items.values()), results, nodes=nodes, name="item")
     scan = rw.node(
@@ -52,6 +62,7 @@ def item_by_item(
         rw.op.Gather(each, np.int64(0)) if place is None else each
         for each, place in zip(scan.outputs, places, strict=True)
     ]
+    outputs = [rw.copy(n, v).outputs[0] if n else v for n, v in zip(zips, outputs, strict=True)]
     outer, more = upstream(outputs, lambda value: value.graph is None)
     weights = [v for v in dict.fromkeys([*leaves, *more]) if v.graph is None and v.const_value]
     for value in (*weights, *(v for node in (*body.all_nodes(), *outer) for v in node.outputs)):
@@ -65,7 +76,7 @@ def item_by_item(
     graph.extend(outer)
     graph.outputs.extend(outputs)
     for mine, theirs in zip(
-        (*inputs, *outputs), (*freed.graph.inputs, *freed.graph.outputs), strict=True
+        (*inputs, *outputs), (*dynamic.graph.inputs, *dynamic.graph.outputs), strict=True
     ):
         mine.name, mine.type, mine.shape = theirs.name, theirs.type, theirs.shape
     return load(model)
