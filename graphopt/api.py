@@ -156,7 +156,7 @@ verify.__signature__ = _with_options(inspect.signature(verify), Role.VERIFY)  # 
 def _strict_error(report: Report) -> GraphoptError | None:
     remedy = "skip that pass, or leave out --strict"
     if report.problems:
-        return CheckError(f"{report.problems[0]}; mend that, or leave out --strict")
+        return CheckError(f"{report.problems[0]}; fix that, or leave out --strict")
     for verdict, kind in ((Verdict.REJECTED, CheckError), (Verdict.UNCHECKED, UncheckedError)):
         for record in report.rewrites:
             if record.verdict is verdict and record.reason:

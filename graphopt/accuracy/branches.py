@@ -7,24 +7,42 @@ import onnx_ir as ir
 
 from graphopt.check.execute.context import Context
 from graphopt.check.inputs.captures import Captures
-from graphopt.graph.dataflow import nested
+from graphopt.files.walk import bodies
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import Structure, nested
 from graphopt.graph.editor import Editor
 from graphopt.graph.operators import MOVES
 from graphopt.ort.arrays import Feeds, fetch
 
 
 def computing_bodies(model: ir.Model) -> list[ir.Graph]:
-    """Exporters also write many that only pick a shape, where there is no accuracy to lose."""
-    passive = (*MOVES, "Constant", "Shape", "Size", "Equal", "If")
-    bodies = model.graph.subgraphs()
-    return [body for body in bodies if any(node.op_type not in passive for node in nested(body))]
+    """Exporters also write many that only choose a shape, where there is no accuracy to lose."""
+
+    def is_plumbing(node: ir.Node) -> bool:
+        tensors = (constant_tensor(value) for value in node.inputs if value)
+        has_weights = any(each is not None and each.dtype.is_floating_point() for each in tensors)
+        return (
+            node.op_type in (*MOVES, "Constant", "Shape", "Size", "Equal", "If") and not has_weights
+        )
+
+    return [
+        body
+        for owner in model.graph.all_nodes()
+        for body in bodies(owner)
+        if not (is_chosen_by_shape(owner) and all(map(is_plumbing, nested(body))))
+    ]
+
+
+def is_chosen_by_shape(owner: ir.Node) -> bool:
+    condition = owner.inputs[0] if owner.op_type == "If" else None
+    return condition is not None and condition in Structure()
 
 
 def bodies_run(
-    editor: Editor, context: Context, feeds: Feeds, bodies: Collection[ir.Graph]
+    editor: Editor, context: Context, feeds: Feeds, among: Collection[ir.Graph]
 ) -> frozenset[ir.Graph]:
-    """Those of `bodies` that run on `feeds`."""
-    if not bodies:
+    """The bodies that run on `feeds`."""
+    if not among:
         return frozenset()
     captures, order = Captures(editor, context, [feeds]), editor.order
 
@@ -37,7 +55,7 @@ def bodies_run(
 
     return frozenset(
         body
-        for body in bodies
+        for body in among
         if captures.reaches(body, 0)
         and all(has_rounds(order.owner[each]) for each in order.scopes(body) if each in order.owner)
     )

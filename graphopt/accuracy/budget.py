@@ -89,7 +89,7 @@ def _loaded(source: str) -> Metric:
     try:
         found = runpy.run_path(path)
     except (Exception, SystemExit) as error:
-        raise InputError(f"{path} does not load: {describe_fault(error)}; mend it") from error
+        raise InputError(f"{path} does not load: {describe_fault(error)}; fix it") from error
     functions: dict[str, Metric] = {key: item for key, item in found.items() if callable(item)}
     if name not in functions:
         raise InputError(unknown("function", name, functions))

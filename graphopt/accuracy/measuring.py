@@ -136,7 +136,7 @@ def _deviation(exact: Sequence[Any], lossy: Sequence[Any]) -> tuple[float, float
     finite = np.isfinite(expected) & np.isfinite(actual)
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
         return math.inf, math.inf
-    wide = expected[finite].astype(np.float64)
-    errors = np.abs(wide - actual[finite])
+    doubles = expected[finite].astype(np.float64)
+    errors = np.abs(doubles - actual[finite])
     rms = math.sqrt(errors @ errors / max(len(errors), 1))
-    return rms, float(errors.max(initial=0) / (np.abs(wide).max(initial=0) or 1))
+    return rms, float(errors.max(initial=0) / (np.abs(doubles).max(initial=0) or 1))

@@ -46,7 +46,7 @@ class Flag:
         configuration is read the same way.
     is_path: in a configuration, it starts from that file's folder.
     sqnr: the default budget of a form, in dB. Of several forms, the lowest holds.
-    spelling: the flag, if that is not the option's name.
+    name: the flag, which by default is the option's name with hyphens.
     kind: the type of the option, from its annotation.
     """
 
@@ -57,7 +57,7 @@ class Flag:
     _: KW_ONLY
     is_path: bool = False
     sqnr: float = _DEFAULT_SQNR
-    spelling: str = ""
+    name: str = ""
     kind: Any = None
 
     def parse(self, given: Sequence[Any]) -> Any:
@@ -66,7 +66,7 @@ class Flag:
             return self.reader(given)
         except read.Unreadable as error:
             text, form, *_ = *error.args, self.placeholder
-            raise InputError(f"cannot read {self.spelling} {text}; write {form}") from None
+            raise InputError(f"cannot read {self.name} {text}; write {form}") from None
 
 
 def _option(default: Any, *flag: Any, **details: Any) -> Any:
@@ -91,7 +91,7 @@ class Options:
         (), "Leave alone the nodes whose names match.", "NODE_GLOB", reader=read.each
     )
     pass_options: Mapping[str, Any] = _option(
-        {}, "Set a pass's option.", "PASS.OPTION=VALUE", reader=read.settings, spelling="--set"
+        {}, "Set a pass's option.", "PASS.OPTION=VALUE", reader=read.settings, name="--set"
     )
     dim: Mapping[str, int] = _option(
         {}, "Fix a named size of the inputs.", "NAME=N", Role.INTERFACE, read.dims
@@ -106,7 +106,7 @@ class Options:
         (), "Make these inner values the inputs.", "A,B", Role.INTERFACE, read.names
     )
     dynamic: Sequence[str] = _option(
-        (), "Free a size, as in x:0=batch.", "INPUT:AXIS=NAME", Role.INTERFACE, read.names
+        (), "Make a size dynamic, as in x:0=batch.", "INPUT:AXIS=NAME", Role.INTERFACE, read.names
     )
     rename: Mapping[str, str] = _option(
         {}, "Rename an input or output.", "OLD=NEW", Role.INTERFACE, read.pairs
@@ -178,7 +178,7 @@ class Options:
     strict: bool = _option(False, "Fail if anything is rejected or unchecked, or a plugin fails.")
     allow_unchecked: bool = _option(False, "Commit rewrites that could not be checked.")
     plugins: Sequence[object] = _option(
-        (), "Load a plugin.", "FILE.py", Role.CHECKS, read.each, is_path=True, spelling="--plugin"
+        (), "Load a plugin.", "FILE.py", Role.CHECKS, read.each, is_path=True, name="--plugin"
     )
     custom_ops: Sequence[StrPath] = _option(
         (), "Load an ONNX Runtime operator library.", "LIB", Role.CHECKS, read.each, is_path=True
@@ -256,8 +256,8 @@ class Options:
 
 def _flag(option: Field[Any]) -> Flag:
     flag: Flag = option.metadata[Flag]
-    spelling = flag.spelling or f"--{option.name.replace('_', '-')}"
-    return replace(flag, kind=option.type, spelling=spelling)
+    name = flag.name or f"--{option.name.replace('_', '-')}"
+    return replace(flag, kind=option.type, name=name)
 
 
 FLAGS = {option.name: _flag(option) for option in fields(Options)}

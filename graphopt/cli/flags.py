@@ -58,7 +58,7 @@ def taking(*names: str, **own_help: str) -> Callable[[Command], Command]:
 def _parameter(name: str, declared: Flag, help: str | None) -> inspect.Parameter:
     kind: Any = (get_args(declared.kind) or [declared.kind])[0]
     kind = kind if kind in (bool, int, float) else str
-    option = flag(help or declared.help, declared.placeholder, declared.spelling)
+    option = flag(help or declared.help, declared.placeholder, declared.name)
     annotation: Any = Annotated[(list[str] if declared.reader else kind) | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -128,13 +128,15 @@ def sizes_sentence(check: Evidence) -> str | None:
     """The shapes that were run, of the inputs whose shape varied, and those that could not be."""
     runs = [*check.shapes, *check.failing_shapes]
     names = dict.fromkeys(name for run in runs for name in run)
-    histories = {name: tuple(_spelled(run.get(name)) for run in runs) for name in names}
+    histories = {name: tuple(_format_shape(run.get(name)) for run in runs) for name in names}
     # Of inputs that vary together, such as the layers of a cache, the first speaks for all.
     speakers = {seen: name for name, seen in reversed(histories.items()) if len(set(seen)) > 1}
     shown = [name for name in names if name in speakers.values()][:_LISTED_INPUTS]
 
     def listed(found: Sequence[Mapping[str, list[int]]]) -> str:
-        sizes = list(dict.fromkeys("/".join(_spelled(run.get(n)) for n in shown) for run in found))
+        sizes = list(
+            dict.fromkeys("/".join(_format_shape(run.get(n)) for n in shown) for run in found)
+        )
         return ", ".join(sizes[:_LISTED_SIZES]) + ", ..." * (len(sizes) > _LISTED_SIZES)
 
     if not (shown and check.shapes):
@@ -145,12 +147,12 @@ def sizes_sentence(check: Evidence) -> str | None:
     return f"Sizes of {'/'.join(shown)}: {listed(check.shapes)}.{failing}"
 
 
-def _spelled(shape: list[int] | None) -> str:
+def _format_shape(shape: list[int] | None) -> str:
     return "x".join(map(str, shape)) if shape else "-"
 
 
 def check_notes(check: Evidence) -> list[str]:
-    found = [*check.notes, *(f"exception {each}: {each.meaning}" for each in check.exceptions)]
+    found = [*check.notes, *(f"exemption {each}: {each.meaning}" for each in check.exceptions)]
     if check.left_out:
         left_out = ", ".join(check.left_out)
         found.append(f"for their cost, the whole model was not run on {left_out}")
@@ -164,9 +166,9 @@ def notes(report: Report) -> list[str]:
         if passes := dict.fromkeys(
             r.pass_name for r in report.rewrites if exemption in r.exceptions and r.committed
         ):
-            found = [note for note in found if not note.startswith(f"exception {exemption}:")]
+            found = [note for note in found if not note.startswith(f"exemption {exemption}:")]
             places = [*passes, *["the whole model"] * (exemption in report.model_check.exceptions)]
-            found.append(f"exception {exemption}, for {', '.join(places)}: {exemption.meaning}")
+            found.append(f"exemption {exemption}, for {', '.join(places)}: {exemption.meaning}")
     if skipped := dict.fromkeys(label for record in report.rewrites for label in record.left_out):
         found.append(f"for their cost, some rewrites were not run on {', '.join(skipped)}")
     if names := sorted(used.union(report.model_check.definitions)):

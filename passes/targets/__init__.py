@@ -103,7 +103,7 @@ ORT_CUDA = Target(
 TENSORRT = Target(
     "tensorrt",
     "Standard operators that TensorRT's parser supports",
-    # It fuses spelled-out attention itself, and fails on an Attention that no kernel fits.
+    # It fuses decomposed attention itself, and fails on an Attention that no kernel fits.
     tuple(name for name in _EVERYWHERE if name != "fuse-attention"),
     operators=TENSORRT_OPERATORS,
     unshared=("QuantizeLinear", "DequantizeLinear"),

@@ -76,7 +76,7 @@ def test_negated_caches_are_caught(form, is_first, fault, row):
     wrong = decoder(form, **{fault: -1})
     np.testing.assert_array_equal(run(right, feeds)[0], run(wrong, feeds)[0])
     found = graphopt.verify(right, wrong, inputs=feeds, min_sqnr=20)
-    assert not found
+    assert found.verdict == "rejected"
     assert f"'{row}'" in found.reason
 
 

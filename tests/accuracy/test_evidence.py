@@ -120,7 +120,7 @@ def test_verify_does_not_pass_a_branch_that_no_sample_takes(condition, reason):
         )
 
     options = {"inputs": {"x": abs(FEEDS["x"])}, "min_sqnr": 20}
-    found = graphopt.verify(branching("Sin"), branching("Cos"), **options)
+    found = graphopt.verify(branching("Identity"), branching("Cos"), **options)
     assert found.verdict == "unchecked"
     assert reason in found.reason
     assert graphopt.verify(branching("Sin"), branching("Sin"), **options)

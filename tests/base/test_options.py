@@ -21,8 +21,8 @@ def configured(tmp_path, line):
 
 
 def test_the_commands_have_the_declared_flags():
-    assert {flag.spelling for flag in FLAGS.values()} <= flags_of("optimize")
-    taken = [name for name, flag in FLAGS.items() if flag.spelling in flags_of("verify")]
+    assert {flag.name for flag in FLAGS.values()} <= flags_of("optimize")
+    taken = [name for name, flag in FLAGS.items() if flag.name in flags_of("verify")]
     assert taken == options_for(Role.VERIFY)
     with pytest.raises(TypeError, match="target"):
         graphopt.verify("a.onnx", "b.onnx", target="portable")

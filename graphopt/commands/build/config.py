@@ -25,7 +25,7 @@ def _kind(flag: Flag) -> Any:
 
 
 _KEYS = {name.replace("_", "-"): name for name in FLAGS}
-_SPELLED_AS_FLAGS = {FLAGS[name].spelling.removeprefix("--"): key for key, name in _KEYS.items()}
+_KEY_OF_FLAG = {FLAGS[name].name.removeprefix("--"): key for key, name in _KEYS.items()}
 _SHARED_KEYS = {key: _kind(FLAGS[name]) for key, name in _KEYS.items()} | {"gates": Table}
 _MODEL_KEYS = {"model": str, "output": str, "report": list[str] | str} | _SHARED_KEYS
 _GATE_NAMES = [gate.name for gate in graphopt_gates()]
@@ -87,7 +87,7 @@ def _read(path: Path) -> Table:
 def _checked(table: Table, kinds: Mapping[str, Any]) -> Table:
     checked = {}
     for written, setting in table.items():
-        key = _SPELLED_AS_FLAGS.get(written, written.replace("_", "-"))
+        key = _KEY_OF_FLAG.get(written, written.replace("_", "-"))
         if key not in kinds and key in _GATE_NAMES:
             raise InputError(f"{written!r} is a gate; write gates.{key}")
         if key not in kinds:
