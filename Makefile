@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 # The oldest versions that pyproject.toml admits of the small libraries, ahead of those in .venv.
 test-floors: $(VENV)/.dev
 	$(INSTALL) --upgrade --target $(VENV)/floors $$($(PY) -m tests.floors)
-	PYTHONPATH=$(VENV)/floors $(PY) -m pytest -q -n auto tests/cli tests/interface/test_pictures.py
+	PYTHONPATH=$(VENV)/floors $(PY) -m pytest -q -n auto tests/base tests/cli tests/interface/test_pictures.py
 
 test-gpu: export GRAPHOPT_REQUIRE_CUDA = 1
 test-gpu: $(VENV)/.dev

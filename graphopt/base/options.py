@@ -224,7 +224,7 @@ class Options:
 
     def given(self, role: Role) -> list[str]:
         """The options with that role that are in use."""
-        return [name for name in options_for(role) if _is_set(getattr(self, name))]
+        return [name for name in options_for(role) if is_set(getattr(self, name))]
 
     @property
     def is_lossy(self) -> bool:
@@ -267,7 +267,7 @@ def options_for(role: Role) -> list[str]:
     return [name for name, flag in FLAGS.items() if flag.role & role]
 
 
-def _is_set(setting: Any) -> bool:
+def is_set(setting: Any) -> bool:
     """A limit of 0 is one too."""
     return setting is not False and _plain(setting) not in (None, [], {})
 

@@ -9,7 +9,6 @@ import typer
 from graphopt.base.units import counted, format_size
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json
-from graphopt.report.text import printable
 
 if TYPE_CHECKING:
     from graphopt.run.latency import Benchmark
@@ -42,26 +41,22 @@ def bench(
 
 
 def _show(result: "Benchmark", *, made_up: bool) -> None:
-    from rich.table import Column, Table
+    from graphopt.report.terminal import show_line, show_table
 
-    headings = ["Median ms", "Quartiles", "Load ms", "Size"]
-    figures = [Column(heading, justify="right", no_wrap=True) for heading in headings]
-    table = Table(Column("Model", overflow="fold"), *figures, box=None, pad_edge=False)
-    if len(result.models) > 1:
-        table.add_column("Speed-up (95% interval)")
+    headings = ["Model", "Median ms", "Quartiles", "Load ms", "Size"]
+    headings += ["Speed-up (95% interval)"] * (len(result.models) > 1)
+    rows = []
     for row in result.models:
-        speedup = [str(row.speedup)] if row.speedup else []
         quartiles = " to ".join(map(_milliseconds, row.quartiles))
-        cells = _milliseconds(row.median), quartiles, _milliseconds(row.load_time)
-        table.add_row(printable(row.model), *cells, format_size(row.size), *speedup)
-    screen = console()
-    screen.print(table)
+        times = _milliseconds(row.median), quartiles, _milliseconds(row.load_time)
+        rows.append([row.model, *times, format_size(row.size), row.speedup or ""][: len(headings)])
+    show_table(screen := console(), headings, rows)
     threads = counted(result.threads, "thread")
-    screen.print(f"\n{result.rounds} interleaved rounds on {result.provider}, {threads}.")
+    show_line(screen, f"{result.rounds} interleaved rounds on {result.provider}, {threads}.")
     for sizes in dict.fromkeys(_sizes(row.shapes) for row in result.models):
-        screen.print(printable(f"{'Made-up inputs' if made_up else 'Inputs'}: {sizes}"))
+        show_line(screen, (f"{'Made-up inputs' if made_up else 'Inputs'}: {sizes}"))
     if made_up:
-        screen.print("Choose sizes with --dim or --shape, or give --inputs.")
+        show_line(screen, "Choose sizes with --dim or --shape, or give --inputs.")
 
 
 def _milliseconds(seconds: float) -> str:

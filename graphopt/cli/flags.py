@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from graphopt.base.options import FLAGS, Flag
+from graphopt.base.options import FLAGS, Flag, is_set
 
 Command = Callable[..., None]
 
@@ -36,11 +36,7 @@ def taking(*names: str, **own_help: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def with_options(**arguments: Any) -> None:
             for name in names:
-                if (
-                    (given := arguments.pop(name)) is not None
-                    and given is not False
-                    and given != []
-                ):
+                if is_set(given := arguments.pop(name)):
                     arguments[name] = FLAGS[name].parse(given) if FLAGS[name].reader else given
             command(**arguments)
 

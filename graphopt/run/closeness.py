@@ -35,9 +35,8 @@ def verify_within(reference: Reference, side: Side, budget: Budget) -> Evidence:
             reason = f"in a branch that no sample takes, {further.reason}; give inputs that take it"
             verdict = verdict if further.verdict is Verdict.REJECTED else further.verdict
             return replace(evidence, verdict=verdict, reason=reason, accuracy=further.accuracy)
-    if reason := idle.difference():
-        return replace(evidence, verdict=Verdict.UNCHECKED, reason=reason)
-    return evidence
+    doubt = idle.difference()
+    return replace(evidence, verdict=Verdict.UNCHECKED, reason=doubt) if doubt else evidence
 
 
 class _IdleBodies:
