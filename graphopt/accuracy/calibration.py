@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import onnx_ir as ir
 
-from graphopt.accuracy.metrics import Accuracy, LayerChoice
+from graphopt.accuracy.branches import idle_bodies
+from graphopt.accuracy.metrics import LayerChoice
 from graphopt.accuracy.scoring import HOPELESS, Score, Scorer, Step
 from graphopt.accuracy.split import Split
 from graphopt.accuracy.trial import SampleError, Trial, open_trial
@@ -23,6 +25,7 @@ _JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES = 16, 64 << 20
 # Rewrites that follow may move a few roundings, so a search stays 0.2 dB inside the budget. A
 # divergence varies much from text to text, and gets more room for that.
 _MARGIN, _KL_SHARE = 0.955, 0.88
+_SHARE_AFTER_A_MISS = 0.9
 
 
 class Calibration:
@@ -31,31 +34,44 @@ class Calibration:
     min_sqnr: the budget, in dB, of the float outputs that have none of their own.
     fitting, held_out: the numbers of the samples. Nothing may be fitted to held-out ones.
     is_synthetic: the user gave no samples, so these say little about real inputs.
+    weights_only: they say nothing about the range of an input, so no arithmetic may be converted.
     share: how much of the budget the pass that is running may leave used.
+    split, caution: the samples, and the part of the budget that searches use, as misses left them.
     choices, notes, problems: what the report will say. Rules append to them.
     """
 
-    def __init__(self, editor: Editor, context: Context, split: Split, scorer: Scorer) -> None:
-        self.min_sqnr = scorer.budget.default_sqnr
-        self.fitting, self.held_out = split.fitting, split.held_out
+    def __init__(
+        self, editor: Editor, context: Context, split: Split, scorer: Scorer, caution: float = 1.0
+    ) -> None:
+        self.min_sqnr, self.fitting = scorer.budget.default_sqnr, split.fitting
         self.is_synthetic = split.source == "synthetic"
-        self.share = 1.0
+        self.weights_only, self.require_ranges = bool(split.unknown_ranges), split.require_ranges
+        self.split, self.share, self.caution = split, 1.0, caution
         self.choices: list[LayerChoice] = []
         self.notes: list[str] = []
         self.problems: list[str] = []
-        self._editor, self._context, self._samples, self._scorer = (
-            editor,
-            context,
-            split.samples,
-            scorer,
-        )
-        self._outputs = editor.model.graph.outputs
+        self._editor, self._context, self._scorer = editor, context, scorer
+        self._samples, self._outputs = split.samples, editor.model.graph.outputs
         self._closest: tuple[float, str] = math.inf, ""
         with self.trial(list(self._outputs)) as trial:
-            self._exact = {at: self._recorded(trial, at) for at in self.held_out}
-            size = sum(map(size_of, self._exact[self.held_out[0]][0].outputs))
+            kept = dict.fromkeys([*split.held_out, *chain(*split.reserves)])
+            self._exact = {at: self._recorded(trial, at) for at in kept}
+            size = sum(map(size_of, self._exact[split.held_out[0]][0].outputs))
             count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(size, 1))
-            self._exact |= {at: self._recorded(trial, at) for at in self.fitting[::-1][:count]}
+            self._judged = self.fitting[::-1][:count]
+            self._exact |= {at: self._recorded(trial, at) for at in self._judged if at not in kept}
+
+    @property
+    def held_out(self) -> Sequence[int]:
+        return self.split.held_out
+
+    def reaches(self, node: ir.Node) -> bool:
+        """Whether a sample runs `node`. The budget says nothing about one that none runs."""
+        return node.graph not in self._idle
+
+    @cached_property
+    def _idle(self) -> list[ir.Graph]:
+        return idle_bodies(self._editor, self._context, [self._samples[at] for at in self.fitting])
 
     def trial(
         self,
@@ -90,18 +106,36 @@ class Calibration:
 
         The held-out samples decide in the end. They are few, so the others must agree.
         """
-        held_out, pooled = Score(self._scorer), Score(self._scorer)
+        try:
+            scores = self._scores(replace, self.held_out, [*self.held_out, *self._judged])
+        except SampleError:
+            return HOPELESS
+        used = float(max(score.shares(_KL_SHARE).max() for score in scores))
+        if replace and used < self._closest[0]:
+            self._closest = used, scores[0].accuracy("", 0).figures
+        return used / (self.share * self.caution * _MARGIN)
+
+    def confirms(self, replace: Mapping[ir.Value, ir.Value]) -> bool:
+        """Whether the final figure would hold. If not, the next search has more to go by.
+
+        Finding that out here spares the fitting and measuring that a miss of the file would take.
+        """
+        if (wiser := self.split.after_miss()) is None:
+            return True
+        with suppress(SampleError):
+            if self._scores(replace, list(chain(*self.split.reserves)))[0].shares().max() <= 1:
+                return True
+        self.split, self.caution = wiser, self.caution * _SHARE_AFTER_A_MISS
+        return False
+
+    def _scores(self, replace: Mapping[ir.Value, ir.Value], *parts: Sequence[int]) -> list[Score]:
+        """One for each part of the samples."""
+        scores = [Score(self._scorer) for _ in parts]
         with self.trial(list(self._outputs), replace) as trial:
-            for sample, steps in self._exact.items():
-                scores = [pooled, held_out] if sample in self.held_out else [pooled]
-                try:
-                    self._scorer.replay(partial(trial.run_on, sample=sample), steps, *scores)
-                except SampleError:
-                    return HOPELESS
-        strain = float(max(each.strains(_KL_SHARE).max() for each in (held_out, pooled)))
-        if replace and strain < self._closest[0]:
-            self._closest = strain, _figure(held_out.accuracy("", 0))
-        return strain / (self.share * _MARGIN)
+            for sample in dict.fromkeys(chain(*parts)):
+                own = (score for score, part in zip(scores, parts, strict=True) if sample in part)
+                self._scorer.replay(partial(trial.run_on, sample=sample), self._exact[sample], *own)
+        return scores
 
     def out_of_reach(self, form: str) -> CheckError:
         """The error for a form that could not change anything within the budget."""
@@ -139,11 +173,3 @@ class Calibration:
     def _recorded(self, trial: Trial, sample: int) -> list[Step]:
         steps = self._scorer.record(partial(trial.run_on, sample=sample), self._samples[sample])
         return [Step(step.feeds, list(map(self._context.store, step.outputs))) for step in steps]
-
-
-def _figure(accuracy: Accuracy) -> str:
-    divergences = [output.kl for output in accuracy.outputs if output.kl is not None]
-    figures = [f"{accuracy.worst.sqnr:.1f} dB"] if accuracy.worst else []
-    figures += [f"{max(divergences):.3g} nats"] if divergences else []
-    figures += [f"{accuracy.metric:.3g} by the metric"] if accuracy.metric is not None else []
-    return " and ".join(figures)

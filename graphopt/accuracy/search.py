@@ -21,8 +21,10 @@ Replacements = Mapping[ir.Value, ir.Value]
 
 # Parts of the room: with the first used, a choice is final; below the second, much is to spare.
 _CLOSE_ENOUGH, _MUCH_TO_SPARE = 0.88, 0.6
-_TRIALS, _TRIALS_TO_EXTEND, _TRIALS_TO_LAND = 6, 8, 32
+_TRIALS, _TRIALS_TO_EXTEND, _TRIALS_TO_LAND = 6, 10, 32
 _NEGLIGIBLE = 0.01
+# Up to this share of the budget, a choice is unlikely to miss it on other samples.
+_SAFE = 0.4
 # An item that shows no error on a few samples still counts, so that a miss always drops some.
 _LEAST_SHARE = 1e-9
 _NO, _YES = np.array(False), np.array(True)
@@ -73,6 +75,13 @@ class Search(Generic[Item]):
 
     def best(self, most_runs: int = 96) -> list[Item]:
         """The largest choice found that holds the budget, which may be empty."""
+        while (chosen := self._best(most_runs)) and self.used(chosen) > _SAFE:
+            if self._calibration.confirms(self._draft(chosen)):
+                break
+            self._trials.clear()
+        return chosen
+
+    def _best(self, most_runs: int) -> list[Item]:
         if not self._shares:
             everything = list(self._gains(self._items))
             if not everything or self.used(everything) <= 1:
@@ -97,8 +106,8 @@ class Search(Generic[Item]):
 
             def run(group: Sequence[Item]) -> None:
                 score = score_with({gates[item]: _YES for item in group})
-                groups[tuple(group)] = score.strains()
-                if len(group) == 1:
+                groups[tuple(group)] = score.shares()
+                if len(group) == 1 and score.accuracy("", 0).worst:
                     self.sqnr[group[0]] = decibels(score.noise())
 
             for group in self._first_groups(most_runs):
@@ -180,6 +189,8 @@ class Search(Generic[Item]):
                 best = wider
             elif len(group) > 1:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+            else:  # That was the cause of the misses, so the others may fit together.
+                groups = [[item for other in reversed(groups) for item in other]] * bool(groups)
         return best
 
 

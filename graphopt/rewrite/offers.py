@@ -31,9 +31,15 @@ class Offers(Form[Change]):
         """Keep `change` for the search, unless an earlier one replaces any of the same values."""
         if not self._claimed.isdisjoint(change.replace):
             return False
+        first = next(iter(change.replace))
+        if (node := first.producer()) is not None and not self.rw.calibration.reaches(node):
+            self.reasons[node] = "no sample reaches it"
+            return False
+        if _changes_arithmetic(change):
+            self.rw.calibration.require_ranges(f"the pass {self.name}")
         self._claimed.update(change.replace)
-        self._proposals[change], first = (rule, rewrite), next(iter(change.replace))
-        self.candidates[change] = Candidate(self.name, [first.producer() or first], _worth(change))
+        self._proposals[change] = rule, rewrite
+        self.candidates[change] = Candidate(self.name, [node or first], _worth(change))
         return True
 
     def draft(self, items: Sequence[Change]) -> Replacements:
@@ -60,6 +66,19 @@ class Offers(Form[Change]):
         self.rw.calibration.problems.append(
             f"no proposal of the pass {self.name} fits the budget; loosen that, or skip the pass"
         )
+
+
+def _changes_arithmetic(change: Change) -> bool:
+    """Whether other operators than before work on the data, and not only on other constants."""
+
+    def on_data(nodes: Sequence[ir.Node]) -> list[str]:
+        fixed: set[ir.Value] = set()
+        for node in nodes:
+            if all(value in fixed or constant_tensor(value) is not None for value in reads(node)):
+                fixed.update(node.outputs)
+        return sorted(node.op_type for node in nodes if fixed.isdisjoint(node.outputs))
+
+    return on_data(change.removed[::-1]) != on_data(change.added)
 
 
 def _worth(change: Change) -> float:

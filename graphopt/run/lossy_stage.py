@@ -1,8 +1,11 @@
 """The last stage of a run with a budget: lossy passes, on a result that was checked exactly."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,17 +24,21 @@ from graphopt.base.options import Options
 from graphopt.check.claim import Side, Within
 from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Method, Verdict
-from graphopt.check.rewrites import RewriteChecks
 from graphopt.check.structure import structural_fault
 from graphopt.files.save import save
+from graphopt.files.scratch import Scratch
 from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import Feeds
-from graphopt.rewrite.driver import Driver, Unsettled
+from graphopt.rewrite.driver import Unsettled
 from graphopt.rewrite.records import RewriteRecord
 from graphopt.rewrite.rule import Pass, Phase
+from graphopt.run.attempts import Attempt, Attempts
 from graphopt.run.interface import Presented
 
+log = logging.getLogger("graphopt")
+
 _CHECKED_SAMPLES = 2
+_SHARE_AFTER_A_MISS, _LEAST_SHARE = 0.7, 0.1
 
 
 class LossyStage:
@@ -45,46 +52,66 @@ class LossyStage:
         require_numbers(self.samples)
         self._options, self._original = options, original
 
-    def run(
-        self,
-        driver: Driver,
-        checks: RewriteChecks,
-        passes: Sequence[Pass],
-        reference: Reference,
-        path: Path,
-    ) -> Accuracy:
-        """Go on from where `driver` stopped, save the model at `path`, and measure that file."""
+    def run(self, driver: Any, checks: Any, passes: Any, reference: Any, path: Path) -> Accuracy:
+        """`finish` with no second start, for a caller that has only the parts of an attempt."""
+
+        def settled(_: object) -> None:
+            raise CheckError("the result misses the budget, so no model was written; loosen it")
+
+        attempts: Any = SimpleNamespace(reference=reference, passes=passes, settled=settled)
+        staging: Any = SimpleNamespace(discard=lambda _: None, file=lambda _: path)
+        exact = Attempt(driver.editor.model, driver.editor.model, path, driver, checks)
+        return self.finish(exact, attempts, staging)[1]
+
+    def finish(
+        self, exact: Attempt, attempts: Attempts, staging: Scratch
+    ) -> tuple[Attempt, Accuracy]:
+        """Go on from where `exact` stopped, and save the result in `staging`.
+
+        If that file misses the budget, the passes start again, and their searches take less of it.
+        """
+        reference, attempt = attempts.reference, exact
         if not reference.samples:
             raise UncheckedError(f"accuracy cannot be measured: {reference.obstacle}")
-        editor, notes = driver.editor, driver.journal.notes
         decoder = Decoder.of(reference.model, reference.side.shapes)
-        split = self._split(editor, reference, decoder)
-        exact_records = len(driver.journal.records)
         scorer = Scorer(self._budget, self._names, decoder)
-        calibration = Calibration(editor, reference.context, split, scorer)
-        ends = [*split.fitting[:_CHECKED_SAMPLES], *split.fitting[-_CHECKED_SAMPLES:]]
-        checks.allow_lossy([split.samples[at] for at in dict.fromkeys(ends)])
+        split, caution = self._split(exact.driver.editor, reference, decoder), 1.0
+        while True:
+            staging.discard(attempt.path)
+            attempt = replace(attempt, path=staging.file(".onnx"))
+            editor, journal = attempt.driver.editor, attempt.journal
+            exact_records = len(journal.records)
+            calibration = Calibration(editor, reference.context, split, scorer, caution)
+            self._convert(attempt, attempts.passes, calibration)
+            evidence = self._measure(reference, _saved(attempt, reference), calibration.split)
+            if evidence.verdict is not Verdict.REJECTED:
+                break
+            caution = calibration.caution * _SHARE_AFTER_A_MISS
+            if caution < _LEAST_SHARE or not any(found.lossy for found in attempts.passes):
+                raise CheckError(f"{evidence.reason}, so no model was written; loosen the budget")
+            log.info("%s; searching again", evidence.reason)
+            split = calibration.split.after_miss() or calibration.split
+            staging.discard(attempt.path)
+            attempt = attempts.settled(exact.start)
+        if evidence.accuracy is None or not (evidence or self._options.allow_unchecked):
+            raise UncheckedError(evidence.reason)
+        self._relabel(journal.records, exact_records, reference, evidence.accuracy)
+        journal.notes.update(dict.fromkeys([*calibration.notes, *evidence.notes]))
+        self.problems += [*calibration.problems, *filter(None, [evidence.accuracy.gap])]
+        return attempt, replace(evidence.accuracy, layers=calibration.choices)
+
+    def _convert(self, attempt: Attempt, passes: Sequence[Pass], calibration: Calibration) -> None:
+        samples, fitting = calibration.split.samples, calibration.fitting
+        ends = dict.fromkeys([*fitting[:_CHECKED_SAMPLES], *fitting[-_CHECKED_SAMPLES:]])
+        attempt.checks.allow_lossy([samples[at] for at in ends])
         try:
-            driver.run_lossy(passes, calibration)
+            attempt.driver.run_lossy(passes, calibration)
         except Unsettled as unsettled:
             raise CheckError(f"the passes {unsettled} never settle; skip one of them") from None
         for found in passes:
-            problem = driver.journal.problems.get(found.name)
+            problem = attempt.journal.problems.get(found.name)
             if problem and found.phase is Phase.QUANTIZE and not calibration.choices:
                 raise CheckError(f"nothing was quantized, because pass {found.name} {problem}")
-        editor.finish()
-        save(editor.model, path)
-        if fault := structural_fault(reference.model, editor.model, path, reference.context):
-            raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
-        side = Side.whole(editor.model, editor.shapes, path)
-        if failure := reference.checker.refusal(reference.side, side):
-            raise CheckError(f"the lossy model does not load: {failure}; skip the lossy passes")
-        evidence = self._measure(reference, side, split)
-        assert evidence.accuracy is not None
-        self._relabel(driver.journal.records, exact_records, reference, evidence.accuracy)
-        notes.update(dict.fromkeys([*calibration.notes, *evidence.notes]))
-        self.problems += [*calibration.problems, *filter(None, [evidence.accuracy.gap])]
-        return replace(evidence.accuracy, layers=calibration.choices)
 
     def _split(self, editor: Editor, reference: Reference, decoder: Decoder | None) -> Split:
         context, bodies = reference.context, computing_bodies(editor.model)
@@ -119,10 +146,6 @@ class LossyStage:
             source = "synthetic" if split.source == "synthetic" else "calibration"
             everything = Within(split.samples, source, self._budget)
             evidence = reference.measure(side, everything)
-        if evidence.verdict is Verdict.REJECTED:
-            raise CheckError(f"{evidence.reason}, so no model was written; loosen the budget")
-        if not (evidence or (evidence.accuracy and self._options.allow_unchecked)):
-            raise UncheckedError(evidence.reason)
         return evidence
 
     def _relabel(
@@ -138,3 +161,15 @@ class LossyStage:
                 records[at] = replace(record, method=Method.SAMPLED)
                 if doubt and record.committed:
                     records[at] = replace(records[at], verdict=Verdict.UNCHECKED, reason=doubt)
+
+
+def _saved(attempt: Attempt, reference: Reference) -> Side:
+    editor, path = attempt.driver.editor, attempt.path
+    editor.finish()
+    save(editor.model, path)
+    if fault := structural_fault(reference.model, editor.model, path, reference.context):
+        raise CheckError(f"the lossy passes broke the model: {fault}; skip them")
+    side = Side.whole(editor.model, editor.shapes, path)
+    if failure := reference.checker.refusal(reference.side, side):
+        raise CheckError(f"the lossy model does not load: {failure}; skip the lossy passes")
+    return side

@@ -1,0 +1,79 @@
+"""The search, on forms whose errors are known exactly."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphopt
+from graphopt import Pass, op, rule
+from tests.support import normal, operators, parse, run
+
+COUNT = 12
+
+
+def lanes():
+    """Each of its Abs nodes makes one column of the output."""
+    body = " ".join(f"a{at} = Abs(x{at})" for at in range(COUNT))
+    split, joined = (", ".join(f"{stem}{at}" for at in range(COUNT)) for stem in "xa")
+    return parse(
+        f"""g (float[N,{COUNT}] x) => (float[N,{COUNT}] y) {{
+            {split} = Split <axis = 1> (x) {body} y = Concat <axis = 1> ({joined}) }}"""
+    )
+
+
+@rule(op.Abs("x"))
+def drop_abs(rw, x):
+    return x
+
+
+def positive(count):
+    return [{"x": 1 + np.abs(normal(4, COUNT, seed=seed))} for seed in range(count)]
+
+
+def optimize(model, lossy, samples, **options):
+    options = {"plugins": [lossy], "passes": [lossy.name], "min_sqnr": 30, "strict": True} | options
+    result = graphopt.optimize(model, calibration=samples, **options)
+    assert graphopt.verify(model, result.model, inputs=samples, min_sqnr=options["min_sqnr"])
+    return result
+
+
+@pytest.mark.parametrize("culprit", [0, 7])
+def test_a_culprit_that_the_measured_sample_hides_is_found_by_trials(culprit):
+    samples = positive(8)
+    samples[1]["x"][:, culprit] *= -1
+    result = optimize(lanes(), Pass("drop", [drop_abs], lossy=True), samples)
+    forms = [layer.form for layer in result.report.accuracy.layers]
+    assert forms == ["float" if at == culprit else "drop" for at in range(COUNT)]
+
+
+def test_after_a_miss_on_unseen_samples_more_stays_in_float():
+    samples = positive(8)
+    for unseen in (3, 7):
+        samples[unseen]["x"][:, 5] *= -1
+    result = optimize(lanes(), Pass("drop", [drop_abs], lossy=True), samples)
+    assert operators(result.model)["Abs"] == 1
+    assert (result.report.accuracy.source, result.report.accuracy.samples) == ("held-out", 1)
+
+
+def test_a_plugin_that_changes_arithmetic_needs_real_samples():
+    with pytest.raises(graphopt.UncheckedError, match="the pass drop converts arithmetic"):
+        optimize(lanes(), Pass("drop", [drop_abs], lossy=True), None)
+
+
+@pytest.mark.parametrize(
+    ("budget", "forms"), [(15, ["12 bits"] * 2), (30, ["16 bits", "12 bits"]), (55, None)]
+)
+def test_the_form_in_the_docs_spends_its_budget(budget, forms):
+    page = (Path(__file__).parents[2] / "docs" / "precision.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {"graphopt": graphopt})
+    model = parse(
+        "g (float[N,8] x) => (float[N,8] y) { a = MatMul(x, w) b = MatMul(x, v) y = Add(a, b) }",
+        w=normal(8, 8),
+        v=normal(8, 8, seed=1) / 20,
+    )
+    samples = [{"x": normal(16, 8, seed=seed)} for seed in range(8)]
+    result = optimize(model, names["TRUNCATE"], samples, min_sqnr=budget)
+    assert [it.form for it in result.report.accuracy.layers] == (forms or ["float", "16 bits"])
+    assert not np.array_equal(run(model, samples[0]), run(result.model, samples[0]))
