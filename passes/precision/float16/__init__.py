@@ -1,126 +1,117 @@
 """float16, for the weights and the arithmetic that can bear it.
 
 ports       which operands and results of a node can be float16
+sums        how long the sums of a node are
+ranges      the values whose range no sample shows
 hazards     which nodes must stay float32, whatever the samples show
+attention   masks for the fused kernels
 drafting    a graph with some of its nodes in float16, at the fewest Casts
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
-import numpy as np
+from graphopt import DataType, Node, Options, Pass, Replacement, Rewriter, Target, Value
+from graphopt.toolkit import Candidate, Form, form_rule
 
-from graphopt import (
-    DataType,
-    LayerChoice,
-    Node,
-    Options,
-    Pass,
-    Replacement,
-    Rewrite,
-    Rewriter,
-    Target,
-    Value,
-    graph_rule,
-)
-from graphopt.toolkit import Search
-
-from ...common.naming import name_of
 from ...common.uses import readers
-from ..reporting import SENSITIVE, note_functions
+from ..reporting import note_functions
 from .drafting import Drafter, weight_bytes
-from .hazards import LARGEST, Hazards
+from .hazards import Hazards
+from .ranges import LARGEST, peak
 
 # From here on, a LayerNorm is one node, whose kernel squares and sums in float32.
 _FUSED_NORM_OPSET = 17
 # Where nodes compute in float16 they convert their own weights, and a Cast has to be worth more.
 _LEAST_STORED = {False: 64, True: 4096}
-_NODE_WORTH = 1000
+# The weights have first call on the budget, since they are most of the size.
+_NODE_WORTH, _WORTH_OF_A_WEIGHT = 1000, 100
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear", "QLinearConv", "QLinearMatMul")
-_MOST_RUNS = 64
 _NOTHING = "--float16 converted nothing: the model has no float32 weights or arithmetic for it"
 
 
-@graph_rule
-def to_float16(rw: Rewriter) -> Iterator[Replacement]:
-    """The weights have first call on the budget, since they are most of the size."""
-    if not rw.options.float16 or rw.graph is not rw.model.graph:
-        return
-    note_functions(rw, "float16")
-    drafter, hazards = Drafter(rw), Hazards(rw)
-    sizes = {each: size for each in _weights(rw) if (size := _storable_size(rw, each, hazards))}
-    weights = _choose_weights(rw, drafter, sizes)
-    nodes = _choose_nodes(rw, drafter, hazards, weights)
-    graphs = [rw.model.graph, *rw.model.graph.subgraphs()]
-    # Bodies go first, while the outer values that they read are still the old ones.
-    for rw.graph in reversed(graphs):
-        if own := [node for node in nodes if node.graph is rw.graph]:
-            yield Rewrite(drafter.converted(own, hazards), error=math.inf)
-    for rw.graph in graphs:
-        left = [weight for weight in weights if weight.graph is rw.graph]
-        yield Rewrite(drafter.stored(left), error=math.inf)
-    if weights or nodes:
-        return
-    if (sizes or hazards.ports) and not (rw.options.int4 or rw.options.int8):
-        raise rw.calibration.out_of_reach("float16")
-    rw.calibration.problems.append(_NOTHING)
+class Float16(Form[Node | Value]):
+    """A weight can be stored in float16, and a node can compute in it."""
+
+    def __init__(self, rw: Rewriter) -> None:
+        super().__init__(rw, "float16")
+        self._hazards = hazards = Hazards(rw)
+        self._drafter, self.reasons = Drafter(rw, hazards), hazards.reasons
+        operands = (value for node in rw.model.graph.all_nodes() for value in node.inputs if value)
+        for weight in dict.fromkeys(operands):
+            if size := self._storable_size(weight):
+                self.candidates[weight] = Candidate(
+                    "weights",
+                    [weight],
+                    size * _WORTH_OF_A_WEIGHT,
+                    is_minor=rw.target.computes_in_half,
+                )
+        for node in hazards.ports:
+            size = weight_bytes(rw, node)
+            is_minor = not size or rw.options.int4
+            self.candidates[node] = Candidate(
+                "float16", [node], _NODE_WORTH + size, is_minor=is_minor
+            )
+
+    def draft(self, items: Sequence[Node | Value]) -> dict[Value, Value]:
+        weights, nodes = self._sorted(items)
+        return self._drafter.stored(weights) | self._drafter.converted(nodes)
+
+    def draft_alone(self, item: Node | Value) -> dict[Value, Value]:
+        if isinstance(item, Node):
+            return self._drafter.converted([item])
+        return self._drafter.stored([item])
+
+    def build(
+        self, items: Sequence[Node | Value]
+    ) -> Generator[Replacement, None, Sequence[Node | Value]]:
+        (weights, nodes), main = self._sorted(items), self.rw.model.graph
+        for item in {*items} - {*weights, *nodes}:
+            del self.candidates[item]
+        landed: list[Node | Value] = [*weights]
+        graphs = [main, *main.subgraphs()]
+        # Bodies go first, while the outer values that they read are still the old ones.
+        for graph in reversed(graphs):
+            own = [node for node in nodes if node.graph is graph]
+            if own and (yield from self.propose(self._drafter.converted(own))):
+                landed += own
+        for graph in graphs:
+            if left := [weight for weight in weights if weight.graph is graph]:
+                yield from self.propose(self._drafter.stored(left))
+        return landed
+
+    def report_that_none_fits(self) -> None:
+        if not (self.rw.options.int4 or self.rw.options.int8):
+            super().report_that_none_fits()
+        self.rw.calibration.problems.append(_NOTHING)
+
+    def _sorted(self, items: Sequence[Node | Value]) -> tuple[list[Value], list[Node]]:
+        """The weights, and the nodes that are worth their Casts."""
+        nodes = self._drafter.with_fewest_casts([item for item in items if isinstance(item, Node)])
+        return [item for item in items if isinstance(item, Value)], nodes
+
+    def _storable_size(self, weight: Value) -> int:
+        rw, tensor = self.rw, self.rw.tensor(weight)
+        if tensor is None or tensor.dtype != DataType.FLOAT or weight.is_graph_output():
+            return 0
+        # A quantizer's scale has to be a constant for a runtime to see the pattern.
+        is_exact = tensor.size < _LEAST_STORED[rw.target.computes_in_half] or any(
+            self._hazards.needs_exact_weights(node)
+            or node.op_type in _QUANTIZERS
+            or not rw.calibration.reaches(node)
+            for node in readers(weight)
+        )
+        return 0 if is_exact or not peak(rw, weight) <= LARGEST else tensor.size
 
 
-def _choose_nodes(
-    rw: Rewriter, drafter: Drafter, hazards: Hazards, weights: Sequence[Value]
-) -> list[Node]:
-    def draft(nodes: Sequence[Node]) -> dict[Value, Value]:
-        inside = drafter.with_fewest_casts(nodes, hazards)
-        return drafter.stored(weights) | drafter.converted(inside, hazards)
-
-    search = Search(
-        rw,
-        rw.calibration,
-        list(hazards.ports),
-        draft,
-        lambda nodes: {node: _NODE_WORTH + weight_bytes(rw, node) for node in nodes},
-        lambda node: drafter.converted([node], hazards),
-    )
-    chosen = search.best(_MOST_RUNS)
-    inside = dict.fromkeys(drafter.with_fewest_casts(chosen, hazards))
-    reasons = hazards.reasons | dict.fromkeys(set(hazards.ports) - set(chosen), SENSITIVE)
-    for node in rw.model.graph.all_nodes():
-        if node in reasons or (node in inside and weight_bytes(rw, node) and not rw.options.int4):
-            outcome = ("float", reasons[node]) if node in reasons else ("float16", "")
-            choice = LayerChoice(name_of(node), node.op_type, *outcome, search.sqnr.get(node))
-            rw.calibration.choices.append(choice)
-    return list(inside)
-
-
-def _choose_weights(rw: Rewriter, drafter: Drafter, sizes: Mapping[Value, float]) -> list[Value]:
-    search = Search(
-        rw, rw.calibration, list(sizes), drafter.stored, lambda some: {w: sizes[w] for w in some}
-    )
-    chosen = search.best(_MOST_RUNS)
-    for weight in sizes:
-        if weight not in chosen or not rw.target.computes_in_half:
-            outcome = ("weights", "") if weight in chosen else ("float", SENSITIVE)
-            operator, sqnr = readers(weight)[0].op_type, search.sqnr.get(weight)
-            rw.calibration.choices.append(LayerChoice(str(weight.name), operator, *outcome, sqnr))
-    return chosen
-
-
-def _weights(rw: Rewriter) -> dict[Value, None]:
-    return {value: None for node in rw.model.graph.all_nodes() for value in node.inputs if value}
-
-
-def _storable_size(rw: Rewriter, weight: Value, hazards: Hazards) -> float:
-    tensor = rw.tensor(weight)
-    least = _LEAST_STORED[rw.target.computes_in_half]
-    if tensor is None or tensor.dtype != DataType.FLOAT or tensor.size < least:
-        return 0
-    # A quantizer's scale has to be a constant for a runtime to see the pattern.
-    users = readers(weight)
-    if weight.is_graph_output() or any(
-        hazards.needs_exact_weights(n) or n.op_type in _QUANTIZERS for n in users
-    ):
-        return 0
-    return tensor.size if np.abs(tensor.numpy()).max() <= LARGEST else 0
+@form_rule
+def to_float16(rw: Rewriter) -> Iterator[Float16]:
+    if rw.options.float16:
+        if rw.target.computes_in_half:
+            rw.calibration.require_ranges("--float16")
+        note_functions(rw, "float16")
+        if not (form := Float16(rw)).candidates:
+            rw.calibration.problems.append(_NOTHING)
+        yield form
 
 
 def _needs(options: Options, target: Target) -> int | None:

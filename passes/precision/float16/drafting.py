@@ -8,11 +8,11 @@ from graphopt import DataType, Node, Rewriter, Value
 
 from ...common.cut import Link, Side, cheapest_inside
 from ...common.uses import readers
-from .hazards import LARGEST, Hazards
+from .attention import MaskedAttention, mask_of
+from .hazards import Hazards
+from .ranges import LARGEST
 
 _HALF = DataType.FLOAT16
-# Two such masks can be added, and CUDA's Attention does not take a row of it for hidden.
-_MASK_FLOOR = -30000.0
 _HEAVY = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "MultiHeadAttention")
 _LEAST_WEIGHT = 1024
 
@@ -22,28 +22,28 @@ def weight_bytes(rw: Rewriter, node: Node) -> int:
 
 
 class Drafter:
-    def __init__(self, rw: Rewriter) -> None:
-        self._rw = rw
+    def __init__(self, rw: Rewriter, hazards: Hazards) -> None:
+        self._rw, self._hazards = rw, hazards
         self._constants: dict[Value, Value] = {}
 
-    def narrowed(self, constant: Value) -> Value:
-        """Made once, so that all its readers share it. Infinities stay as they are."""
+    def _constant(self, constant: Value) -> Value:
+        """Made once, so that all its readers share it. Only a bound can be out of range."""
         if constant not in self._constants:
             array = np.asarray(self._rw.constant(constant))
-            if not -LARGEST <= array.min(initial=0) <= array.max(initial=0) <= LARGEST:
-                bounded = np.where(array < -LARGEST, _MASK_FLOOR, np.minimum(array, LARGEST))
-                array = np.where(np.isfinite(array), bounded, array)
-            self._constants[constant] = self._rw.value(array.astype(np.float16))
+            bounded = np.where(np.isfinite(array), array.clip(-LARGEST, LARGEST), array)
+            self._constants[constant] = self._rw.value(bounded.astype(np.float16))
         return self._constants[constant]
 
     def stored(self, weights: Sequence[Value]) -> dict[Value, Value]:
         """A runtime folds these Casts as it loads the model, so they cost no time."""
-        return {each: self._rw.op.Cast(self.narrowed(each), to=DataType.FLOAT) for each in weights}
+        return {each: self._rw.op.Cast(self._constant(each), to=DataType.FLOAT) for each in weights}
 
-    def with_fewest_casts(self, nodes: Sequence[Node], hazards: Hazards) -> list[Node]:
+    def with_fewest_casts(self, nodes: Sequence[Node]) -> list[Node]:
         """The nodes that gain from float16, and those of the others that spare a Cast."""
+        hazards, nodes = self._hazards, self._hazards.in_whole_units(nodes)
         gaining = {node for node in nodes if self._gains(node)} or set(nodes)
         able = set(nodes)
+        gaining |= able.intersection(node for unit in hazards.units for node in unit)
 
         def member(node: Node | None, is_port: bool) -> object:
             if not is_port or node not in able:
@@ -68,22 +68,28 @@ class Drafter:
         inside = cheapest_inside(links())
         return [node for node in nodes if node in gaining or node in inside]
 
-    def converted(self, nodes: Collection[Node], hazards: Hazards) -> dict[Value, Value]:
+    def converted(self, nodes: Collection[Node]) -> dict[Value, Value]:
         """What replaces the results that other nodes read, once `nodes` compute in float16."""
         replace = {}
         for graph in dict.fromkeys(node.graph for node in nodes):
             inside = dict.fromkeys(node for node in nodes if node.graph is graph)
             halves: dict[Value, Value] = {}
             wholes: dict[Value, Value] = {}
+            attention = MaskedAttention(self._rw)
             for node in inside:
-                ports = hazards.ports[node]
+                ports, mask = self._hazards.ports[node], mask_of(node)
+                mask = mask if self._hazards.ranges.is_unbounded(mask) else None
                 inputs = [
-                    self._half(value, halves, hazards)
-                    if value and at in ports.inputs
+                    self._half(value, halves)
+                    if value and at in ports.inputs and value is not mask
                     else value and wholes.get(value, value)
                     for at, value in enumerate(node.inputs)
                 ]
-                for at, new in enumerate(self._twin(node, inputs, bool(ports.outputs))):
+                if mask is None:
+                    results = self._copied(node, inputs, bool(ports.outputs))
+                else:
+                    results = attention.draft(node, inputs).outputs
+                for at, new in enumerate(results):
                     old = node.outputs[at]
                     if at in ports.outputs:
                         halves[old], new = new, self._rw.op.Cast(new, to=DataType.FLOAT)
@@ -98,20 +104,14 @@ class Drafter:
         is_border = node.op_type == "Cast" and _HALF in types
         return is_border or node.op_type in _HEAVY or weight_bytes(rw, node) >= _LEAST_WEIGHT
 
-    def _half(self, value: Value, halves: dict[Value, Value], hazards: Hazards) -> Value:
-        rw = self._rw
-        if rw.tensor(value) is not None:
-            return self.narrowed(value)
+    def _half(self, value: Value, halves: dict[Value, Value]) -> Value:
+        if self._rw.tensor(value) is not None:
+            return self._constant(value)
         if value not in halves:
-            whole = value
-            if value in hazards.masks:
-                # Minus infinity stays, since it alone hides a row.
-                is_finite = rw.op.Greater(value, -np.inf)
-                whole = rw.op.Where(is_finite, rw.op.Max(value, _MASK_FLOOR), value)
-            halves[value] = rw.op.Cast(whole, to=_HALF)
+            halves[value] = self._rw.op.Cast(value, to=_HALF)
         return halves[value]
 
-    def _twin(self, node: Node, inputs: list[Value | None], gives_half: bool) -> Sequence[Value]:
+    def _copied(self, node: Node, inputs: list[Value | None], gives_half: bool) -> Sequence[Value]:
         rw = self._rw
         changes: dict[str, object] = {}
         if node.op_type == "Cast" and inputs[0] is not None:
@@ -122,6 +122,6 @@ class Drafter:
         elif node.op_type == "ConstantOfShape":
             filling = rw.attribute(node, "value")
             changes = {"value": np.array([0] if filling is None else filling.numpy(), np.float16)}
-        twin = rw.copy(node, *inputs, **changes)
-        twin.name = node.name
-        return twin.outputs
+        copy = rw.copy(node, *inputs, **changes)
+        copy.name = node.name
+        return copy.outputs

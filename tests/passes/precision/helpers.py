@@ -1,8 +1,18 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.support import random_feeds, run
+
+
+def case(name):
+    """A model of `cases/`, the input that shows its fault, and its calibration sample."""
+    stem = Path(__file__).parent / "cases" / name
+    files = (stem.with_suffix(suffix) for suffix in (".npz", ".calibration.npz"))
+    feeds = [dict(np.load(file)) for file in files if file.exists()] or [None]
+    return onnx.parser.parse_model(stem.with_suffix(".onnxtxt").read_text()), feeds[0], feeds[-1]
 
 
 def samples(model, count=8, seed=0, sizes=(4, 6)):
@@ -29,10 +39,11 @@ def in_half(model):
             tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
     for node in graph.node:
         nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
-        if (name := node.output[0]) in half:
-            nodes[-1].output[0] = f"{name}/wide"
+        copy = nodes[-1]
+        for at, name in ((at, name) for at, name in enumerate(node.output) if name in half):
+            copy.output[at] = f"{name}/wide"
             if node.op_type == "Cast":
-                nodes[-1].attribute[0].i = TensorProto.FLOAT
+                copy.attribute[0].i = TensorProto.FLOAT
             nodes.append(helper.make_node("Cast", [f"{name}/wide"], [f"{name}/half"], to=10))
             nodes.append(helper.make_node("Cast", [f"{name}/half"], [name], to=1))
     graph.ClearField("node")

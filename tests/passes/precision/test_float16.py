@@ -4,7 +4,7 @@ import pytest
 
 import graphopt
 from graphopt import cli
-from tests.passes.precision.helpers import in_half, samples, sqnr
+from tests.passes.precision.helpers import case, in_half, samples, sqnr
 from tests.support import normal, operators, parse
 
 HALF = onnx.TensorProto.FLOAT16
@@ -98,8 +98,25 @@ def test_io_types_change_only_where_asked():
 def test_a_budget_out_of_reach_names_the_best_figure_and_overwrites_nothing(tmp_path, capsys):
     onnx.save(layers(), source := tmp_path / "model.onnx")
     (out := tmp_path / "out.onnx").write_text("earlier")
-    assert (
-        cli.run(["optimize", str(source), "-o", str(out), "--float16", "--min-sqnr", "y=120"]) == 1
-    )
+    np.savez(inputs := tmp_path / "inputs.npz", x=normal(8, 64))
+    flags = ["--float16", "--min-sqnr", "y=120", "--inputs", str(inputs)]
+    assert cli.run(["optimize", str(source), "-o", str(out), *flags]) == 1
     assert "the best that it reached is 7" in capsys.readouterr().err
     assert out.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(("target", "opset"), [("tensorrt", None), ("portable", 21)])
+def test_no_cast_parts_a_quantized_operand_from_its_product(target, opset):
+    model, feeds, _ = case("qat_float16_matmul")
+    result = converted(model, 35, calibration=feeds, target=target, opset=opset)
+    nodes = result.model.graph.node
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert [n.op_type for n in nodes if dequantized.intersection(n.input)] == ["MatMul"]
+    assert "float16" in {layer.form for layer in result.report.accuracy.layers}
+
+
+@pytest.mark.parametrize("form", [{"int4": True}, {"int8": "static"}, {"int8": "weights"}])
+def test_nor_from_the_operands_that_the_same_run_quantizes(form):
+    nodes = converted(layers(), 12, target="tensorrt", **form).model.graph.node
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert [n.op_type for n in nodes if dequantized.intersection(n.input)] == ["MatMul"] * 2
