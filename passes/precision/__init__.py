@@ -11,15 +11,16 @@ shortcuts           the residual inputs that TensorRT wants in int8
 quantize, reporting the rule, and what it says
 """
 
-from graphopt import Pass, Phase
+from graphopt import Pass
+from graphopt.toolkit import form_rule
 
 from .dialect import least_opset
 from .quantize import quantize
 
 INT8 = Pass(
     "int8",
-    [quantize],
+    [form_rule(quantize, then_exact=True)],
     description="Quantize to int8 within the accuracy budget, if --int8 asks for it",
-    phase=Phase.QUANTIZE,
     needs=least_opset,
+    lossy=True,
 )

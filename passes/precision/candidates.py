@@ -1,17 +1,18 @@
-"""Which form each layer could take, with all its numbers. Nothing here looks at the budget."""
+"""Which scheme each layer could take, with all its numbers. Nothing here looks at the budget."""
 
 import copy
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Self
 
 from graphopt import DataType, Node, Rewriter, Value
 
 from .chains import Chains, Stage
 from .cost import SLOWER, CostModel, Load, float_time
-from .dialect import Dialect, Form
-from .drafting import Drafter
+from .dialect import Dialect, Scheme
+from .drafting import Drafter, integer_nodes
 from .grids import Family, GridChooser
 from .layers import Layer, find_layers, frees_weight
 from .recipes import Fitter, Recipe
@@ -21,38 +22,38 @@ from .statistics import Statistics
 _WORTH_OF_SIZE = 0.1
 
 
-class Candidates:
+class Fitting:
     """
     recipes: the quantized version of each layer that has one, in the graph's order.
     reasons: why the other nodes with weights have none, or have only int8 weights.
     """
 
-    def __init__(self, rw: Rewriter, limit: int) -> None:
+    def __init__(self, rw: Rewriter) -> None:
         self._rw, self._dialect = rw, Dialect.of(rw.target)
         layers, reasons = find_layers(rw)
         self.reasons: dict[Node, str] = reasons
-        forms = {layer: self._wanted_form(layer) for layer in layers}
-        written = [(value, 1) for value in self._chains(forms).by_output]
+        schemes = {layer: self._wanted_scheme(layer) for layer in layers}
+        written = [(value, 1) for value in self._chains(schemes).by_output]
         self.statistics = Statistics(rw, layers, written)
-        forms = self._measurable(forms)
-        self.loads = {layer: self._load(layer) for layer in forms}
+        schemes = self._measurable(schemes)
+        self.loads = {layer: self._load(layer) for layer in schemes}
         if rw.options.int8 == "auto":
-            forms |= dict.fromkeys(self._slower_in_integers(forms), Form.WEIGHTS)
-        forms = self._without_growth(forms)
-        self.chains = self._chains(forms)
-        self.cost = CostModel(rw, list(forms), self.loads, self.chains)
-        self._chooser, self._limit = GridChooser(rw, forms, self.statistics, self.chains), limit
+            schemes |= dict.fromkeys(self._slower_in_integers(schemes), Scheme.WEIGHTS)
+        schemes = self._without_growth(schemes)
+        self.chains = self._chains(schemes)
+        self.cost = CostModel(rw, list(schemes), self.loads, self.chains)
+        self._chooser = GridChooser(rw, schemes, self.statistics, self.chains)
         self.families = self._chooser.families
         self.grids = self._chooser.grids()
-        self.recipes = self._fitted(forms)
-        self.time = sum(float_time(layer, self.loads[layer]) for layer in forms)
+        self.recipes = self._fitted(schemes)
+        self.time = sum(float_time(layer, self.loads[layer]) for layer in schemes)
 
     def without_profiles(self, families: Collection[Family]) -> Self:
         """A copy in which the layers next to `families` are fitted to plain grids."""
         other = copy.copy(self)
         other.grids = self._chooser.grids(families)
         layers = [layer for family in families for layer in self.neighbours(family)]
-        other.recipes = self.recipes | other._fitted({it: self.recipes[it].form for it in layers})
+        other.recipes = self.recipes | other._fitted({it: self.recipes[it].scheme for it in layers})
         return other
 
     def neighbours(self, family: Family) -> list[Layer]:
@@ -61,8 +62,10 @@ class Candidates:
 
     def draft(self, layers: Collection[Layer]) -> dict[Value, Value]:
         """What replaces which value when `layers` are quantized together."""
-        drafters: dict[object, Drafter] = defaultdict(lambda: Drafter(self._rw, self.grids))
-        return {step.output: drafters[step.output.graph].step(step) for step in self.steps(layers)}
+        steps = self.steps(layers)
+        new_drafter = partial(Drafter, self._rw, self.grids, integer_nodes(steps))
+        drafters: dict[object, Drafter] = defaultdict(new_drafter)
+        return {step.output: drafters[step.output.graph].step(step) for step in steps}
 
     def steps(self, layers: Collection[Layer]) -> list[Recipe | Stage]:
         """The recipes of `layers` and the links between them, in running order."""
@@ -75,7 +78,7 @@ class Candidates:
 
     def gains(self, layers: Sequence[Layer]) -> dict[Layer, float]:
         """The worth of each layer beside the others. In auto mode, slower ones are left out."""
-        integers = [layer for layer in layers if self.recipes[layer].form is not Form.WEIGHTS]
+        integers = [layer for layer in layers if self.recipes[layer].scheme is not Scheme.WEIGHTS]
         if self._rw.options.int8 == "auto":
             savings = self.cost.paying(integers)
         else:
@@ -84,65 +87,70 @@ class Candidates:
         return {
             layer: savings.get(layer, 0) + layer.size * per_weight
             for layer in layers
-            if layer in savings or self.recipes[layer].form is Form.WEIGHTS
+            if layer in savings or self.recipes[layer].scheme is Scheme.WEIGHTS
         }
 
-    def _fitted(self, forms: Mapping[Layer, Form]) -> dict[Layer, Recipe]:
-        fitter = Fitter(self._rw, self.statistics, self.grids, self._limit)
+    def _fitted(self, schemes: Mapping[Layer, Scheme]) -> dict[Layer, Recipe]:
+        fitter = Fitter(self._rw, self.statistics, self.grids)
         return {
-            layer: fitter.recipe(layer, form, self.chains.by_node.get(layer.node))
-            for layer, form in forms.items()
+            layer: fitter.recipe(layer, scheme, self.chains.by_node.get(layer.node))
+            for layer, scheme in schemes.items()
         }
 
-    def _wanted_form(self, layer: Layer) -> Form:
-        mode, has_data = self._rw.options.int8, self._rw.options.calibration is not None
+    def _wanted_scheme(self, layer: Layer) -> Scheme:
+        mode, has_data = self._rw.options.int8, not self._rw.calibration.is_synthetic
         if mode == "weights" or layer.is_table:
-            return Form.WEIGHTS
+            return Scheme.WEIGHTS
         if layer.dtype != DataType.FLOAT:
             self.reasons[layer.node] = "the integer kernels give float32"
-            return Form.WEIGHTS
+            return Scheme.WEIGHTS
+        if self._rw.calibration.weights_only:
+            self.reasons[layer.node] = "integer arithmetic on such inputs needs real samples"
+            return Scheme.WEIGHTS
         if mode == "auto" and not has_data and layer.node.graph is not self._rw.model.graph:
             # A body is most often a decoder's step, where unseen outliers change the tokens.
-            self.reasons[layer.node] = "integer arithmetic in a body needs --calibration"
-            return Form.WEIGHTS
+            self.reasons[layer.node] = "integer arithmetic in a body needs real samples"
+            return Scheme.WEIGHTS
         if layer.is_product:
             # Ranges found at run time cost ONNX Runtime no time to speak of, and never clip.
             prefers_dynamic = self._dialect.kernels or not has_data
             is_dynamic = mode == "dynamic" or (mode == "auto" and prefers_dynamic)
-            return Form.DYNAMIC if is_dynamic else Form.STATIC
+            return Scheme.DYNAMIC if is_dynamic else Scheme.STATIC
         if not layer.is_conv:
             self.reasons[layer.node] = "there is no integer ConvTranspose"
         elif mode == "dynamic":
             self.reasons[layer.node] = "a dynamic integer Conv is slower than a float one"
         elif not has_data:
-            self.reasons[layer.node] = "an integer Conv needs --calibration"
+            self.reasons[layer.node] = "an integer Conv needs real samples"
         else:
-            return Form.STATIC
-        return Form.WEIGHTS
+            return Scheme.STATIC
+        return Scheme.WEIGHTS
 
-    def _chains(self, forms: Mapping[Layer, Form]) -> Chains:
-        convs = [layer for layer, form in forms.items() if layer.is_conv and form is Form.STATIC]
+    def _chains(self, schemes: Mapping[Layer, Scheme]) -> Chains:
+        convs = [
+            layer for layer, scheme in schemes.items() if layer.is_conv and scheme is Scheme.STATIC
+        ]
         return Chains(self._rw, [] if self._dialect.symmetric else convs)
 
-    def _measurable(self, forms: Mapping[Layer, Form]) -> dict[Layer, Form]:
-        stages, kept = self._chains(forms).by_node, {}
-        for layer, form in forms.items():
+    def _measurable(self, schemes: Mapping[Layer, Scheme]) -> dict[Layer, Scheme]:
+        stages, kept = self._chains(schemes).by_node, {}
+        for layer, scheme in schemes.items():
             sites = [] if layer.is_table else [layer.site]
             if stage := stages.get(layer.node):
                 sites.append((stage.output, 1))
             if all(map(self.statistics.is_usable, sites)):
-                kept[layer] = form
+                kept[layer] = scheme
             else:
                 self.reasons[layer.node] = (
                     "no sample reaches it with values that are there and finite"
                 )
         return kept
 
-    def _without_growth(self, forms: Mapping[Layer, Form]) -> dict[Layer, Form]:
-        nodes, kept = {layer.node for layer in forms}, {}
-        for layer, form in forms.items():
-            if form is not Form.WEIGHTS or frees_weight(layer, nodes):
-                kept[layer] = form
+    def _without_growth(self, schemes: Mapping[Layer, Scheme]) -> dict[Layer, Scheme]:
+        nodes, kept = {layer.node for layer in schemes}, {}
+        for layer, scheme in schemes.items():
+            if scheme is not Scheme.WEIGHTS or frees_weight(layer, nodes):
+                kept[layer] = scheme
             else:
                 self.reasons[layer.node] = "something else needs its weight in float"
         return kept
@@ -157,9 +165,9 @@ class Candidates:
         strides = self._rw.attribute(layer.node, "strides") if layer.is_conv else None
         return Load(places * channels, places / math.prod(strides or ()) * layer.filter_count)
 
-    def _slower_in_integers(self, forms: Mapping[Layer, Form]) -> Sequence[Layer]:
-        cost = CostModel(self._rw, list(forms), self.loads, self._chains(forms))
-        wanted = [layer for layer, form in forms.items() if form is not Form.WEIGHTS]
+    def _slower_in_integers(self, schemes: Mapping[Layer, Scheme]) -> Sequence[Layer]:
+        cost = CostModel(self._rw, list(schemes), self.loads, self._chains(schemes))
+        wanted = [layer for layer, scheme in schemes.items() if scheme is not Scheme.WEIGHTS]
         faster = cost.paying(wanted)
         slower = [layer for layer in wanted if layer not in faster]
         for layer in slower:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from graphopt import InputError, Options, Target
 
 MODES = ("auto", "dynamic", "static", "weights")
-_PER_AXIS_OPSET = 13
+PER_AXIS_OPSET = 13
 _DYNAMIC_OPSET = 11
 
 
-class Form(enum.Enum):
+class Scheme(enum.Enum):
     """How one layer is quantized."""
 
     STATIC = "static"
@@ -57,10 +57,10 @@ def least_opset(options: Options, target: Target) -> int | None:
         raise InputError(
             f"{target.avoids['DynamicQuantizeLinear']}; use --int8 static with --calibration"
         )
-    if options.calibration is None and (mode == "static" or (mode == "auto" and dialect.symmetric)):
+    if not options.has_samples and (mode == "static" or (mode == "auto" and dialect.symmetric)):
         raise InputError(
             f"--int8 {mode} for {target.name} takes its ranges from real inputs; "
             "pass --calibration PATH, or use --int8 weights"
             + ("" if dialect.symmetric else " or --int8 dynamic")
         )
-    return _DYNAMIC_OPSET if dialect.casts_weights else _PER_AXIS_OPSET
+    return _DYNAMIC_OPSET if dialect.casts_weights else PER_AXIS_OPSET

@@ -1,22 +1,26 @@
 """The nodes that stand for a quantized layer, in the target's dialect."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
-from graphopt import Array, DataType, Rewriter, Value
-from graphopt.toolkit import ORT_DOMAIN
+from graphopt import Array, DataType, Node, Rewriter, Value
+from graphopt.toolkit import ORT_DOMAIN, PRODUCTS, VIEWS
 
+from ..common.uses import readers
 from .chains import Stage
-from .dialect import Dialect, Form
+from .dialect import PER_AXIS_OPSET, Dialect, Scheme
 from .grids import Grid
 from .layers import Layer, Site
 from .recipes import Recipe
+
+_PASSING_INTEGERS = (*VIEWS, "MaxPool", "Slice", "Transpose")
 
 
 class Drafter:
     """Drafts stages and layers from float to float.
 
+    integer_nodes: those that will compute in integers.
     successors: what has taken the place of values since the layers were found.
     read, written: the integers that stand for a float value, as made from it and as it is made
         from. A later stage of the same drafter reads what an earlier one wrote.
@@ -26,10 +30,11 @@ class Drafter:
         self,
         rw: Rewriter,
         grids: Mapping[Site, Grid],
+        integer_nodes: Container[Node],
         successors: Mapping[Value, Value] | None = None,
     ) -> None:
         self._rw, self._grids, self._successors = rw, grids, successors or {}
-        self._dialect = Dialect.of(rw.target)
+        self._dialect, self._integer_nodes = Dialect.of(rw.target), integer_nodes
         self.read: dict[Site, Value] = {}
         self.written: dict[Site, Value] = {}
 
@@ -44,12 +49,12 @@ class Drafter:
             )
         if layer.is_table:
             return in_type_of(self._rw, layer, self._table(recipe))
-        if recipe.form is Form.WEIGHTS:
+        if recipe.scheme is Scheme.WEIGHTS:
             weight = in_type_of(self._rw, layer, self._stored_weight(recipe))
             return self._float_layer(layer, self._now(layer.x), weight, recipe.bias)
         if recipe.result is not None:
             return self._as_float(recipe.output, self._integer_conv(recipe), len(layer.shape))
-        if recipe.form is Form.DYNAMIC:
+        if recipe.scheme is Scheme.DYNAMIC:
             return self._dynamic_product(recipe)
         if self._dialect.kernels:
             return self._static_product(recipe)
@@ -169,8 +174,31 @@ class Drafter:
 
     def _as_float(self, output: Value, integers: Value, rank: int) -> Value:
         self.written[output, 1] = integers
-        y, profile = self._dequantized((output, 1), rank), self._grids[output, 1].profile
-        return y if profile is None else self._rw.op.Mul(y, _along(profile, 1, rank))
+        rw, grid = self._rw, self._grids[output, 1]
+        if not self._reaches_a_float_layer(output):
+            y = self._dequantized((output, 1), rank)
+            return y if grid.profile is None else rw.op.Mul(y, _along(grid.profile, 1, rank))
+        steps, channels = grid.steps.astype(np.float32), rw.shape(output)[1]
+        if rw.opset >= PER_AXIS_OPSET and isinstance(channels, int):
+            parameters = np.full(channels, steps), np.full(channels, grid.zero)
+            return rw.op.DequantizeLinear(integers, *parameters, axis=1)
+        centred = rw.op.Sub(rw.op.Cast(integers, to=DataType.FLOAT), float(grid.zero))
+        return rw.op.Mul(centred, _along(steps, 1, rank))
+
+    def _reaches_a_float_layer(self, value: Value) -> bool:
+        """Behind a DequantizeLinear with one scale, ONNX Runtime would quantize such a layer as it
+        loads the model, with weights that can saturate."""
+        return any(
+            node.op_type in PRODUCTS
+            or (node.op_type in _PASSING_INTEGERS and self._reaches_a_float_layer(node.outputs[0]))
+            for node in readers(value)
+            if node not in self._integer_nodes
+        )
+
+
+def integer_nodes(steps: Sequence[Recipe | Stage]) -> set[Node]:
+    links = {step.node for step in steps if isinstance(step, Stage)}
+    return links | {it.layer.node for it in steps if isinstance(it, Recipe) and it.source}
 
 
 def as_stored(rw: Rewriter, layer: Layer, rows: Value) -> Value:

@@ -15,7 +15,7 @@ import numpy as np
 from graphopt import Array, Rewriter
 
 from .chains import Chains
-from .dialect import Dialect, Form
+from .dialect import Dialect, Scheme
 from .layers import Layer, Site
 from .statistics import Ranges, Statistics
 
@@ -109,15 +109,17 @@ class GridChooser:
     def __init__(
         self,
         rw: Rewriter,
-        forms: Mapping[Layer, Form],
+        schemes: Mapping[Layer, Scheme],
         statistics: Statistics,
         chains: Chains,
     ) -> None:
         self._rw, self._statistics, self._chains = rw, statistics, chains
         self._symmetric = Dialect.of(rw.target).symmetric
-        self._dynamic = {layer.site for layer, form in forms.items() if form is Form.DYNAMIC}
+        self._dynamic = {
+            layer.site for layer, scheme in schemes.items() if scheme is Scheme.DYNAMIC
+        }
         self.families = self._families(
-            [it for it, form in forms.items() if form is not Form.WEIGHTS]
+            [it for it, scheme in schemes.items() if scheme is not Scheme.WEIGHTS]
         )
         for family in filter(self._may_rescale, self.families):
             self._choose_profile(family)

@@ -128,6 +128,9 @@ def find_layers(rw: Rewriter) -> tuple[list[Layer], dict[Node, str]]:
         if node not in own or rw.is_kept(node):
             reasons[node] = "--keep names it" if node in own else "it is inside a local function"
             continue
+        if not rw.calibration.reaches(node):
+            reasons[node] = "no sample reaches it"
+            continue
         try:
             layers.append(replace(_layer(rw, node), dtype=rw.dtype(node.outputs[0])))
         except Decline as decline:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from graphopt import Array, DataType, Rewriter, Value
 
 from .chains import Stage
-from .dialect import Form
+from .dialect import Scheme
 from .grids import Grid
 from .layers import Layer, Site
 from .rounding import Rounded, round_for_inputs, round_to_nearest
+from .saturation import Levels
 from .statistics import Statistics
 
 # An int32 bias leaves half of its range to the sum of products. Runtimes make one of a float bias.
@@ -31,7 +33,7 @@ class Recipe:
     """
 
     layer: Layer
-    form: Form
+    scheme: Scheme
     output: Value
     levels: Array
     steps: Array
@@ -44,31 +46,28 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Fitter:
-    """Makes recipes. Weights take the levels from -`limit` to `limit`."""
-
     rw: Rewriter
     statistics: Statistics
     grids: Mapping[Site, Grid]
-    limit: int
 
-    def recipe(self, layer: Layer, form: Form, stage: Stage | None) -> Recipe:
-        source = None if form is Form.WEIGHTS else self.grids[layer.site]
+    def recipe(self, layer: Layer, scheme: Scheme, stage: Stage | None) -> Recipe:
+        source = None if scheme is Scheme.WEIGHTS else self.grids[layer.site]
         result = None if stage is None else self.grids[stage.output, 1]
-        limit = 127 if source is None or layer.is_depthwise else self.limit
+        levels = self._levels(layer, scheme)
         filters = layer.filters(self.rw)
         profile = _profile(filters, source)
         scaled = (filters * profile[:, None]).reshape(*filters.shape[:2], -1)
-        steps = np.maximum(np.abs(scaled).max(2) / limit, _LEAST_STEP)
-        if form is Form.STATIC and source is not None and layer.bias is not None:
+        steps = np.maximum(levels.steps(scaled), _LEAST_STEP)
+        if scheme is Scheme.STATIC and source is not None and layer.bias is not None:
             least = np.abs(layer.bias) / (float(source.scale) * _LARGEST_BIAS_LEVEL)
             steps = np.maximum(steps, least.reshape(steps.shape))
-        rounded = self._rounded(layer, scaled / steps[..., None], limit, steps, profile)
+        rounded = self._rounded(layer, scaled / steps[..., None], levels, steps, profile)
         bias = layer.bias
         if bias is not None and rounded.correction is not None:
             bias = bias + rounded.correction
         return Recipe(
             layer=layer,
-            form=form,
+            scheme=scheme,
             output=layer.output if stage is None else stage.output,
             levels=layer.as_weight(rounded.levels),
             steps=steps.reshape(-1),
@@ -79,14 +78,25 @@ class Fitter:
             techniques=_techniques(rounded, source, result),
         )
 
+    def _levels(self, layer: Layer, scheme: Scheme) -> Levels:
+        """A runtime makes an integer layer of one whose input the author has quantized."""
+        is_integer = scheme is not Scheme.WEIGHTS or (
+            (layer.is_conv or layer.is_product) and self._has_quantized_activations
+        )
+        return Levels.of_integer_layer(layer, self.rw.options) if is_integer else Levels()
+
+    @cached_property
+    def _has_quantized_activations(self) -> bool:
+        return any(node.op_type == "DequantizeLinear" for node in self.rw.model.graph.all_nodes())
+
     def _rounded(
-        self, layer: Layer, exact: Array, limit: int, steps: Array, profile: Array
+        self, layer: Layer, exact: Array, levels: Levels, steps: Array, profile: Array
     ) -> Rounded:
         moments = self.statistics.moments(layer)
         if moments is None or layer.shares_weight or self.rw.calibration.is_synthetic:
-            return round_to_nearest(exact, limit)
+            return round_to_nearest(exact, levels)
         factors = np.repeat(1 / profile[..., 0], layer.taps, axis=1)
-        return round_for_inputs(exact, limit, steps, moments, factors, layer.bias is not None)
+        return round_for_inputs(exact, levels, steps, moments, factors, layer.bias is not None)
 
     def _error(
         self, layer: Layer, filters: Array, steps: Array, source: Grid | None, result: Grid | None

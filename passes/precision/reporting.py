@@ -1,21 +1,21 @@
-"""What every form says about the layers that it leaves alone."""
+"""What every form says about a model that it leaves alone."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
 
-from graphopt import InputError, LayerChoice, Node, Rewriter
+from graphopt import InputError, Node, Rewriter
 
-from ..common.naming import name_of
-from .layers import Layer, all_nodes, is_quantized
-
-SENSITIVE = "it costs too much accuracy for what it gains"
+from .layers import is_quantized
 
 
 def require_opset(rw: Rewriter, form: str, least: int | None) -> None:
+    """Unless the user set the opset, the run has tried to raise it already."""
     if least and rw.opset < least:
+        needs = f"--{form} for {rw.target.name} needs opset {least}"
+        if rw.options.opset is not None:
+            raise InputError(f"{needs}; pass --opset {least}, or leave out --opset")
         raise InputError(
-            f"--{form} for {rw.target.name} needs opset {least}, and the model stayed at "
-            f"{rw.opset}; pass --opset {least}"
+            f"{needs}, and this model does not work there in ONNX Runtime; "
+            "use --target ort-cpu, whose operators need no newer opset"
         )
 
 
@@ -36,21 +36,9 @@ def note_functions(rw: Rewriter, form: str) -> None:
         )
 
 
-def warn_of_no_layers(rw: Rewriter, form: str, reasons: Mapping[Node, str]) -> None:
+def warn_of_no_layers(rw: Rewriter, form: str, reasons: dict[Node, str]) -> None:
     counts = Counter(reasons.values()).most_common(3)
     causes = "; ".join(f"for {count} of its layers, {reason}" for reason, count in counts)
     rw.calibration.problems.append(
         f"--{form} quantized nothing: {causes or 'the model has no layer with constant weights'}"
     )
-
-
-def float_choices(
-    rw: Rewriter, reasons: Mapping[Node, str], layers: Iterable[Layer]
-) -> dict[Node, LayerChoice]:
-    """An entry for each node with weights, in the graph's order, as if none were quantized."""
-    nodes = {*reasons, *(layer.node for layer in layers)}
-    return {
-        node: LayerChoice(name_of(node), node.op_type, reason=reasons.get(node, ""))
-        for node in all_nodes(rw)
-        if node in nodes
-    }

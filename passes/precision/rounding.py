@@ -7,6 +7,7 @@ import numpy as np
 
 from graphopt import Array
 
+from .saturation import Levels
 from .statistics import Moments, Parts, in_blocks
 
 _DAMPING = 0.1
@@ -23,19 +24,24 @@ class Rounded:
     is_compensated: bool = False
 
 
-def round_to_nearest(exact: Array, limit: int) -> Rounded:
-    return Rounded(np.clip(np.rint(exact), -limit, limit).astype(np.int8))
+def round_to_nearest(exact: Array, allowed: Levels) -> Rounded:
+    return Rounded(allowed.bounded(np.rint(exact)))
 
 
 def round_for_inputs(
-    exact: Array, limit: int, steps: Array, moments: Parts[Moments], factors: Array, biased: bool
+    exact: Array,
+    allowed: Levels,
+    steps: Array,
+    moments: Parts[Moments],
+    factors: Array,
+    biased: bool,
 ) -> Rounded:
     """The best of plain and compensated rounding, with and without a corrected bias.
 
     `exact` holds the weights in units of `steps`, one for each filter. The filters see the
     patches behind `moments`, multiplied by `factors`.
     """
-    nearest = round_to_nearest(exact, limit)
+    nearest, limit = round_to_nearest(exact, allowed), allowed.limit
     if moments.judged is None:
         return nearest
     scaling = in_blocks(factors[:, None]).astype(np.float32)
@@ -43,8 +49,9 @@ def round_for_inputs(
     judged_mean, judged_products = _means(moments.judged, scaling)
     better = compensated(
         in_blocks(exact), fitted_products, lambda _, x: np.rint(x).clip(-limit, limit), _DAMPING
-    ).astype(np.int8)
-    better = better.swapaxes(1, 2).reshape(*exact.shape[:2], -1)[..., : exact.shape[2]]
+    )
+    better = better.swapaxes(1, 2).reshape(*exact.shape[:2], -1)
+    better = allowed.bounded(better[..., : exact.shape[2]])
     scored = []
     for levels in (nearest.levels, better):
         errors = in_blocks((exact - levels) * steps[..., None])

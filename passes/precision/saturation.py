@@ -1,46 +1,60 @@
-"""Saturation on x86 CPUs without VNNI, which add each pair of byte products in 16 bits."""
+"""Keeping integer products from saturating on x86 CPUs without VNNI.
+
+There ONNX Runtime multiplies unsigned bytes by signed weights, and adds each two neighbouring
+products in 16 bits. That holds any input if two weights of one sign add up to at most 128. Bounding
+those sums, and not each weight, gives up less than half of the bit that 7-bit weights do.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from graphopt import Array, Decline, Rewriter
+from graphopt import Array, Options
 
-from .recipes import Recipe
+from .layers import Layer
 
-FULL_RANGE = 127
-# 2 * 255 * 64 still fits 16 bits.
-REDUCED_RANGE = 64
-_SAMPLED_FILTERS = 32
+_FULL_RANGE, _REDUCED_RANGE, _LARGEST_PAIR = 127, 64, 128
 
 
-def host_saturates(rw: Rewriter) -> bool:
-    """Whether ONNX Runtime saturates on this machine, where the model is about to be checked."""
-    size = 64
-    inputs, weights = np.full((size, size), 255, np.uint8), np.full((size, size), 127, np.int8)
-    try:
-        [sums] = rw.evaluate([rw.op.MatMulInteger(inputs, weights)])
-    except Decline:
-        return False
-    return bool((sums != 255 * 127 * size).any())
+@dataclass(frozen=True)
+class Levels:
+    """The levels that a layer's weights may take. Arrays are [group, filter, channel and tap].
+
+    pairs: the positions of the weights whose products are added, as two rows.
+    """
+
+    limit: int = _FULL_RANGE
+    pairs: tuple[Array, ...] = ()
+
+    @classmethod
+    def of_integer_layer(cls, layer: Layer, options: Options) -> "Levels":
+        """Depthwise kernels widen before they add."""
+        if layer.is_depthwise or options.full_range:
+            return cls()
+        return cls(_REDUCED_RANGE) if options.reduce_range else cls(pairs=tuple(_pairs(layer)))
+
+    def steps(self, weights: Array) -> Array:
+        """For each filter, the least step at which its weights fit."""
+        sums = (weights[..., first] + weights[..., second] for first, second in self.pairs)
+        peaks = [np.abs(each).max(2, initial=0) for each in (weights, *sums)]
+        return np.asarray(np.max(peaks, axis=0) / self.limit)
+
+    def bounded(self, rounded: Array) -> Array:
+        """As int8, without what rounding has carried past the bounds."""
+        levels = np.clip(rounded, -self.limit, self.limit).astype(np.int16)
+        for first, second in self.pairs:
+            sums = levels[..., first] + levels[..., second]
+            excess = sums - sums.clip(-_LARGEST_PAIR, _LARGEST_PAIR)
+            levels[..., first] -= excess // 2
+            levels[..., second] -= excess - excess // 2
+        return levels.astype(np.int8)
 
 
-def would_saturate(recipe: Recipe, patches: Array | None) -> bool:
-    """Whether saturation on `patches` would cost the layer more than all its rounding does."""
-    layer, source = recipe.layer, recipe.source
-    if source is None or patches is None or layer.is_depthwise or source.zero.dtype != np.uint8:
-        return False
-    channels = layer.size // (layer.filter_count * layer.taps)
-    # The kernels run along the channels first. The first group stands for all.
-    steps = np.broadcast_to(source.steps, channels * layer.groups)[:channels, None]
-    inputs = patches[0].reshape(-1, channels, layer.taps) / steps + int(source.zero)
-    filters = min(_SAMPLED_FILTERS, layer.filter_count // layer.groups)
-    weights = np.moveaxis(recipe.levels, layer.filter_axis, 0)[:filters]
-    left = _in_pairs(np.rint(inputs).clip(0, 255))
-    right = _in_pairs(weights.reshape(filters, channels, layer.taps))
-    pairs = left[:, None, :, 0] * right[..., 0] + left[:, None, :, 1] * right[..., 1]
-    lost = (pairs - pairs.clip(-(2**15), 2**15 - 1)).sum(2) * source.scale * recipe.steps[:filters]
-    return bool(np.sqrt(np.mean(np.square(lost))) > recipe.error)
-
-
-def _in_pairs(rows: Array) -> Array:
-    flat = rows.swapaxes(1, 2).reshape(len(rows), -1).astype(np.float32)
-    return np.pad(flat, ((0, 0), (0, flat.shape[1] % 2))).reshape(len(rows), -1, 2)
+def _pairs(layer: Layer) -> Iterator[Array]:
+    """Kernels run along the channels of one tap after another. Where the channels are odd, the
+    pairs depend on whether a kernel pads them, so any two neighbours count."""
+    order = np.arange(layer.size // layer.filter_count).reshape(-1, layer.taps).T
+    is_ambiguous, flat = layer.taps > 1 and order.shape[1] % 2, order.ravel()
+    for start in (0, 1) if is_ambiguous else (0,):
+        yield np.array([flat[start:-1:2], flat[start + 1 :: 2]])

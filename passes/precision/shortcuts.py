@@ -1,47 +1,48 @@
 """TensorRT fuses a residual Add into an int8 Conv only if the shortcut comes as int8 too."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt import Node, Replacement, Rewrite, Rewriter, Value
-from graphopt.toolkit import Search
+from graphopt import Node, Rewriter, Value
+from graphopt.toolkit import Candidate, Form
+
+from ..common.axes import operand
 
 _HEADROOM = 1.1
 
 
-def quantize_shortcuts(rw: Rewriter) -> Iterator[Replacement]:
-    shortcuts = {add: value for add in rw.graph if (value := _shortcut(rw, add))}
-    if not shortcuts:
-        return
-    peaks = [rw.op.ReduceMax(rw.op.Abs(value), keepdims=0) for value in shortcuts.values()]
-    largest = np.max(list(rw.calibration.observe(rw.graph, peaks)), axis=0)
-    scales = {
-        add: np.float32(peak * _HEADROOM / 127)
-        for add, peak in zip(shortcuts, largest, strict=True)
-        if 0 < peak < np.inf
-    }
+class Shortcuts(Form[Node]):
+    def __init__(self, rw: Rewriter) -> None:
+        super().__init__(rw, "int8")
+        self._sides = {add: at for add in rw.graph for at in (0, 1) if _is_shortcut(rw, add, at)}
+        shortcuts = (operand(add, at) for add, at in self._sides.items())
+        peaks = [rw.op.ReduceMax(rw.op.Abs(value), keepdims=0) for value in shortcuts]
+        largest = np.max(list(rw.calibration.observe(rw.graph, peaks)), axis=0) if peaks else []
+        self._scales = {
+            add: np.float32(peak * _HEADROOM / 127)
+            for add, peak in zip(self._sides, largest, strict=True)
+            if 0 < peak < np.inf
+        }
+        self.candidates = {add: Candidate("static", [add], is_minor=True) for add in self._scales}
 
-    def draft(adds: Sequence[Node]) -> dict[Value, Value]:
-        replace = {}
-        for add in adds:
-            grid = rw.value(scales[add]), rw.value(np.int8(0))
-            rounded = rw.op.DequantizeLinear(rw.op.QuantizeLinear(shortcuts[add], *grid), *grid)
-            inputs = (rounded if value is shortcuts[add] else value for value in add.inputs)
+    def draft(self, items: Sequence[Node]) -> dict[Value, Value]:
+        rw, replace = self.rw, {}
+        for add in items:
+            inputs, at = list(add.inputs), self._sides[add]
+            grid = rw.value(self._scales[add]), rw.value(np.int8(0))
+            inputs[at] = rw.op.DequantizeLinear(rw.op.QuantizeLinear(inputs[at], *grid), *grid)
             replace[add.outputs[0]] = rw.op.Add(*inputs)
         return replace
 
-    search = Search(rw, rw.calibration, list(scales), draft, lambda adds: dict.fromkeys(adds, 1.0))
-    yield Rewrite(draft(search.best()), error=math.inf)
+    def report_that_none_fits(self) -> None:
+        """The layers are quantized all the same."""
 
 
-def _shortcut(rw: Rewriter, add: Node) -> Value | None:
+def _is_shortcut(rw: Rewriter, add: Node, at: int) -> bool:
     if add.op_type != "Add" or add.domain or rw.is_kept(add) or len(set(add.inputs)) < 2:
-        return None
-    for main, other in (add.inputs, add.inputs[::-1]):
-        conv = rw.producer(main, "Conv")
-        if conv and main and other and rw.producer(conv.inputs[0], "DequantizeLinear"):
-            is_map = rw.tensor(other) is None and rw.shapes.shape(other) == rw.shapes.shape(main)
-            return other if is_map else None
-    return None
+        return False
+    shortcut, main = operand(add, at), operand(add, 1 - at)
+    conv = rw.producer(main, "Conv")
+    is_map = rw.tensor(shortcut) is None and rw.shapes.shape(shortcut) == rw.shapes.shape(main)
+    return bool(is_map and conv and rw.producer(conv.inputs[0], "DequantizeLinear"))

@@ -20,7 +20,6 @@ T = TypeVar("T")
 _JUDGE_EVERY = 4
 _HEADROOM_DEVIATIONS = 2.0
 _PATCHES_PER_SAMPLE = 384
-_KEPT_PATCHES = 32
 _LARGEST_BLOCK = 384
 
 
@@ -117,7 +116,6 @@ class Statistics:
     def __init__(self, rw: Rewriter, layers: Sequence[Layer], sites: Iterable[Site]) -> None:
         self.ranges: dict[Site, Parts[Ranges]] = {}
         self._moments: dict[Hashable, Parts[Moments]] = {}
-        self._examples: dict[Hashable, Array] = {}
         self._views = {
             layer: _view(rw, layer) for layer in layers if layer.is_conv or layer.is_product
         }
@@ -142,10 +140,6 @@ class Statistics:
     def moments(self, layer: Layer) -> Parts[Moments] | None:
         return self._moments.get(self._views.get(layer))
 
-    def examples(self, layer: Layer) -> Array | None:
-        """A few patches, as [group, patch, channel and tap]."""
-        return self._examples.get(self._views.get(layer))
-
     def _collect(self, rw: Rewriter, sites: Sequence[Site]) -> None:
         random = np.random.default_rng(rw.options.seed)
         for graph in dict.fromkeys(self._graphs[site] for site in sites):
@@ -164,7 +158,6 @@ class Statistics:
                         if arrays[view.x].size:
                             patches = view.patches(arrays[view.x], random)
                             _add(self._moments, view, Moments.of(patches), judges)
-                            self._examples.setdefault(view, patches[:, :_KEPT_PATCHES].copy())
 
 
 Summand = TypeVar("Summand", Ranges, Moments)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from graphopt import Rewriter
 from graphopt.toolkit import Search
 
-from .candidates import Candidates
+from .candidates import Fitting
 from .cost import float_time, rescaling_time
 from .grids import Family
 from .layers import Layer
@@ -19,21 +19,21 @@ _LEAST_SAVING = 0.02
 
 
 def trim_profiles(
-    rw: Rewriter, candidates: Candidates, chosen: Sequence[Layer], search: Search[Layer]
-) -> Candidates:
-    """`candidates` without the profiles that save least noise for their time, if trials agree."""
-    times, noises = _prices(candidates, chosen, search)
+    rw: Rewriter, fitting: Fitting, chosen: Sequence[Layer], search: Search[Layer]
+) -> Fitting:
+    """`fitting` without the profiles that save least noise for their time, if trials agree."""
+    times, noises = _prices(fitting, chosen, search)
     order = sorted(times, key=lambda family: noises[family] / times[family])
-    least = _LEAST_SAVING * sum(float_time(layer, candidates.loads[layer]) for layer in chosen)
+    least = _LEAST_SAVING * sum(float_time(layer, fitting.loads[layer]) for layer in chosen)
     noise = search.used(chosen)
     room = _USABLE_BUDGET - noise
-    allowance, best, passed, failed = room, candidates, 0, len(order) + 1
+    allowance, best, passed, failed = room, fitting, 0, len(order) + 1
     for _ in range(_TRIALS):
         count = sum(total <= allowance for total in accumulate(noises[it] for it in order))
         count = min(count, failed - 1)
         if sum(times[family] for family in order[passed:count]) <= least:
             break
-        trimmed = candidates.without_profiles(order[:count])
+        trimmed = fitting.without_profiles(order[:count])
         added = rw.calibration.used(trimmed.draft(chosen)) - noise
         if added <= room:
             best, passed = trimmed, count
@@ -45,14 +45,14 @@ def trim_profiles(
 
 
 def _prices(
-    candidates: Candidates, chosen: Sequence[Layer], search: Search[Layer]
+    fitting: Fitting, chosen: Sequence[Layer], search: Search[Layer]
 ) -> tuple[dict[Family, float], dict[Family, float]]:
     """The time that each profile takes, and about how much noise would come without it."""
     times, noises = {}, {}
-    for family in candidates.families:
-        layers = [layer for layer in candidates.neighbours(family) if layer in chosen]
+    for family in fitting.families:
+        layers = [layer for layer in fitting.neighbours(family) if layer in chosen]
         if layers and family.borders and family.profile is not None:
-            places = sum(map(candidates.statistics.places, family.borders))
+            places = sum(map(fitting.statistics.places, family.borders))
             times[family] = rescaling_time(places, len(family.profile))
             # About half of a layer's noise comes from either side of it.
             noises[family] = search.predicted(layers) / 2 * (1 / family.share - 1)

@@ -5,103 +5,67 @@ matrices    the distinct weights, and what their layers see on the samples
 drafting    the nodes that the target takes
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Sequence
 
-from graphopt import (
-    Options,
-    Pass,
-    Replacement,
-    Rewrite,
-    Rewriter,
-    Target,
-    Value,
-    graph_rule,
-)
-from graphopt.toolkit import Search
+from graphopt import Options, Pass, Replacement, Rewriter, Target, Value
+from graphopt.toolkit import Candidate, Form, Search, form_rule
 
 from ..layers import find_layers
-from ..reporting import (
-    SENSITIVE,
-    float_choices,
-    is_quantized_already,
-    require_opset,
-    warn_of_no_layers,
-)
-from .drafting import BLOCKED_OPSET, Drafter
-from .matrices import Matrix, find_matrices, fit
+from ..reporting import is_quantized_already, require_opset, warn_of_no_layers
+from .drafting import Drafter, has_kernels
+from .matrices import Width, find_matrices, fit
 
+_BLOCKED_OPSET = 21
 _MOST_RUNS = 48
 
 
-@graph_rule
-def quantize_blocks(rw: Rewriter) -> Iterator[Replacement]:
-    if not rw.options.int4 or rw.graph is not rw.model.graph or is_quantized_already(rw, "int4"):
-        return
-    require_opset(rw, "int4", BLOCKED_OPSET)
-    layers, reasons = find_layers(rw)
-    matrices = find_matrices(rw, layers, reasons)
-    choices = float_choices(rw, reasons, layers)
-    if matrices:
-        drafter = Drafter(rw, fit(rw, matrices))
-        widths, sqnr = _widths(rw, matrices, drafter)
-        for matrix in matrices:
-            bits = widths.get(matrix)
-            for layer in matrix.layers:
-                choices[layer.node] = replace(
-                    choices[layer.node],
-                    form=f"int{bits}" if bits else "float",
-                    reason="" if bits == 4 else SENSITIVE,
-                    sqnr=sqnr.get(matrix),
-                    techniques=drafter.techniques(matrix, bits),
-                )
-                if bits:
-                    rw.graph, new = (
-                        layer.output.graph or rw.graph,
-                        drafter.layer(layer, matrix, bits),
-                    )
-                    yield (rewrite := Rewrite({layer.output: new}, error=math.inf))
-                    drafter.successors[layer.output] = new if rewrite.committed else layer.output
-    else:
-        warn_of_no_layers(rw, "int4", reasons)
-    rw.calibration.choices += choices.values()
+class Int4(Form[Width]):
+    """Each matrix has two candidates: 8 bits, and 4 in their place."""
+
+    def __init__(self, rw: Rewriter) -> None:
+        super().__init__(rw, "int4")
+        layers, self.reasons = find_layers(rw)
+        fitted = fit(rw, find_matrices(rw, layers, self.reasons))
+        self._drafter = Drafter(rw, fitted)
+        for width, blocks in fitted.items():
+            matrix, bits = width
+            before = matrix.layers[0].dtype.bitwidth if bits == 8 else 8
+            self.candidates[width] = Candidate(
+                f"int{bits}",
+                [layer.node for layer in matrix.layers],
+                gain=matrix.layers[0].size * (before - bits),
+                milder=None if bits == 8 else Width(matrix, 8),
+                techniques=blocks.techniques,
+            )
+
+    def draft(self, items: Sequence[Width]) -> dict[Value, Value]:
+        layers = ((layer, width) for width in items for layer in width.matrix.layers)
+        return {layer.output: self._drafter.layer(layer, width) for layer, width in layers}
+
+    def choose(self, search: Search[Width]) -> Sequence[Width]:
+        return search.best(_MOST_RUNS)
+
+    def build(self, items: Sequence[Width]) -> Generator[Replacement, None, Sequence[Width]]:
+        """The layers of one matrix may read each other, or lie in different graphs."""
+        landed = dict.fromkeys(items, True)
+        for width in items:
+            for layer in width.matrix.layers:
+                new = self._drafter.layer(layer, width)
+                landed[width] &= yield from self.propose({layer.output: new})
+        return [width for width in items if landed[width]]
 
 
-def _widths(
-    rw: Rewriter, matrices: Sequence[Matrix], drafter: Drafter
-) -> tuple[dict[Matrix, int], dict[Matrix, float]]:
-    """The bits of each matrix: 4 beside others of 8, or if that is too coarse, 8 beside floats."""
-
-    def draft(widths: Mapping[Matrix, int]) -> dict[Value, Value]:
-        return {
-            layer.output: drafter.layer(layer, matrix, bits)
-            for matrix, bits in widths.items()
-            for layer in matrix.layers
-        }
-
-    def search(bits: int, others: Mapping[Matrix, int]) -> Search[Matrix]:
-        return Search(
-            rw,
-            rw.calibration,
-            matrices,
-            lambda chosen: draft({**others, **dict.fromkeys(chosen, bits)}),
-            lambda chosen: {matrix: float(matrix.layers[0].size) for matrix in chosen},
-            lambda matrix: draft({matrix: bits}),
-        )
-
-    wide = dict.fromkeys(matrices, 8)
-    narrowing = search(4, wide)
-    if (chosen := narrowing.best(_MOST_RUNS)) or narrowing.used([]) <= 1:
-        return wide | dict.fromkeys(chosen, 4), narrowing.sqnr
-    storing = search(8, {})
-    if not (chosen := storing.best(_MOST_RUNS)):
-        raise rw.calibration.out_of_reach("int4")
-    return dict.fromkeys(chosen, 8), storing.sqnr
+@form_rule
+def quantize_blocks(rw: Rewriter) -> Iterator[Int4]:
+    if rw.options.int4 and not is_quantized_already(rw, "int4"):
+        require_opset(rw, "int4", _needs(rw.options, rw.target))
+        yield (form := Int4(rw))
+        if not form.candidates:
+            warn_of_no_layers(rw, "int4", form.reasons)
 
 
 def _needs(options: Options, target: Target) -> int | None:
-    return BLOCKED_OPSET if options.int4 else None
+    return _BLOCKED_OPSET if options.int4 and not has_kernels(target) else None
 
 
 INT4 = Pass(

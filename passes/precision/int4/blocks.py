@@ -1,6 +1,7 @@
 """A matrix as levels, with a scale and a zero for each block of a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +14,13 @@ _DAMPING = 0.05
 _LEAST_SCALE = 1e-20
 
 
+class Outliers(NamedTuple):
+    """Input features that are multiplied in float, and their rows of the weight."""
+
+    features: Array
+    weights: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Blocks:
     """`levels` run from 0, and fill whole blocks. A weight is (level - zero) * scale."""
@@ -20,8 +28,18 @@ class Blocks:
     levels: Array
     scales: Array
     zeros: Array
-    bits: int
     is_compensated: bool
+    outliers: Outliers | None = None
+
+    @property
+    def techniques(self) -> tuple[str, ...]:
+        used = {"compensated rounding": self.is_compensated, "outliers in float": self.outliers}
+        return tuple(name for name, is_used in used.items() if is_used)
+
+    def with_spare_block(self) -> Self:
+        levels = np.pad(self.levels, ((0, 0), (0, BLOCK)))
+        scales, zeros = (np.pad(each, ((0, 0), (0, 1))) for each in (self.scales, self.zeros))
+        return replace(self, levels=levels, scales=scales, zeros=zeros)
 
 
 def round_in_blocks(
@@ -44,7 +62,7 @@ def round_in_blocks(
     cut /= scales[..., None]
     cut += zeros[..., None]
     levels = np.rint(cut, out=cut).clip(0, top, out=cut).astype(np.uint8).reshape(count, -1)
-    return Blocks(levels, scales, zeros.astype(np.uint8), bits, products is not None)
+    return Blocks(levels, scales, zeros.astype(np.uint8), products is not None)
 
 
 def _compensated(

@@ -1,9 +1,11 @@
 """The distinct weights of a model, each with the layers that read it, and their fitting."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +13,11 @@ from graphopt import Array, Node, Rewriter, Value
 
 from ..dialect import Dialect
 from ..layers import Layer, frees_weight
-from .blocks import BLOCK, Blocks, round_in_blocks
+from .blocks import BLOCK, Blocks, Outliers, round_in_blocks
 
 _BYTES_OF_PRODUCTS = 512 << 20
+# A feature this many times as strong as the median one is an outlier. Up to this share may be.
+_OUTLIER_POWER, _OUTLIER_SHARE = 20.0**2, 1 / 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,11 @@ class Matrix:
         return self.layers[0].filters(rw)[0, :, :, 0]
 
 
+class Width(NamedTuple):
+    matrix: Matrix
+    bits: int
+
+
 def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str]) -> list[Matrix]:
     """Adds to `reasons` why other layers have none."""
     nodes = {layer.node for layer in layers if layer.is_product or layer.is_table}
@@ -51,22 +60,36 @@ def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str
     return list(map(Matrix, equals.values()))
 
 
-def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[tuple[Matrix, int], Blocks]:
-    """Each matrix in 4 bits and in 8. A row that is looked up cannot make up for its errors."""
+def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
+    """Each matrix in 8 bits and in 4. A row that is looked up cannot make up for its errors."""
     symmetric, fitted = Dialect.of(rw.target).symmetric, {}
     for batch in _batches(matrices):
-        inputs = [layer.x for matrix in batch if not matrix.is_table for layer in matrix.layers]
-        seen = _products(rw, inputs) if rw.options.calibration is not None else {}
+        inputs = [layer.x for matrix in batch for layer in matrix.layers if layer.is_product]
+        seen = _products(rw, inputs)
         for matrix in batch:
-            own = [seen[it.x] for it in matrix.layers if it.x in seen and not matrix.is_table]
+            own = [seen[layer.x] for layer in matrix.layers if layer.x in seen]
             rows, products = matrix.rows(rw), np.sum(own, axis=0) if own else None
-            fitted[matrix, 4] = round_in_blocks(
-                rows, 4, BLOCK, symmetric=symmetric, products=products
-            )
             # TensorRT takes blocks only of 4 bits.
-            block = matrix.length if symmetric else BLOCK
-            fitted[matrix, 8] = round_in_blocks(rows, 8, block, symmetric=symmetric)
+            fine = round_in_blocks(
+                rows, 8, matrix.length if symmetric else BLOCK, symmetric=symmetric
+            )
+            fitted[Width(matrix, 8)] = replace(fine, outliers=_outliers(rows, products))
+            is_plain = matrix.is_table or rw.calibration.is_synthetic
+            fitted[Width(matrix, 4)] = round_in_blocks(
+                rows, 4, BLOCK, symmetric=symmetric, products=None if is_plain else products
+            )
     return fitted
+
+
+def _outliers(rows: Array, products: Array | None) -> Outliers | None:
+    """Kernels round their input by blocks, so one loud feature drowns its neighbours, whatever
+    bits the weights have. The last layer of a language model often has a few."""
+    if products is None:
+        return None
+    power = np.diagonal(products)
+    loudest = np.argsort(-power, kind="stable")[: math.ceil(len(power) * _OUTLIER_SHARE)]
+    features = np.sort(loudest[power[loudest] > _OUTLIER_POWER * np.median(power)])
+    return Outliers(features, rows[:, features].T.copy()) if features.size else None
 
 
 def _batches(matrices: Sequence[Matrix]) -> Iterator[list[Matrix]]:

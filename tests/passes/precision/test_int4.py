@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 import graphopt
-from tests.passes.precision.helpers import samples, sqnr
-from tests.support import normal, operators, parse
+from tests.passes.precision.helpers import case, samples, sqnr
+from tests.support import normal, operators, parse, run
 
 TABLE = normal(200, 64) / 4
 
@@ -67,8 +67,8 @@ def test_calibration_lets_rounding_make_up_for_its_error():
     model = parse("g (float[N,64] x) => (float[N,32] y) { y = MatMul(x, w) }", w=normal(64, 32))
     alike = [{"x": normal(64, 8, seed=seed) @ normal(8, 64)} for seed in range(12)]
     plain, fitted = (
-        sqnr(model, quantized(model, min_sqnr=10, **{given: alike[:8]}).model, alike[8:])
-        for given in ("inputs", "calibration")
+        sqnr(model, quantized(model, min_sqnr=10, calibration=given).model, alike[8:])
+        for given in (None, alike[:8])
     )
     assert fitted > plain + 6
 
@@ -126,3 +126,79 @@ def test_quantizing_nothing_is_a_warning_and_fails_when_strict(options):
     assert "no layer with constant weights" in problem
     with pytest.raises(graphopt.CheckError, match="quantized nothing"):
         graphopt.optimize(model, strict=True, **options)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_table_has_an_even_number_of_blocks_in_a_row(is_tied):
+    """CUDA counts the zero points through the whole table, where the CPU pads each row."""
+    model = language_model(32) if is_tied else case("cuda_int4_table_odd_blocks")[0]
+    inputs = [{"ids": each["ids"] % 48} for each in texts()]
+    after = quantized(model, target="ort-cuda", inputs=inputs, min_sqnr=14).model
+    shapes = {tensor.name: tensor.dims for tensor in after.graph.initializer}
+    [lookup] = [node for node in after.graph.node if node.op_type == "GatherBlockQuantized"]
+    assert shapes[lookup.input[2]][1] == 2 * shapes[lookup.input[3]][1]
+    assert sqnr(model, after, inputs) > 14
+
+
+@pytest.mark.parametrize("target", ["portable", "ort-cpu"])
+def test_float_weights_behind_quantized_activations(target):
+    model, feeds, _ = case("qat_opset21_reshape")
+    assert forms(quantized(model, target=target, inputs=feeds)) == ["int4"]
+
+
+def test_loud_features_are_multiplied_in_float_where_8_bits_are_not_enough():
+    offset = np.where(np.arange(64) == 5, 500, 0).astype(np.float32)
+    weight = normal(64, 200)
+    model = parse(
+        "g (float[N,64] x) => (float[N,200] y) { m = MatMul(x, w) y = Sub(m, mean) }",
+        w=weight,
+        mean=offset @ weight,
+    )
+    loud = [{"x": feeds["x"] + offset} for feeds in samples(model, 12)]
+    result = quantized(model, target="ort-cpu", calibration=loud[:8], min_sqnr=35)
+    [layer] = result.report.accuracy.layers
+    assert (layer.form, layer.techniques) == ("int8", ("outliers in float",))
+    assert sqnr(model, result.model, loud[8:]) > 35
+
+
+def test_a_matrix_that_8_bits_would_ruin_does_not_keep_the_others_from_4():
+    model = parse(
+        """g (float[N,64] x) => (float[N,64] y) {
+            a = MatMul(x, fragile) s = Sin(a) b = MatMul(s, w) t = Tanh(b) y = MatMul(t, v) }""",
+        fragile=normal(64, 64) * 30,
+        w=normal(64, 64, seed=1) / 8,
+        v=normal(64, 64, seed=2),
+    )
+    result = quantized(model, calibration=samples(model), min_sqnr=14)
+    assert forms(result) == ["float", "int4", "int4"]
+
+
+@pytest.mark.parametrize("options", [{"int8": "weights"}, {"int4": True}, {"float16": True}])
+def test_a_branch_that_no_sample_takes_stays_float(options):
+    body = f"t = ReduceMax <keepdims = 0> (x) c = Less(t, far) {_BRANCHES}"
+    weights = {"w": _WEIGHT, "v": -_WEIGHT.T, "far": np.float32(100)}
+    model = parse(f"g (float[N,64] x) => (float[N,64] y) {{ {body} }}", opset=21, **weights)
+    result = graphopt.optimize(model, calibration=samples(model), min_sqnr=14, **options)
+    near, far = ({"x": normal(4, 64) * loudness} for loudness in (1, 1000))
+    assert not np.array_equal(run(model, near)[0], run(result.model, near)[0])
+    np.testing.assert_array_equal(run(model, far)[0], run(result.model, far)[0])
+    assert "no sample reaches it" in [layer.reason for layer in result.report.accuracy.layers]
+
+
+@pytest.mark.parametrize("options", [{"int8": "auto"}, {"int4": True}, {"float16": True}])
+def test_without_samples_only_weights_are_converted(options):
+    model = parse("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=_WEIGHT)
+    after = graphopt.optimize(model, target="ort-cpu", **options).model
+    x = normal(4, 64) * np.where(np.arange(64) == 3, 1e6, 1).astype(np.float32)
+    quiet, mixed = (run(after, {"x": each})[0] for each in (x * (abs(x) < 9), x))
+    loud = run(after, {"x": x * (abs(x) >= 9)})[0]
+    assert after.ByteSize() < 0.6 * model.ByteSize()
+    np.testing.assert_allclose(mixed - loud, quiet, atol=0.5)
+
+
+@pytest.mark.parametrize("options", [{"int8": "dynamic"}, {"float16": True}])
+def test_without_samples_arithmetic_is_refused(options):
+    model = parse("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=_WEIGHT)
+    with pytest.raises(graphopt.UncheckedError, match="range of the input 'x'"):
+        graphopt.optimize(model, **options)
+    assert graphopt.optimize(model, allow_unchecked=True, **options).report.count("unchecked")

@@ -305,17 +305,6 @@ def test_without_data_the_report_admits_it():
     assert any("synthetic inputs only" in note for note in report.notes)
 
 
-def test_reduce_range_ends_the_risk_of_saturation():
-    model = parse(
-        "net (float[N,T,64] x) => (float[N,T,32] y) { s = Sigmoid(x) y = MatMul(s, w) }",
-        w=1 + normal(64, 32) / 20,
-    )
-    assert any("--reduce-range" in note for note in quantized(model, "dynamic").report.notes)
-    safe = quantized(model, "dynamic", reduce_range=True)
-    assert not any("saturate" in note for note in safe.report.notes)
-    assert max(array.max() for array in constants(safe.model).values() if array.ndim == 2) == 64
-
-
 def test_keep_protects_a_layer():
     model = residual_net()
     model.graph.node[-1].name = "head"
@@ -350,3 +339,10 @@ def test_nan_in_the_samples_is_refused():
     calibration[5]["x"][0, 0, 0, 0] = np.nan
     with pytest.raises(graphopt.InputError, match=r"sample 6 of 8 has NaN .* 'x'"):
         graphopt.optimize(model, int8="static", calibration=calibration)
+
+
+def test_static_ranges_may_come_from_the_inputs():
+    stem = TRAPS.parent / "accuracy" / "cases" / "int8_static_given_inputs"
+    model = onnx.parser.parse_model(stem.with_suffix(".onnxtxt").read_text())
+    result = graphopt.optimize(model, int8="static", inputs=stem.with_suffix(".npz"), strict=True)
+    assert set(forms(result)) == {"static"}

@@ -1,5 +1,6 @@
 import numpy as np
 from graphopt_passes.precision.rounding import round_for_inputs, round_to_nearest
+from graphopt_passes.precision.saturation import Levels
 from graphopt_passes.precision.statistics import Moments, Parts
 
 from tests.support import normal
@@ -11,7 +12,7 @@ EXACT = normal(2, 6, LENGTH) * 20
 
 def rounded(fitted, judged, biased=False):
     moments = Parts(Moments.of(fitted), Moments.of(judged))
-    return round_for_inputs(EXACT, 127, np.ones((2, 6)), moments, np.ones((2, LENGTH)), biased)
+    return round_for_inputs(EXACT, Levels(), np.ones((2, 6)), moments, np.ones((2, LENGTH)), biased)
 
 
 def error(patches, result):
@@ -23,7 +24,7 @@ def test_compensation_lowers_the_error_on_correlated_inputs():
     fitted, judged, unseen = (normal(2, 300, 20, seed=s) @ normal(20, LENGTH) for s in range(3))
     result = rounded(fitted, judged)
     assert result.is_compensated
-    assert error(unseen, result) < 0.5 * error(unseen, round_to_nearest(EXACT, 127))
+    assert error(unseen, result) < 0.5 * error(unseen, round_to_nearest(EXACT, Levels()))
 
 
 def test_compensation_is_dropped_where_it_only_fits_the_samples():
@@ -35,4 +36,4 @@ def test_the_bias_takes_up_the_mean_error():
     fitted, judged, unseen = (5 + normal(2, 30, LENGTH, seed=seed) for seed in range(3))
     result = rounded(fitted, judged, biased=True)
     assert result.correction is not None
-    assert error(unseen, result) < 0.3 * error(unseen, round_to_nearest(EXACT, 127))
+    assert error(unseen, result) < 0.3 * error(unseen, round_to_nearest(EXACT, Levels()))
