@@ -7,8 +7,8 @@ class Decline(Exception):
     """Why a rule leaves a match alone. Return it, or raise it from any depth.
 
     With `hint`, the report counts the places and prints "<count> <reason>", so word the reason to
-    follow a number. A graph rule yields it, and names the place with `at`. `opset` is for a hint
-    that asks for another opset.
+    follow a number. A graph rule yields it, and names the place with `at`. A hint gives the
+    `flags` that it recommends, and the `opset` if another one is all that it asks for.
     """
 
     def __init__(
@@ -17,10 +17,12 @@ class Decline(Exception):
         *,
         hint: bool = False,
         at: ir.Node | None = None,
+        flags: str = "",
         opset: int | None = None,
     ) -> None:
         super().__init__(reason)
-        self.reason, self.hint, self.at, self.opset = reason, hint, at, opset
+        self.reason, self.hint, self.at = reason, hint, at
+        self.flags, self.opset = flags, opset
 
 
 class MissingOperator(Decline):

@@ -11,6 +11,7 @@ from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import nested, reads, reads_shape_only, upstream
 from graphopt.graph.operators import COMPARISONS, MOVES, REDUCTIONS
 from graphopt.graph.shapes import Dim, Shapes
+from graphopt.graph.size_operands import size_operands
 
 # Rounding grows with every few terms of a sum. Kernels add long ones in blocks, which slows that.
 FEW_TERMS, BLOCK_OF_TERMS = 16, 256
@@ -34,16 +35,6 @@ _FROM_AN_AXIS_ON = ("LayerNormalization", "RMSNormalization")
 _INTEGERS = frozenset(dtype for dtype in ir.DataType if dtype.is_integer())
 _DECISIONS = (*COMPARISONS, "ArgMax", "ArgMin")
 _LONG_SUMS = ("Attention", "Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
-# By operator: the inputs whose contents decide a size, or which nodes run.
-_SETTING_A_SIZE = {
-    **dict.fromkeys(
-        ("ConstantOfShape", "If", "NonMaxSuppression", "NonZero", "Range", "Unique"), slice(None)
-    ),
-    **dict.fromkeys(("Resize", "Slice", "Upsample"), slice(1, None)),
-    **dict.fromkeys(
-        ("Compress", "Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), slice(1, 2)
-    ),
-}
 
 
 def rounds(node: ir.Node) -> bool:
@@ -161,7 +152,7 @@ class StepSources:
                 self._link(value, source)
             if not node.domain:
                 self._trace(node.inputs[:1] if _is_step(node) else (), sets_a_size=False)
-                self._trace(_size_operands(node), sets_a_size=True)
+                self._trace(size_operands(node), sets_a_size=True)
 
     def _link(self, value: ir.Value, source: ir.Value | None) -> None:
         self._passed[value].append(source)
@@ -210,9 +201,3 @@ def _is_step(node: ir.Node) -> bool:
         tensor = constant_tensor(like)
         return (like.dtype if tensor is None else tensor.dtype) in (None, *_INTEGERS)
     return node.op_type in ("Ceil", "Floor", "Mod", "OneHot", "Round")
-
-
-def _size_operands(node: ir.Node) -> Sequence[ir.Value | None]:
-    if node.op_type == "Loop":
-        return [*node.inputs[:2], *(body.outputs[0] for body in bodies(node))]
-    return node.inputs[_SETTING_A_SIZE[node.op_type]] if node.op_type in _SETTING_A_SIZE else ()

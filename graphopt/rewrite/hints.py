@@ -35,12 +35,13 @@ def hinted(rw: Rewriter, subject: str, answer: Replacement, root: ir.Node) -> Re
 def _hint(rw: Rewriter, subject: str, domain: str, op_type: str, objection: str | None) -> Decline:
     found, opset = f"{subject} pattern[|s] found", _first_opset(op_type)
     if objection is None:
-        return Decline(f"{found}; `--opset {opset}` fuses [it|them]", hint=True, opset=opset)
+        flags = f"--opset {opset}"
+        return Decline(f"{found}; `{flags}` fuses [it|them]", hint=True, flags=flags, opset=opset)
     kept = f"{found}, and kept for {rw.target.name} ({objection})"
     if domain:
         return Decline(kept, hint=True)
     flags = f"--target {Options.target}" + f" --opset {opset}" * ((rw.options.opset or 0) < opset)
-    return Decline(f"{kept}; `{flags}` fuses [it|them]", hint=True)
+    return Decline(f"{kept}; `{flags}` fuses [it|them]", hint=True, flags=flags)
 
 
 @cache

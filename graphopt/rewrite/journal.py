@@ -16,6 +16,8 @@ from graphopt.rewrite.records import Drawing, Hint, NodeSketch, RewriteRecord
 Identity = tuple[str, str, tuple[str, ...], tuple[str, ...]]
 """What tells a proposal from all others, in this run and in a replay of it."""
 
+_HintKind = tuple[str, str, int | None, str]
+
 _DRAWN_NODES, _DRAWN_KINDS = 40, 4
 _NAMED_NODES = 8
 
@@ -35,7 +37,7 @@ class Journal:
     problems: dict[str, str] = field(default_factory=dict)
     """For each pass that was stopped, why."""
     _drawn: dict[tuple[str, str, str], set[object]] = field(default_factory=dict)
-    _hinted: dict[tuple[str, str, int | None, ir.Node | None], None] = field(default_factory=dict)
+    _hinted: dict[tuple[_HintKind, ir.Node | None], None] = field(default_factory=dict)
 
     def record(
         self, identity: Identity, change: Change | None, evidence: Evidence, committed: bool
@@ -70,20 +72,20 @@ class Journal:
             self.notes[text] = None
 
     def hint(
-        self, pass_name: str, reason: str, at: ir.Node | None, opset: int | None = None
+        self, pass_name: str, reason: str, at: ir.Node | None, opset: int | None, flags: str = ""
     ) -> None:
-        self._hinted[pass_name, reason, opset, at] = None
+        self._hinted[(pass_name, reason, opset, flags), at] = None
 
     def count_hints(self, pass_names: Sequence[str]) -> None:
         """Call this as their phase ends, before later passes take their patterns apart."""
-        places: dict[tuple[str, str, int | None], list[str]] = defaultdict(list)
-        for pass_name, reason, opset, node in self._hinted:
-            if pass_name in pass_names and (node is None or node.graph is not None):
-                places[pass_name, reason, opset].append((node.name or "") if node else "")
-        for (pass_name, reason, opset), names in places.items():
+        places: dict[_HintKind, list[str]] = defaultdict(list)
+        for kind, node in self._hinted:
+            if kind[0] in pass_names and (node is None or node.graph is not None):
+                places[kind].append((node.name or "") if node else "")
+        for (pass_name, reason, opset, flags), names in places.items():
             named = list(filter(None, names))[:_NAMED_NODES]
             message = f"{len(names)} {agreeing(reason, len(names))}"
-            self.hints.append(Hint(pass_name, len(names), message, named, opset))
+            self.hints.append(Hint(pass_name, len(names), message, named, opset, flags))
 
 
 def _grounds(evidence: Evidence) -> dict[str, Any]:

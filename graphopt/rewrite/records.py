@@ -54,7 +54,7 @@ class RewriteRecord:
 class Hint:
     """Something that was found and left alone, at `count` places.
 
-    `opset` is the opset that it asks for, if that is all that stands in the way.
+    It recommends `flags`, and asks for another `opset` if that is all that stands in the way.
     """
 
     pass_name: str
@@ -62,3 +62,4 @@ class Hint:
     message: str
     nodes: list[str]
     opset: int | None = None
+    flags: str = ""

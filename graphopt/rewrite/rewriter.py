@@ -44,7 +44,7 @@ class Rewriter(Builder):
     def calibration(self) -> Calibration:
         """The budget and samples for lossy rewrites. Declines unless the run has a budget."""
         if self._calibration is None:
-            raise Decline("lossy rewrites need Phase.QUANTIZE, and --int8 or --min-sqnr")
+            raise Decline("lossy rewrites need Phase.QUANTIZE, and a budget such as --min-sqnr")
         return self._calibration
 
     def is_kept(self, node: ir.Node) -> bool:

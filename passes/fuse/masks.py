@@ -13,10 +13,11 @@ log2(e), which turns the lowest float into minus infinity.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from graphopt import DataType, Decline, Node, Rewriter, Value, analysis, op
+from graphopt import DataType, Decline, Node, Rewriter, Value, analysis, op, through, value
 from graphopt.toolkit import REARRANGEMENTS
 
 from ..common.reshaping import Shape, expanded, padded, reshaped, without_ones
@@ -26,10 +27,14 @@ from .scores import Bias, Core, Fill, Scores
 # A float32 score vanishes when it is added to this.
 MASKED = -1e30
 
+_LOWEST = float(DataType.FLOAT.min)
 _LIFTED = -(2.0**96)  # Above MASKED, and it swallows a score just as well.
+_SWALLOWED = 2.0**70
 _HARMLESS_IN_HALF = 16
 _BOOLEAN = op.Where("shown", 0, -math.inf) | op.Where("hidden", -math.inf, 0)
-_CHOICE = op.Where("condition", "a", "b")
+_WHOLE = op.Cast(value(dtype=(DataType.BOOL, DataType.INT32, DataType.INT64)))
+_TIMES = through(op(*REARRANGEMENTS) | op.Sub(1, "previous"), _WHOLE)
+_MULTIPLE = op.Mul(_TIMES, _LOWEST)  # Zero, the lowest float or its negative, or infinite.
 # By operator: the inputs that bound its output, and how.
 _BOUNDS: dict[str, tuple[slice, Callable[[list[float]], float]]] = {
     **dict.fromkeys((*REARRANGEMENTS, "Cast", "Gather", "Slice", "Trilu"), (slice(1), max)),
@@ -89,9 +94,9 @@ def total_of(
         if isinstance(mask, Fill):
             total = _filled(rw, mask, _aligned(rw, mask, sizes, sized), total)
         elif _magnitude(rw, mask.value):
-            value = _aligned(rw, mask, sizes, sized)
-            value = value if mask.factor == 1 else rw.op.Mul(value, mask.factor)
-            total = value if total is None else rw.op.Add(total, value)
+            bias = _aligned(rw, mask, sizes, sized)
+            bias = bias if mask.factor == 1 else rw.op.Mul(bias, mask.factor)
+            total = bias if total is None else rw.op.Add(total, bias)
     return total
 
 
@@ -144,8 +149,8 @@ def _aligned(rw: Rewriter, mask: Bias | Fill, sizes: Shape, sized: Sequence[Valu
         return mask.value
     if not without_ones(shape[:-2]):
         return mask.value if rw.rank(mask.value) <= 4 else reshaped(rw, mask.value, shape[-2:])
-    value = expanded(rw, mask.value, (*scores[:-2], *shape[-2:]), sized)
-    return reshaped(rw, value, (*sizes[:2], *shape[-2:]), sized)
+    full = expanded(rw, mask.value, (*scores[:-2], *shape[-2:]), sized)
+    return reshaped(rw, full, (*sizes[:2], *shape[-2:]), sized)
 
 
 def _filled(rw: Rewriter, fill: Fill, condition: Value, bias: Value | None) -> Value:
@@ -164,25 +169,39 @@ def _as_boolean(rw: Rewriter, mask: Value) -> Value | None:
 
 
 def _lifted(rw: Rewriter, mask: Value, floor: float = -math.inf) -> Value | None:
-    """`mask` with `_LIFTED` for its masking number, if it chooses among constants with just one."""
+    """`mask` with `_LIFTED` for its masking number, if it is made with just one."""
     if _magnitude(rw, mask) < -MASKED:
         return mask
-    levels: set[float] = set()
+    found = _lift(rw, mask, floor)
+    return found.mask if found and len(found.levels) <= 1 else None
 
-    def lift(value: Value) -> Value | None:
-        if (array := rw.constant(value)) is not None:
-            floored = np.maximum(array.astype(np.float32), floor)
-            is_low = (floored <= _LIFTED) & np.isfinite(floored)
-            levels.update(np.unique(floored[is_low]).tolist())
-            lifted = np.where(is_low, _LIFTED, floored).astype(array.dtype)
-            return rw.value(lifted) if is_low.any() else value
-        if (where := rw.match(_CHOICE, value)) is None:
-            return None
-        branches = [lift(where["a"]), lift(where["b"])]
-        return rw.op.Where(where["condition"], *branches) if all(branches) else None
 
-    result = lift(mask)
-    return result if len(levels) <= 1 else None
+class _Lifting(NamedTuple):
+    mask: Value
+    levels: frozenset[float] = frozenset()
+
+
+@analysis(otherwise=None)
+def _lift(rw: Rewriter, mask: Value, node: Node | None, floor: float) -> _Lifting | None:
+    if _magnitude(rw, mask) < _SWALLOWED:
+        return _Lifting(mask)
+    if (array := rw.constant(mask)) is not None:
+        floored = np.maximum(array.astype(np.float32), floor)
+        is_low = (floored <= _LIFTED) & np.isfinite(floored)
+        lifted = rw.value(np.where(is_low, _LIFTED, floored).astype(array.dtype))
+        return _Lifting(lifted if is_low.any() else mask, frozenset(floored[is_low].tolist()))
+    if floor == -math.inf and rw.match(_MULTIPLE, mask) is not None:
+        return _Lifting(rw.op.LeakyRelu(mask, alpha=_LIFTED / _LOWEST), frozenset([_LOWEST]))
+    if node is None or node.op_type not in (*REARRANGEMENTS, "Slice", "Where", "Add"):
+        return None
+    inputs, positions = list(node.inputs), _BOUNDS[node.op_type][0]
+    parts = [part for x in inputs[positions] if (part := _lift(rw, x, floor))]
+    is_exact = node.op_type != "Add" or min(_magnitude(rw, each) for each in inputs) < _SWALLOWED
+    if len(parts) < len(inputs[positions]) or not is_exact:
+        return None
+    inputs[positions] = [part.mask for part in parts]
+    levels = frozenset().union(*(part.levels for part in parts))
+    return _Lifting(rw.copy(node, *inputs).outputs[0], levels)
 
 
 def _may_hide_rows(rw: Rewriter, mask: Value) -> bool:
@@ -197,10 +216,10 @@ def _row_maximum(rw: Rewriter, mask: Value) -> Value:
 
 
 @analysis(otherwise=math.inf)
-def _magnitude(rw: Rewriter, value: Value, node: Node | None) -> float:
-    """A bound on the elements of `value`."""
-    dtype = rw.dtype(value)
-    if (array := rw.constant(value)) is not None:
+def _magnitude(rw: Rewriter, x: Value, node: Node | None) -> float:
+    """A bound on the elements of `x`."""
+    dtype = rw.dtype(x)
+    if (array := rw.constant(x)) is not None:
         return max(abs(float(array.min(initial=0))), float(array.max(initial=0)))
     if not dtype.is_floating_point():
         return 1.0 if dtype == DataType.BOOL else 2.0**dtype.bitwidth

@@ -90,14 +90,16 @@ def test_the_report_names_the_nodes_left_on_the_cpu(placed):
     assert "left on the CPU, because CUDA has no Det at opset 17: volume" in result.report.notes
 
 
-def test_an_encoder_layer_takes_seven_kernels(placed):
+def test_an_encoder_layer_takes_seven_kernels_and_its_mask(placed):
     projections = " ".join(
         f"""{n}0 = MatMul(x, w{n}) {n}1 = Add({n}0, b{n}) {n}2 = Reshape({n}1, heads)
         {n} = Transpose <perm = {perm}> ({n}2)"""
         for n, perm in zip("qkv", ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
     )
     model = parse(
-        f"""g (float[B,S,16] x, float[B,1,S,S] mask) => (float[B,S,16] y) {{ {projections}
+        f"""g (float[B,S,16] x, bool[B,1,S,S] keep) => (float[B,S,16] y)
+        <float zero = {{0}}, float low = {{-3.4028235e38}}> {{ {projections}
+            mask = Where(keep, zero, low)
             s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) o = MatMul(p, v)
             t = Transpose <perm = [0, 2, 1, 3]> (o) f = Reshape(t, flat)
             a0 = MatMul(f, wo) a1 = Add(a0, bo) a2 = Add(a1, x) a = LayerNormalization(a2, bq, bk)
@@ -111,7 +113,7 @@ def test_an_encoder_layer_takes_seven_kernels(placed):
         **{f"b{n}": normal(16, seed=at) for at, n in enumerate("qkvoud")},
     )
     result, where = placed(model)
-    kernels = {"Attention": 1, "MatMul": 3, "SkipLayerNormalization": 2, "BiasGelu": 1}
+    kernels = {"Attention": 1, "MatMul": 3, "SkipLayerNormalization": 2, "BiasGelu": 1, "Where": 1}
     assert operators(result.model) == where["cuda"] == kernels
 
 

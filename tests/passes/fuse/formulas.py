@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from graphopt.testing import assert_does_not_fire
 from tests.support import operators, optimized
 
 FLOAT, HALF, DOUBLE, BOOL, INT64 = (
@@ -109,6 +110,11 @@ def model(*outputs, opset=23):
 def fused(*outputs, **options):
     """The operators that are left of a formula, once it is optimized and compared."""
     return operators(optimized(model(*outputs), **options))
+
+
+def declines(pass_name, reason, *outputs):
+    """In a whole run on a formula, this pass proposes nothing, for this reason."""
+    assert_does_not_fire(pass_name, model(*outputs), because=reason, passes=None, strict=True)
 
 
 def named(**cases):

@@ -6,6 +6,7 @@ from tests.passes.fuse.formulas import (
     DOUBLE,
     FLOAT,
     HALF,
+    declines,
     fused,
     given,
     model,
@@ -103,30 +104,23 @@ def near_misses():
     erf, exp, soft = op.Erf(X / ROOT_2), op.Exp(X), op.Softplus(X)
     other = given("other", "N", 16)
     return [
-        *(
-            pytest.param("Gelu", outputs, id=name)
-            for name, outputs in {
-                "a rounded root": [gelu(X, root=1.4142)],
-                "another factor": [gelu(X, half=0.51)],
-                "another cubic": [0.5 * X * (1.0 + op.Tanh(cubic(X, 0.0447)))],
-                "gates another value": [other * (erf + 1.0) * 0.5],
-                "erf is used elsewhere": [X * (erf + 1.0) * 0.5, erf],
-                "a constant adds an axis": [gelu(X, half=[[[0.5]]])],
-            }.items()
-        ),
-        pytest.param("Softplus", [op.Log(exp + 2.0)], id="another constant"),
-        pytest.param("Softplus", [op.Log(exp + 1.0), exp], id="exp is used elsewhere"),
-        pytest.param("Softplus", [op.Log(op.Exp(given("x", 4, dtype=DOUBLE)) + 1.0)], id="float64"),
-        pytest.param("Mish", [other * op.Tanh(soft)], id="mish gates another value"),
-        pytest.param("Mish", [X * op.Tanh(soft), soft], id="softplus is used elsewhere"),
-        pytest.param("Softmax", [softmax(X, 0, 1)], id="a wrong axis"),
+        ("the gate has another argument", [gelu(X, root=1.4142)]),
+        ("the formula around it is another", [gelu(X, half=0.51)]),
+        ("the gate has another argument", [0.5 * X * (1.0 + op.Tanh(cubic(X, 0.0447)))]),
+        ("the formula around it is another", [other * (erf + 1.0) * 0.5]),
+        ("used elsewhere", [X * (erf + 1.0) * 0.5, erf]),
+        ("a constant broadcasts the result", [gelu(X, half=[[[0.5]]])]),
+        ("nothing matches", [op.Log(exp + 2.0)]),
+        ("used elsewhere", [op.Log(exp + 1.0), exp]),
+        ("does not compute in double", [op.Log(op.Exp(given("x", 4, dtype=DOUBLE)) + 1.0)]),
+        ("differs from x at the threshold", [op.Where(op.Greater(X, 5.0), X, soft)]),
+        ("the formula around it is another", [other * op.Tanh(soft)]),
+        ("used elsewhere", [X * op.Tanh(soft), soft]),
+        ("not over the same single axis", [softmax(X, 0, 1)]),
+        ("can decide a whole number", [op.Floor(op.ReduceMax(gelu(X)))]),
     ]
 
 
-@pytest.mark.parametrize(("op_type", "outputs"), near_misses())
-def test_near_misses(op_type, outputs):
-    assert op_type not in fused(*outputs)
-
-
-def test_a_low_threshold_stays():
-    assert "Where" in fused(op.Where(op.Greater(X, 5.0), X, op.Softplus(X)))
+@pytest.mark.parametrize(("reason", "outputs"), near_misses())
+def test_near_misses(reason, outputs):
+    declines("fuse-activations", reason, *outputs)

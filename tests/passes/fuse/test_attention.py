@@ -9,6 +9,7 @@ from tests.passes.fuse.formulas import (
     FLOAT,
     HALF,
     INT64,
+    declines,
     fused,
     given,
     model,
@@ -301,22 +302,22 @@ def test_causal_masks(y, is_causal):
 def near_misses():
     scores = product()
     weights = op.Softmax(scores, axis=-1)
-    return named(
-        wrong_axis=[merge(op.Softmax(scores, axis=2) @ V)],
-        weights_are_an_output=[merge(weights @ V), weights],
-        scores_are_used_elsewhere=[merge(weights @ V), op.Relu(scores)],
-        weights_are_masked_afterwards=[merge(weights * given("mask", 4, 1, 1) @ V)],
-        nan_becomes_one=[merge(op.Where(op.IsNaN(weights), 1.0, weights) @ V)],
-        scores_show_through_the_fill=[attend(op.Where(KEEP, scores, -10000.0))],
-        a_scale_for_each_head=[attend(scores * normal(4, 1, 1))],
-        the_mask_has_another_batch=[op.Softmax(scores + given("m", "C", 1, 1, 1), axis=-1) @ V],
-    )
+    return [
+        ("its Softmax has axis=2", [merge(op.Softmax(scores, axis=2) @ V)]),
+        ("weights are used elsewhere", [merge(weights @ V), weights]),
+        ("scores or the weights are used elsewhere", [merge(weights @ V), op.Relu(scores)]),
+        ("nothing matches", [merge(weights * given("mask", 4, 1, 1) @ V)]),
+        ("used elsewhere", [merge(op.Where(op.IsNaN(weights), 1.0, weights) @ V)]),
+        ("filled with -10000", [attend(op.Where(KEEP, scores, -10000.0))]),
+        ("nothing matches", [attend(scores * normal(4, 1, 1))]),
+        ("only scaled and masked", [attend(op.Max(scores, -5.0))]),
+        ("may be broadcast", [op.Softmax(scores + given("m", "C", 1, 1, 1), axis=-1) @ V]),
+    ]
 
 
-@pytest.mark.parametrize("outputs", near_misses())
-def test_near_misses(outputs):
-    feeds = sized_feeds(model(*outputs), B=2, S=3, T=5, C=2)
-    assert "Attention" not in fused(*outputs, feeds=feeds)
+@pytest.mark.parametrize(("reason", "outputs"), near_misses())
+def test_near_misses(reason, outputs):
+    declines("fuse-attention", reason, *outputs)
 
 
 @pytest.mark.parametrize("y", [attend(product()), attend(product() + PADDING)])

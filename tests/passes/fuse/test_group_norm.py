@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.passes.fuse.formulas import DOUBLE, FLOAT, HALF, fused, given, model, node_of, op
+from tests.passes.fuse.formulas import (
+    DOUBLE,
+    FLOAT,
+    HALF,
+    declines,
+    fused,
+    given,
+    node_of,
+    op,
+)
 from tests.support import normal, operators, optimized, parse
 
 ONE_NODE = {"GroupNormalization": 1}
@@ -124,15 +133,15 @@ def test_a_value_that_is_read_before_the_affine_ends_the_fusion():
 
 def near_misses():
     x = given("x", "N", 6, 4, 5)
-    yield "groups cut through channels", [by_instance_norm(x, groups=4)]
-    yield "a wrong axis", [op.Reshape(by_moments(x.reshape(0, 2, 3, 20), 1, 3), op.Shape(x))]
-    yield "part of each channel", [op.Reshape(by_moments(x.reshape(0, 2, 12, 5), 3), op.Shape(x))]
+    yield "whole groups of channels", [by_instance_norm(x, groups=4)]
+    yield "over the last axes", [op.Reshape(by_moments(x.reshape(0, 2, 3, 20), 1, 3), op.Shape(x))]
+    yield "whole groups", [op.Reshape(by_moments(x.reshape(0, 2, 12, 5), 3), op.Shape(x))]
     inner = op.InstanceNormalization(x.reshape(0, 2, -1), np.ones(2), np.zeros(2))
-    yield "an inner value is used elsewhere", [op.Reshape(inner, op.Shape(x)), inner]
+    yield "between two Reshapes", [op.Reshape(inner, op.Shape(x)), inner]
     wide = given("x", "N", 6, 4, 5, dtype=DOUBLE)
-    yield "float64", [op.Reshape(by_moments(wide.reshape(0, 2, -1), 2), op.Shape(wide))]
+    yield "in double", [op.Reshape(by_moments(wide.reshape(0, 2, -1), 2), op.Shape(wide))]
 
 
-@pytest.mark.parametrize("outputs", [pytest.param(o, id=name) for name, o in near_misses()])
-def test_near_misses(outputs):
-    assert "GroupNormalization" not in operators(optimized(model(*outputs)))
+@pytest.mark.parametrize(("reason", "outputs"), list(near_misses()))
+def test_near_misses(reason, outputs):
+    declines("fuse-group-norm", reason, *outputs)

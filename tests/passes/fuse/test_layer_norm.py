@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.passes.fuse.formulas import DOUBLE, FLOAT, HALF, fused, given, model, named, op
+from tests.passes.fuse.formulas import DOUBLE, FLOAT, HALF, declines, fused, given, model, named, op
 from tests.support import normal
 
 X = given("x", "N", "L", 8)
@@ -84,24 +84,26 @@ def near_misses():
     variance = (centred**2).mean(-1)
     deviation = op.Sqrt(variance + EPSILON)
     rms = op.Sqrt((X**2).mean(-1) + EPSILON)
-    return named(
-        wrong_axis=[standardized(square, 1)],
-        rms_on_wrong_axis=[over_rms(square, 1)],
-        statistic_without_its_axis=[square / op.Sqrt((square**2).mean(2, keepdims=0) + EPSILON)],
-        epsilon_outside_the_root=[centred / (op.Sqrt(variance) + EPSILON)],
-        unbiased_variance=[centred / op.Sqrt(variance * (8 / 7) + EPSILON)],
-        fourth_power=[X / op.Sqrt((X**4).mean(-1) + EPSILON)],
-        epsilon_per_feature=[X / op.Sqrt((X**2).mean(-1) + np.linspace(0.1, 1, 8))],
-        another_numerator=[given("other", "N", "L", 8) / rms],
-        centred_is_used_elsewhere=[centred / deviation, centred],
-        root_is_used_elsewhere=[X / rms, rms],
-        float64=[standardized(given("x", "N", 8, dtype=DOUBLE), -1)],
-    )
+    no_variance, no_square = "not that of a variance", "not that of a mean square"
+    return [
+        ("layer", no_variance, [standardized(square, 1)]),
+        ("rms", no_square, [over_rms(square, 1)]),
+        ("rms", no_square, [square / op.Sqrt((square**2).mean(2, keepdims=0) + EPSILON)]),
+        ("layer", no_variance, [centred / (op.Sqrt(variance) + EPSILON)]),
+        ("layer", no_variance, [centred / op.Sqrt(variance * (8 / 7) + EPSILON)]),
+        ("rms", no_square, [X / op.Sqrt((X**4).mean(-1) + EPSILON)]),
+        ("rms", no_square, [X / op.Sqrt((X**2).mean(-1) + np.linspace(0.1, 1, 8))]),
+        ("rms", no_square, [given("other", "N", "L", 8) / rms]),
+        ("layer", "used elsewhere", [centred / deviation, centred]),
+        ("rms", no_square, [centred / deviation, centred]),
+        ("rms", "used elsewhere", [X / rms, rms]),
+        ("layer", "in double", [standardized(given("x", "N", 8, dtype=DOUBLE), -1)]),
+    ]
 
 
-@pytest.mark.parametrize("outputs", near_misses())
-def test_near_misses(outputs):
-    assert not fused(*outputs).keys() & {"LayerNormalization", "RMSNormalization"}
+@pytest.mark.parametrize(("kind", "reason", "outputs"), near_misses())
+def test_near_misses(kind, reason, outputs):
+    declines(f"fuse-{kind}-norm", reason, *outputs)
 
 
 def test_a_mean_over_another_axis_is_not_part_of_the_norm():
@@ -113,3 +115,4 @@ def test_hints_count_the_patterns():
     y = over_rms(op.Sin(over_rms(X, -1)), -1)
     (hint,) = graphopt.optimize(model(y, opset=18)).report.hints
     assert hint.message == "2 RMSNorm patterns found; `--opset 23` fuses them"
+    assert hint.opset == 23

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.fuse.formulas import HALF, fused, given, model, named, node_of, op
+from tests.passes.fuse.formulas import HALF, declines, given, model, named, node_of, op
 from tests.support import normal, operators, optimized
 
 X = given("x", "B", 2, "L", 8)
@@ -86,19 +86,19 @@ def near_misses():
     free = given("table", "L", 8)
     swapped = join(-X[4:], X[:4])
     other = given("other", "B", 2, "L", 8)
-    return named(
-        tables_may_differ_within_a_pair=[X * free + swapped * sin],
-        the_other_half_is_negated=[X * cos + join(X[4:], -X[:4]) * sin],
-        halves_are_not_swapped=[X * cos + join(-X[:4], X[4:]) * sin],
-        unequal_parts=[X * cos + join(-X[3:], X[:3]) * sin],
-        halves_of_another_value=[other * cos + swapped * sin],
-        cut_in_halves_but_woven=[weave(*turned(X[:4], X[4:]))],
-        tables_doubled_the_other_way=[X * weave(COS, COS) + swapped * weave(SIN, SIN)],
-        angles_for_each_head=[rotate_half(X, given("angles", 2, "L", 4))],
-        an_inner_value_is_used_elsewhere=[X * cos + swapped * sin, swapped],
-    )
+    return [
+        ("may get different angles", [X * free + swapped * sin]),
+        ("nothing matches", [X * cos + join(X[4:], -X[:4]) * sin]),
+        ("not joined as they were cut", [X * cos + join(-X[:4], X[4:]) * sin]),
+        ("not joined as they were cut", [X * cos + join(-X[3:], X[:3]) * sin]),
+        ("not those of the other term", [other * cos + swapped * sin]),
+        ("not joined as they were cut", [weave(*turned(X[:4], X[4:]))]),
+        ("may get different angles", [X * weave(COS, COS) + swapped * weave(SIN, SIN)]),
+        ("each head has angles of its own", [rotate_half(X, given("angles", 2, "L", 4))]),
+        ("used elsewhere", [X * cos + swapped * sin, swapped]),
+    ]
 
 
-@pytest.mark.parametrize("outputs", near_misses())
-def test_near_misses(outputs):
-    assert "RotaryEmbedding" not in fused(*outputs)
+@pytest.mark.parametrize(("reason", "outputs"), near_misses())
+def test_near_misses(reason, outputs):
+    declines("fuse-rotary", reason, *outputs)

@@ -2,8 +2,15 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.cuda_support import attributes, hints, optimized_for_cuda
-from tests.support import normal, operators, parse
+from graphopt.testing import assert_does_not_fire
+from tests.cuda_support import attributes, hints, optimized_for_cuda, parse_cuda
+from tests.deployed import optimized_rightly
+from tests.support import normal, operators, parse, random_feeds
+
+
+def declines(pass_name, reason, model):
+    options = {"target": "ort-cuda", "provider": "cpu", "passes": None, "strict": True}
+    assert_does_not_fire(pass_name, model, because=reason, **options)
 
 
 def exported_group_norm(sizes="n,8,h,w", groups=4, after="y = Identity(z)", dtype="float"):
@@ -132,30 +139,64 @@ def test_a_residual_sum_joins_its_normalization(norm, fused):
     assert (counts[fused], counts["Add"]) == (1, 0)
 
 
-@pytest.mark.parametrize("settings", [{"sizes": "n,h,w,8"}, {"skip": "n,1,8"}])
-def test_a_residual_sum_beyond_the_kernel_stays(settings):
-    model = residual("y = LayerNormalization(total, k, b)", **settings)
-    assert operators(optimized_for_cuda(model).model) == {"Add": 1, "LayerNormalization": 1}
-
-
 @pytest.mark.parametrize(
-    ("width", "halves", "approximate", "fused"),
-    [
-        (2560, "left, right", "none", 1),
-        (2560, "right, left", "none", 0),
-        (2560, "left, right", "tanh", 0),
-        (64, "left, right", "none", 0),
-    ],
+    ("settings", "reason"),
+    [({"sizes": "n,h,w,8"}, "takes 2 or 3 axes"), ({"skip": "n,1,8"}, "to have the shape")],
 )
-def test_bias_split_gelu(width, halves, approximate, fused):
+def test_a_residual_sum_beyond_the_kernel_stays(settings, reason):
+    declines("fuse-skip-norm", reason, residual("y = LayerNormalization(total, k, b)", **settings))
+
+
+def gated(width=2560, halves="left, right", approximate="none", result="y = Mul(gate, left)"):
     graph = f"""g (float[n,2,{width}] x) => (float[n,2,?] y) {{
         biased = Add(bias, x)
         {halves} = Split <axis = -1, num_outputs = 2> (biased)
         gate = Gelu <approximate = "{approximate}"> (right)
-        y = Mul(gate, left)
+        {result}
     }}"""
-    model = parse(graph, 20, bias=normal(width))
-    assert operators(optimized_for_cuda(model).model)["BiasSplitGelu"] == fused
+    return parse(graph, 20, bias=normal(width))
+
+
+def test_bias_split_gelu():
+    assert operators(optimized_for_cuda(gated()).model) == {"BiasSplitGelu": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"halves": "right, left"}, "nothing matches"),
+        ({"approximate": "tanh"}, "approximate=tanh"),
+        ({"width": 64}, "only for the widths"),
+        ({"result": "gated = Mul(gate, left) y = Sub(gated, right)"}, "used elsewhere"),
+    ],
+)
+def test_near_misses_of_the_gelu_gate(settings, reason):
+    declines("fuse-split-gelu", reason, gated(**settings))
+
+
+def projected(weights, sources="xxx"):
+    q, k, v = sources
+    graph = f"""g (float[n,s,8] x, float[n,s,8] z) => (float[n,s,8] y) {{
+        {weights.format(q=q, k=k, v=v)}
+        y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v) }}"""
+    matrices = {name: normal(8, 8, seed=seed) for seed, name in enumerate(("wq", "wk", "wv"))}
+    return parse_cuda(graph, **matrices, b=normal(8), w=normal(8, 24), wide=normal(24))
+
+
+APART = "p = MatMul({q}, wq) q = Add(b, p) k = MatMul({k}, wk) v = MatMul({v}, wv)"
+TOGETHER = "p = MatMul(x, w) a = Add(p, wide) k, q, v = Split<axis = -1, num_outputs = 3>(a)"
+
+
+@pytest.mark.parametrize("weights", [APART, TOGETHER])
+def test_self_attention_takes_in_its_projections(weights):
+    result = optimized_rightly(
+        before := projected(weights), random_feeds(before), target="ort-cuda", provider="cpu"
+    )
+    assert operators(result) == {"Attention": 1}
+
+
+def test_attention_over_another_value_does_not():
+    declines("fuse-biases", "nothing matches", projected(APART, "xzz"))
 
 
 def test_a_float16_residual_sum_joins_its_normalization():
