@@ -59,7 +59,7 @@ class Checker:
     ) -> Future[Evidence]:
         """Regions with the same nodes, constants and shapes are verified once for all."""
         sampling, sizing = Sampling(claim, relation, self.context), relation.sizing
-        layouts = [sizing.shapes(sizing.ladder(rungs)) for rungs in (ODD, EVEN)]
+        layouts = [sizing.shapes(sizing.schedule(lengths)) for lengths in (ODD, EVEN)]
         sides = sampling.plain.old, sampling.plain.new, sampling.plain.growth
         key = digest((sides, relation.domains, layouts, relation.known))
         if (known := self._regions.get(key)) is None or _is_void(known):

@@ -61,8 +61,10 @@ class Side:
         for label in (_output_name, _node_name, _operator):
             # A node that is in the graph already is a draw of its own, and nobody's counterpart.
             for node in (n for n in nodes if n not in seeds and (self.path or n.graph is None)):
-                if twin := next((o for o in known if label(o) and label(o) == label(node)), None):
-                    seeds[node] = known.pop(twin)
+                if counterpart := next(
+                    (o for o in known if label(o) and label(o) == label(node)), None
+                ):
+                    seeds[node] = known.pop(counterpart)
         spare = enumerate(nodes, len(like or ()) + 1)
         return replace(self, seeds={node: seeds.get(node, seed) for seed, node in spare})
 

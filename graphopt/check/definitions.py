@@ -1,4 +1,4 @@
-"""Reference definitions: operators spelled in standard ones, in a numerically stable way."""
+"""Reference definitions: operators decomposed into standard ones, in a numerically stable way."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from graphopt.base.spelling import operator_name
 from graphopt.graph.builder import Builder
 from graphopt.graph.dataflow import nested
 
-Spelling = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
+Decomposition = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Definition:
     op_type: str
     domain: str
     providers: tuple[str, ...] | None
-    function: Spelling
+    function: Decomposition
 
     @property
     def name(self) -> str:
@@ -26,7 +26,7 @@ class Definition:
 
 def definition(
     op_type: str, *, domain: str = "", providers: Sequence[str] | None = None
-) -> Callable[[Spelling], Definition]:
+) -> Callable[[Decomposition], Definition]:
     """Make a definition of a function that drafts the outputs of a node from its inputs.
 
     If only some `providers` have a kernel, the definition stands in for it on the others. Where

@@ -13,9 +13,9 @@ from graphopt.check.claim import Claim, Equal
 from graphopt.check.compare.tolerance import Mismatch
 from graphopt.check.execute import jobs, programs
 from graphopt.check.execute.context import Context
-from graphopt.check.execute.instruments import Shaken, is_noisy, is_very_noisy
+from graphopt.check.execute.instruments import Perturbed, is_noisy, is_very_noisy
 from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
-from graphopt.check.inputs.probes import Domain, Quest
+from graphopt.check.inputs.probes import Domain, Fallbacks
 from graphopt.graph.dataflow import nested
 from graphopt.graph.rounding import rounding_growth, rounds
 from graphopt.graph.structural_hash import common_nodes
@@ -23,7 +23,7 @@ from graphopt.ort.session import Backend, Program, RunError
 
 log = logging.getLogger("graphopt")
 
-_SLOWNESS_OF_SHAKING, _ROUGH_SPINS = 10, 6
+_SLOWNESS_OF_PERTURBING, _ROUGH_NOISE_SEEDS = 10, 6
 
 
 class Comparer:
@@ -66,14 +66,14 @@ class Comparer:
         )
 
     def answer(
-        self, domains: Mapping[str, Domain], quests: Sequence[Quest]
+        self, domains: Mapping[str, Domain], plan: Sequence[Fallbacks]
     ) -> list[Sample | Refusal]:
-        return answers(self._context, self.old, self._setup(domains), quests) if quests else []
+        return answers(self._context, self.old, self._setup(domains), plan) if plan else []
 
     def compare(
         self, domains: Mapping[str, Domain], items: Sequence[Any], *, apart: bool = False
     ) -> list[Finding | Refusal]:
-        """`items` are samples, or quests. With `apart`, the two sides are never open together."""
+        """`items` are samples, or fallbacks. With `apart`, the two sides are never open together."""
         if not items:
             return []
         context, setup = self._context, self._setup(domains)
@@ -103,21 +103,21 @@ class Comparer:
 
     def write_programs(self) -> None:
         """Take all that `compare` may need from a region's model, which is then free to change."""
-        _ = self.old, self.new, self._backend, self.growth and self._shaken
+        _ = self.old, self.new, self._backend, self.growth and self._perturbed
 
     @cached_property
-    def _shaken(self) -> Program:
-        return self._shaking(lambda _: True)
+    def _perturbed(self) -> Program:
+        return self._perturbing(lambda _: True)
 
     @cached_property
-    def _shaken_roughly(self) -> Program:
+    def _perturbed_roughly(self) -> Program:
         """Only the nodes that add most of the rounding. It loads several times as fast."""
-        return self._shaking(partial(is_very_noisy, shapes=self._claim.old.shapes))
+        return self._perturbing(partial(is_very_noisy, shapes=self._claim.old.shapes))
 
-    def _shaking(self, is_shaken: Callable[[ir.Node], bool]) -> Program:
+    def _perturbing(self, is_perturbed: Callable[[ir.Node], bool]) -> Program:
         old = self._claim.old
-        exact = {*nested(self._exact), *itertools.filterfalse(is_shaken, nested(old.nodes))}
-        return Shaken(old, self._context, exact, defined=self._defined).program()
+        exact = {*nested(self._exact), *itertools.filterfalse(is_perturbed, nested(old.nodes))}
+        return Perturbed(old, self._context, exact, defined=self._defined).program()
 
     def _with_rounding(self, findings: list[Finding], setup: Setup) -> list[Finding]:
         """What a part of the old side's rounding explains, all of it explains too."""
@@ -128,11 +128,11 @@ class Comparer:
             if not (unexplained and self.growth):
                 break
             log.debug("measuring rounding for %s", [f.problem for f in unexplained])
-            program = self._shaken_roughly if is_rough else self._shaken
-            spins = jobs.SPINS[: _ROUGH_SPINS if is_rough else None]
-            job = partial(jobs.measure_rounding, program, spins, is_whole, plainly, findings)
+            program = self._perturbed_roughly if is_rough else self._perturbed
+            seeds = jobs.NOISE_SEEDS[: _ROUGH_NOISE_SEEDS if is_rough else None]
+            job = partial(jobs.measure_rounding, program, seeds, is_whole, plainly, findings)
             try:
-                findings = self._context.last(job, _SLOWNESS_OF_SHAKING)
+                findings = self._context.last(job, _SLOWNESS_OF_PERTURBING)
             except RunError as error:
                 log.debug("rounding could not be measured: %s", error)
         return findings
@@ -151,10 +151,10 @@ class Comparer:
 
 
 def answers(
-    context: Context, old: Program, setup: Setup, quests: Sequence[Quest]
+    context: Context, old: Program, setup: Setup, plan: Sequence[Fallbacks]
 ) -> list[Sample | Refusal]:
-    """What the old side gives for each quest. A crash refuses only the quest that met it."""
+    """What the old side gives for each entry of `plan`. A crash refuses only the one that met it."""
     stage = "running the original" if old.input_names is None else ""
     return context.survive(
-        partial(jobs.answer, old), setup, quests, lambda q, why: Refusal(q[0], why), stage
+        partial(jobs.answer, old), setup, plan, lambda q, why: Refusal(q[0], why), stage
     )

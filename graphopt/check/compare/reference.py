@@ -20,9 +20,9 @@ from graphopt.check.execute.jobs import Refusal, Sample, Setup
 from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.boundaries import domains_of
 from graphopt.check.inputs.captures import worth_surveying
-from graphopt.check.inputs.input_plan import Itinerary
+from graphopt.check.inputs.input_plan import InputPlan
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import ORDINARY, Probe, Quest
+from graphopt.check.inputs.probes import ORDINARY, Probe, Fallbacks
 from graphopt.check.inputs.sizing import Sizing, leading_symbols
 from graphopt.check.inputs.ties import Stretch, find_aliases
 from graphopt.files.load import copy_of
@@ -95,9 +95,10 @@ class Reference:
     ) -> Evidence:
         """Whether the whole model `new` gives what this one gives."""
         both = domains_of([self.side, new])
-        # The samples are drawn again from these, and none of them has used a landmark.
+        # The samples are drawn again from these, and none of them has used a boundary value.
         domains = {
-            name: replace(old, landmarks=both[name].landmarks) for name, old in self.domains.items()
+            name: replace(old, boundaries=both[name].boundaries)
+            for name, old in self.domains.items()
         }
         relation = Equal(self.sizing, domains, self.samples, effort=effort, is_composed=is_composed)
         evidence = self.checker.check(Claim(self.side, new.seeded(self.side.seeds), relation))
@@ -168,7 +169,7 @@ class Reference:
             for base in bases:
                 fixed = {name: x for name, x in base.fixed.items() if getattr(x, "size", 1) == 1}
                 layouts = (changes[at](base.shapes) for at in alive)
-                quests = [
+                plan = [
                     [
                         self._planner.probe(
                             "varied",
@@ -180,7 +181,7 @@ class Reference:
                     ]
                     for s in layouts
                 ]
-                found = zip(alive, self._answers(quests) if quests else (), strict=True)
+                found = zip(alive, self._answers(plan) if plan else (), strict=True)
                 alive = {at: each for at, each in found if isinstance(each, Sample)}
             if not self.side.seeds:
                 self.samples += [each for each in alive.values() if isinstance(each, Sample)][:1]
@@ -194,7 +195,7 @@ class Reference:
                 f"the inputs use one name for sizes that may differ: {', '.join(names)}"
             )
 
-    def _answers(self, quests: Sequence[Quest]) -> list[Sample | Refusal]:
+    def _answers(self, plan: Sequence[Fallbacks]) -> list[Sample | Refusal]:
         context, outputs = self.context, len(self.side.outputs)
         setup = Setup(context.backend_for(self.side), self.domains, outputs, context.arrays)
         try:
@@ -202,7 +203,7 @@ class Reference:
                 context,
                 programs.plain(replace(self.side, measured=self._surveyed), context),
                 setup,
-                quests,
+                plan,
             )
         except LoadError:
             if self._surveyed:
@@ -215,7 +216,7 @@ class Reference:
                 self.side = replace(self.side, path=mended)
             else:
                 raise
-            return self._answers(quests)
+            return self._answers(plan)
 
     def _axes(self, sample: Feeds) -> Iterator[tuple[str, tuple[Dim, ...]]]:
         for name, value in self.side.inputs.items():
@@ -233,11 +234,11 @@ class Reference:
             yield name, dims
 
     def _find_samples(self, given: Sequence[Feeds]) -> str:
-        itinerary = Itinerary(
+        input_plan = InputPlan(
             self.side, self.sizing, self.domains, self._undrawn, self.context.seed
         )
         real = [self._given(number, feeds) for number, feeds in enumerate(given)]
-        if not real and not self._run([itinerary.guesses()]):
+        if not real and not self._run([input_plan.guesses()]):
             cause = (
                 self._refusals[0].reason
                 if self._refusals
@@ -250,7 +251,7 @@ class Reference:
         self.samples = [] if earlier else self.samples
         try:
             self._run(
-                [*earlier, *([probe] for probe in real), *itinerary.routine(base, bool(real))]
+                [*earlier, *([probe] for probe in real), *input_plan.routine(base, bool(real))]
             )
             self._untie(given[0] if given else {})
         except WorkerError as error:
@@ -267,22 +268,22 @@ class Reference:
             self.notes.append(f"the original fails on {len(refused)} of the given samples")
         return ""
 
-    def _run(self, quests: Sequence[Quest]) -> bool:
+    def _run(self, plan: Sequence[Fallbacks]) -> bool:
         found: Sequence[Sample | Refusal] = []
-        quests = [quest for quest in quests if quest]
+        plan = [fallbacks for fallbacks in plan if fallbacks]
         try:
-            found = self._answers(quests)
+            found = self._answers(plan)
         except WorkerError as error:
             found = error.done
             raise
         finally:
-            for quest, each in zip(quests, found, strict=False):
+            for fallbacks, each in zip(plan, found, strict=False):
                 if isinstance(each, Refusal):
                     self._refusals.append(each)
                     continue
                 self.samples.append(each)
-                if each.refused and len(quests) > 1 and not quest[0].fixed:
-                    self._refusals.append(Refusal(quest[0], ""))
+                if each.refused and len(plan) > 1 and not fallbacks[0].fixed:
+                    self._refusals.append(Refusal(fallbacks[0], ""))
         return bool(self.samples)
 
     def _given(self, number: int, feeds: Feeds) -> Probe:

@@ -17,7 +17,7 @@ from graphopt.check.execute.context import Context
 from graphopt.check.execute.jobs import Finding, Refusal, Sample
 from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import ORDINARY, REAL, Domain, Probe, Quest
+from graphopt.check.inputs.probes import ORDINARY, REAL, Domain, Probe, Fallbacks
 from graphopt.files.ports import name_of
 from graphopt.ort.arrays import fetch, is_float
 from graphopt.ort.session import RunError
@@ -47,7 +47,7 @@ class Sampling:
         planner = Planner(sides, relation.sizing, self._domains, context.seed, relation.effort)
         if claim.old.path is not None:
             return partial(self._sample_model, planner)
-        return partial(self._sample_region, planner, self._first_quests(planner, captured))
+        return partial(self._sample_region, planner, self._first_plan(planner, captured))
 
     def leave_model(self) -> bool:
         """After `plan`, do without a region's model if that can be done, and say whether it was.
@@ -59,14 +59,14 @@ class Sampling:
         self.plain.write_programs()
         return True
 
-    def _first_quests(self, planner: Planner, captured: Sequence[Probe]) -> list[Quest]:
+    def _first_plan(self, planner: Planner, captured: Sequence[Probe]) -> list[Fallbacks]:
         """The first real size runs in full, unless the nodes do the same at every place."""
         known = [probe for probe in self._relation.known if isinstance(probe, Probe)]
         real = [*captured, *(p for p in known if all(p.shapes != c.shapes for c in captured))]
         lengths = [{n for shape in probe.shapes.values() for n in shape} for probe in real]
         varying = set().union(*lengths) - set.intersection(*lengths) if real else set()
         varying = set() if planner.traits.is_local else varying
-        quests: list[Quest] = [
+        plan: list[Fallbacks] = [
             [
                 *(planner.miniatures(p, varying) if at or planner.traits.is_local else ()),
                 p,
@@ -75,11 +75,11 @@ class Sampling:
             for at, p in enumerate(real)
         ]
         if not any(probe.fixed for probe in known):
-            quests += planner.sizes(real)
-        return quests * (2 if self._claim.old.seeds else 1)
+            plan += planner.sizes(real)
+        return plan * (2 if self._claim.old.seeds else 1)
 
-    def _sample_region(self, planner: Planner, quests: Sequence[Quest]) -> Evidence:
-        self._run(self.plain, quests)
+    def _sample_region(self, planner: Planner, plan: Sequence[Fallbacks]) -> Evidence:
+        self._run(self.plain, plan)
         if not self._failure:
             probes = [finding.sample.probe for finding in self.findings]
             self._run(
@@ -95,7 +95,9 @@ class Sampling:
         if self._claim.old.seeds and samples != self._relation.known:
             samples = self._answered([[sample.probe] for sample in samples])
         pairs = zip(samples, self._run(self.plain, samples), strict=True)
-        samples = [f.sample if isinstance(f, Finding) and f.sample.shaken else s for s, f in pairs]
+        samples = [
+            f.sample if isinstance(f, Finding) and f.sample.perturbed else s for s, f in pairs
+        ]
         if not self._failure:
             usual = [s for s in samples if s.probe.kind in ORDINARY and s.probe.cautious]
             usual = [s for s in usual if _may_be_deployed(s.probe, self._claim.old)]
@@ -103,13 +105,13 @@ class Sampling:
             self._run(deployed, samples if self._claim.old.seeds else usual)
         return self._conclusion(tuple(planner.left_out))
 
-    def _answered(self, quests: Sequence[Quest]) -> list[Sample]:
-        found = self.plain.answer(self._domains, quests)
+    def _answered(self, plan: Sequence[Fallbacks]) -> list[Sample]:
+        found = self.plain.answer(self._domains, plan)
         self.refusals += [each for each in found if isinstance(each, Refusal)]
         return [each for each in found if isinstance(each, Sample)]
 
     def _run(
-        self, comparer: Comparer, items: Sequence[Quest] | Sequence[Sample]
+        self, comparer: Comparer, items: Sequence[Fallbacks] | Sequence[Sample]
     ) -> list[Finding | Refusal]:
         results = comparer.compare(self._domains, items)
         for at, found in enumerate(results):
@@ -122,7 +124,7 @@ class Sampling:
             elif comparer is self.plain or found.sample.probe.kind in ORDINARY:
                 self.findings.append(found)
         for exemption, applies, other in self._second_opinions(comparer):
-            doubtful = [f for f in self.findings if (f.problem or f.is_muddy) and applies(f)]
+            doubtful = [f for f in self.findings if (f.problem or f.is_inconclusive) and applies(f)]
             if doubtful:
                 self._ask_again(other(), doubtful, exemption)
         return results
@@ -210,9 +212,11 @@ class Sampling:
                 evidence, verdict=Verdict.UNCHECKED, reason=f"the old nodes do not run: {cause}"
             )
         telling = [f for f in ordinary if not f.sample.probe.is_empty] or findings
-        muddy = [finding for finding in telling if finding.is_muddy]
-        if len(muddy) == len(telling) or any(f.sample.probe.kind in REAL for f in muddy):
-            figure = max(finding.error for finding in muddy)
+        inconclusive = [finding for finding in telling if finding.is_inconclusive]
+        if len(inconclusive) == len(telling) or any(
+            f.sample.probe.kind in REAL for f in inconclusive
+        ):
+            figure = max(finding.error for finding in inconclusive)
             reason = (
                 f"the results differ{f' by {figure:.2%} of their scale' * bool(figure)}, and the "
                 "original amplifies rounding as much, so equality cannot be told; "
@@ -246,7 +250,7 @@ def _like_for_like(claim: Claim, context: Context) -> Comparer:
 
 
 def _distinct(samples: Sequence[Sample]) -> list[Sample]:
-    """Quests that ask for different sizes may all end at one probe."""
+    """Fallbacks that ask for different sizes may all end at one probe."""
     found: dict[Hashable, Sample] = {}
     for sample in samples:
         found.setdefault(id(sample) if sample.probe.fixed else repr(sample.probe), sample)

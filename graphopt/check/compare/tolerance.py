@@ -21,7 +21,7 @@ NOISE_FACTOR = 2
 _PEAK_OVER_MEAN, _SCATTER_OF_A_MEAN = 4, 2
 _UNLIKE_BINADES = 5
 _LEAST_PEERS = 4
-_FAINT = 1e-3
+_NEGLIGIBLE = 1e-3
 _VISIBLE, _VISIBLE_IN_HALF, _VISIBLE_SHARE, _SMALLEST_VISIBLE_SCALE = 0.01, 0.06, 0.01, 0.01
 
 
@@ -63,11 +63,11 @@ class Judge:
         self.overflowed = any(gap.overflowed for gap in self._gaps.values())
         self._is_widened = False
 
-    def widen(self, shaken: Sequence[Any]) -> None:
+    def widen(self, perturbed: Sequence[Any]) -> None:
         """Take note of another run of the old side, in which it rounded differently."""
         for (at, part), gap in self._gaps.items():
             if not gap.agrees:
-                gap.widen(shaken[at], part)
+                gap.widen(perturbed[at], part)
                 self._is_widened = True
 
     @property
@@ -75,9 +75,9 @@ class Judge:
         return all(gap.agrees for gap in self._gaps.values())
 
     @property
-    def is_faint(self) -> bool:
+    def is_negligible(self) -> bool:
         """Whether even the largest difference is far from visible."""
-        return all(gap.agrees or gap.is_faint for gap in self._gaps.values())
+        return all(gap.agrees or gap.is_negligible for gap in self._gaps.values())
 
     @cached_property
     def is_visible(self) -> bool:
@@ -95,7 +95,7 @@ class Judge:
         return max(gap.noise for gap in self._gaps.values()) if self._is_widened else None
 
     @property
-    def is_muddy(self) -> bool:
+    def is_inconclusive(self) -> bool:
         """Whether the sides differ visibly, and rounding alone moves the old side as far."""
         return self._is_widened and self.agrees and self.is_visible
 
@@ -133,8 +133,8 @@ class _Gap:
             self._apart = np.where(finite, self._apart, 0)
         return np.where(finite, sizes, 0)
 
-    def widen(self, shaken: Any, part: int) -> None:
-        arrays = list(_arrays(shaken))
+    def widen(self, perturbed: Any, part: int) -> None:
+        arrays = list(_arrays(perturbed))
         if part < len(arrays) and arrays[part].shape == self._expected.shape:
             self._moved = np.maximum(self._moved, _distance(self._expected, arrays[part]))
             noise = self._moved
@@ -150,8 +150,8 @@ class _Gap:
         return bool(np.count_nonzero(self._exceeds(share)) > _VISIBLE_SHARE * self._apart.size)
 
     @property
-    def is_faint(self) -> bool:
-        return not self._exceeds(_FAINT).any()
+    def is_negligible(self) -> bool:
+        return not self._exceeds(_NEGLIGIBLE).any()
 
     def _exceeds(self, share: float) -> Array:
         least = _SMALLEST_VISIBLE_SCALE * min(self._largest or 1, 1)
@@ -225,15 +225,15 @@ def _by_place(values: Array) -> Array:
 class _OtherForm:
     """Outputs of other shapes. Rounding excuses that only if it changes the size by as much."""
 
-    error, noise, overflowed, is_visible, is_faint = 0.0, 0.0, False, True, False
+    error, noise, overflowed, is_visible, is_negligible = 0.0, 0.0, False, True, False
 
     def __init__(self, expected: Any, actual: Any) -> None:
         self._sides = expected, actual
         self.agrees = False
 
-    def widen(self, shaken: Any, _: int) -> None:
+    def widen(self, perturbed: Any, _: int) -> None:
         old, new, moved = (
-            sum(array.size for array in _arrays(side)) for side in (*self._sides, shaken)
+            sum(array.size for array in _arrays(side)) for side in (*self._sides, perturbed)
         )
         self.agrees = 0 < abs(new - old) <= abs(moved - old)
 

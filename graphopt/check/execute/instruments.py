@@ -10,9 +10,9 @@ import onnx_ir as ir
 from graphopt.base.types import Array
 from graphopt.check.claim import Side, tensor_type
 from graphopt.check.compare.tolerance import huge
-from graphopt.check.definitions import Spelling
+from graphopt.check.definitions import Decomposition
 from graphopt.check.execute.context import Context
-from graphopt.check.execute.jobs import SLACK, SPIN
+from graphopt.check.execute.jobs import SLACK, NOISE_SEED
 from graphopt.check.execute.writer import Writer
 from graphopt.files.walk import bodies
 from graphopt.graph.builder import Builder
@@ -32,7 +32,7 @@ from graphopt.graph.shapes import Shapes
 from graphopt.ort.arrays import INLINE_BYTES
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_SHAKE_ULPS = {_HALF: 1, _SINGLE: 2, ir.DataType.DOUBLE: 2}
+_NOISE_ULPS = {_HALF: 1, _SINGLE: 2, ir.DataType.DOUBLE: 2}
 _TINY, _TURNS, _GOLDEN_RATIO = np.float32(1e-37), 1e4, 0.618034
 # Their types are in their attributes or their other operands, or they only hand values on.
 _NOT_WIDENED = frozenset(
@@ -59,12 +59,12 @@ def holds_half(side: Side) -> bool:
     return any(side.shapes.dtype(value) is _HALF for node in nodes for value in node.outputs)
 
 
-class AsOnACard(Writer):
+class Float16Emulation(Writer):
     """Rounds each float16 result, where the CPU would run whole chains of nodes in float32."""
 
-    def spelling(self, node: ir.Node) -> Spelling | None:
+    def decomposition(self, node: ir.Node) -> Decomposition | None:
         is_call = node.op_identifier() in self.side.model.functions
-        return super().spelling(node) or (_inlined if is_call else None)
+        return super().decomposition(node) or (_inlined if is_call else None)
 
     def compute(self, graph: onnx.GraphProto, node: ir.Node, inputs: list[str]) -> list[str]:
         if not self._is_widened(node):
@@ -97,7 +97,7 @@ class AsOnACard(Writer):
         )
 
 
-class Shaken(AsOnACard):
+class Perturbed(Float16Emulation):
     """Moves the operands and results of each node that rounds by a few ulps, anew in each run.
 
     Nodes in `exact` are left alone. The operands of elementwise nodes bring no error of their own,
@@ -110,14 +110,16 @@ class Shaken(AsOnACard):
         super().__init__(side, context, defined=defined)
         self._exact, self._is_within_exact = exact, False
         self._wide: dict[str, str] = {}
-        self._shaken: set[str] = set()
+        self._perturbed: set[str] = set()
         self._numbers: dict[object, str] = {}
         self.proto.graph.input.add(name=SLACK, type=tensor_type(ir.DataType.BOOL))
-        self.proto.graph.input.add(name=SPIN, type=tensor_type(_SINGLE))
+        self.proto.graph.input.add(name=NOISE_SEED, type=tensor_type(_SINGLE))
 
-    def spell(self, graph: onnx.GraphProto, node: ir.Node, spelling: Spelling) -> list[str]:
+    def decompose(
+        self, graph: onnx.GraphProto, node: ir.Node, decomposition: Decomposition
+    ) -> list[str]:
         outer, self._is_within_exact = self._is_within_exact, self._is_exact(node)
-        results = super().spell(graph, node, spelling)
+        results = super().decompose(graph, node, decomposition)
         self._is_within_exact = outer
         return results
 
@@ -137,17 +139,17 @@ class Shaken(AsOnACard):
         for at, value in enumerate(node.inputs[: 1 if node.op_type in _WITH_SETTINGS else None]):
             tensor = constant_tensor(value)
             is_weight = tensor and tensor.nbytes > INLINE_BYTES and node.op_type not in ELEMENTWISE
-            if value and not is_weight and (growth or inputs[at] not in self._shaken):
+            if value and not is_weight and (growth or inputs[at] not in self._perturbed):
                 gain = SLACK if node.op_type in ELEMENTWISE else growth
-                operands[at] = self._shake(graph, value, inputs[at], gain)
+                operands[at] = self._perturb(graph, value, inputs[at], gain)
         results = zip(node.outputs, super().compute_wide(graph, node, operands), strict=True)
         size = inputs[0] if node.op_type in _GATED else "1" if node.op_type in _GATES else None
-        return [name and self._shake(graph, value, name, growth, size) for value, name in results]
+        return [name and self._perturb(graph, value, name, growth, size) for value, name in results]
 
     def _is_exact(self, node: ir.Node) -> bool:
         return self._is_within_exact or node in self._exact
 
-    def _shake(
+    def _perturb(
         self, graph: onnx.GraphProto, value: ir.Value, name: str, gain: str, size: str | None = None
     ) -> str:
         """`name` plus noise in proportion to `size`, which is by default its own."""
@@ -167,21 +169,21 @@ class Shaken(AsOnACard):
             magnitude = self.emit(graph, "Min", magnitude, limit)
         noise = self.emit(graph, "Mul", self._scatter(graph, magnitude, wide), width)
         if size is None:  # A product keeps the sign of a zero.
-            shaken = self.emit(graph, "Mul", name, self.emit(graph, "Add", noise, one))
+            perturbed = self.emit(graph, "Mul", name, self.emit(graph, "Add", noise, one))
         else:
             noise = noise if size == "1" else self.emit(graph, "Mul", noise, size)
-            shaken = self.emit(graph, "Add", name, noise)
-        self._shaken.add(shaken)
-        return shaken
+            perturbed = self.emit(graph, "Add", name, noise)
+        self._perturbed.add(perturbed)
+        return perturbed
 
     def _scatter(self, graph: onnx.GraphProto, magnitude: str, dtype: ir.DataType) -> str:
         """A number within a half of 0 for each element. As with rounding, equals get the same."""
         is_double = dtype is not _SINGLE
         single = self.emit(graph, "Cast", magnitude, to=int(_SINGLE)) if is_double else magnitude
         digits = self.emit(graph, "Log", self.emit(graph, "Add", single, self._number(_TINY)))
-        speed = self._number(np.float32(_TURNS * (1 + len(self._shaken) * _GOLDEN_RATIO % 1)))
-        turns = self.emit(graph, "Mul", digits, self.emit(graph, "Mul", SPIN, speed))
-        turns = self.emit(graph, "Add", turns, SPIN)
+        speed = self._number(np.float32(_TURNS * (1 + len(self._perturbed) * _GOLDEN_RATIO % 1)))
+        turns = self.emit(graph, "Mul", digits, self.emit(graph, "Mul", NOISE_SEED, speed))
+        turns = self.emit(graph, "Add", turns, NOISE_SEED)
         nearest = self.emit(
             graph, "Floor", self.emit(graph, "Add", turns, self._number(np.float32(0.5)))
         )
@@ -215,7 +217,7 @@ class Shaken(AsOnACard):
 @cache
 def _settings(dtype: ir.DataType, wide: ir.DataType) -> tuple[Array, ...]:
     """The width of the noise, 1, and the magnitude from which there is none."""
-    reach = _SHAKE_ULPS[dtype] * float(np.finfo(dtype.numpy()).eps)
+    reach = _NOISE_ULPS[dtype] * float(np.finfo(dtype.numpy()).eps)
     return tuple(np.array(n, wide.numpy()) for n in (2 * reach, 1, huge(dtype.numpy())))
 
 

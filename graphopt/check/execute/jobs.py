@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphopt.check.compare.tolerance import Judge, Mismatch
-from graphopt.check.inputs.probes import EXTREME, Domain, Probe, Quest
+from graphopt.check.inputs.probes import EXTREME, Domain, Probe, Fallbacks
 from graphopt.ort.arrays import Feeds, Stored, fetch, size_of, store
 from graphopt.ort.session import Backend, Program, RunError, Session, rule_out_device
 from graphopt.ort.threads import side_by_side
 
-SLACK, SPIN = "slack", "spin"
-"""Inputs of a shaken program: whether exact operands move too, and what picks the noise."""
+SLACK, NOISE_SEED = "slack", "noise_seed"
+"""Inputs of a perturbed program: whether exact operands move too, and what picks the noise."""
 
-SPINS = np.linspace(1.13, 2.87, 12).tolist()
+NOISE_SEEDS = np.linspace(1.13, 2.87, 12).tolist()
 _MAX_OUTPUT_BYTES = 2 << 30
 
 T = TypeVar("T")
@@ -42,18 +42,18 @@ class Setup:
 class Sample:
     """A probe on which the old side runs, and what it gave. `refused` were tried before it.
 
-    shaken: what it gave when it rounded otherwise, each time with slack or without.
+    perturbed: what it gave when it rounded otherwise, each time with slack or without.
     """
 
     probe: Probe
     outputs: Sequence[Stored]
     refused: int = 0
-    shaken: Sequence[tuple[bool, Sequence[Stored]]] = ()
+    perturbed: Sequence[tuple[bool, Sequence[Stored]]] = ()
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why the old side runs on no probe of a quest. `probe` is the first of them."""
+    """Why the old side runs on none of some fallbacks. `probe` is the first of them."""
 
     probe: Probe
     reason: str
@@ -72,12 +72,12 @@ class Finding:
     error: float = 0.0
     overflowed: bool = False
     noise: float | None = None
-    is_muddy: bool = False
+    is_inconclusive: bool = False
     is_composed: bool = False
 
 
-def answer(old: Program, setup: Setup, quests: Sequence[Quest]) -> Iterator[Sample | Refusal]:
-    yield from _answers(old, setup, quests, lambda sample, _: _stored(sample, setup))
+def answer(old: Program, setup: Setup, plan: Sequence[Fallbacks]) -> Iterator[Sample | Refusal]:
+    yield from _answers(old, setup, plan, lambda sample, _: _stored(sample, setup))
 
 
 def compare(new: Program, setup: Setup, samples: Sequence[Sample]) -> Iterator[Finding]:
@@ -86,21 +86,21 @@ def compare(new: Program, setup: Setup, samples: Sequence[Sample]) -> Iterator[F
 
 
 def answer_and_compare(
-    old: Program, new: Program, setup: Setup, quests: Sequence[Quest]
+    old: Program, new: Program, setup: Setup, plan: Sequence[Fallbacks]
 ) -> Iterator[Finding | Refusal]:
     """Both steps at once, for sides that are small enough to be open together."""
     side = _NewSide(new, setup, setup.scratch)
     setup = replace(setup, backend=replace(setup.backend, concurrency=side.concurrency))
-    yield from _answers(old, setup, quests, side.judge)
+    yield from _answers(old, setup, plan, side.judge)
 
 
 def _answers(
-    old: Program, setup: Setup, quests: Sequence[Quest], then: Callable[[Sample, Feeds], T]
+    old: Program, setup: Setup, plan: Sequence[Fallbacks], then: Callable[[Sample, Feeds], T]
 ) -> Iterator[T | Refusal]:
     session = Session(old, setup.backend, setup.scratch)
     if old.random:
         # A run that failed has used up random numbers, which the other side will not.
-        found = list(_in_order(session, setup, quests, lambda sample, _: sample))
+        found = list(_in_order(session, setup, plan, lambda sample, _: sample))
         if any(isinstance(each, Refusal) or each.refused for each in found):
             session.rewind()
             found = [
@@ -110,36 +110,38 @@ def _answers(
         for each in found:
             yield then(each, each.probe.feeds(setup.domains)) if isinstance(each, Sample) else each
     else:
-        yield from _in_order(session, setup, quests, then)
+        yield from _in_order(session, setup, plan, then)
 
 
 def _in_order(
-    session: Session, setup: Setup, quests: Sequence[Quest], then: Callable[[Sample, Feeds], T]
+    session: Session, setup: Setup, plan: Sequence[Fallbacks], then: Callable[[Sample, Feeds], T]
 ) -> Iterator[T | Refusal]:
-    def answered(quest: Quest) -> T | Refusal:
-        found, feeds = _first_answer(session, setup, quest)
+    def answered(fallbacks: Fallbacks) -> T | Refusal:
+        found, feeds = _first_answer(session, setup, fallbacks)
         return then(found, feeds) if isinstance(found, Sample) else found
 
-    answers = side_by_side(answered, filter(_may_overlap, quests), session.concurrency)
+    answers = side_by_side(answered, filter(_may_overlap, plan), session.concurrency)
     last: T | Refusal | None = None
-    for quest in quests:
-        if not quest[0].carried:
-            last = next(answers) if _may_overlap(quest) else answered(quest)
+    for fallbacks in plan:
+        if not fallbacks[0].carried:
+            last = next(answers) if _may_overlap(fallbacks) else answered(fallbacks)
         elif isinstance(last, Sample):
-            last = answered([_continuing(probe, last, setup) for probe in quest])
+            last = answered([_continuing(probe, last, setup) for probe in fallbacks])
         else:
-            last = Refusal(quest[0], "the step before it failed")
+            last = Refusal(fallbacks[0], "the step before it failed")
         yield last
 
 
-def _may_overlap(quest: Quest) -> bool:
+def _may_overlap(fallbacks: Fallbacks) -> bool:
     """Empty inputs are what crashes kernels, and a crash in company has to be repeated alone."""
-    return not (quest[0].carried or quest[0].is_empty)
+    return not (fallbacks[0].carried or fallbacks[0].is_empty)
 
 
-def _first_answer(session: Session, setup: Setup, quest: Quest) -> tuple[Sample | Refusal, Feeds]:
+def _first_answer(
+    session: Session, setup: Setup, fallbacks: Fallbacks
+) -> tuple[Sample | Refusal, Feeds]:
     reasons = []
-    for probe in quest:
+    for probe in fallbacks:
         feeds = probe.feeds(setup.domains)
         try:
             outputs = session.run(session.program.named(feeds))
@@ -149,7 +151,7 @@ def _first_answer(session: Session, setup: Setup, quest: Quest) -> tuple[Sample 
         if size_of(outputs) > _MAX_OUTPUT_BYTES:
             raise MemoryError
         return Sample(probe, outputs, len(reasons)), feeds
-    return Refusal(quest[0], reasons[0]), {}
+    return Refusal(fallbacks[0], reasons[0]), {}
 
 
 def _continuing(probe: Probe, before: Sample, setup: Setup) -> Probe:
@@ -179,7 +181,7 @@ class _NewSide:
         return self._session.concurrency if isinstance(self._session, Session) else 1
 
     def judge(self, sample: Sample, feeds: Feeds | None = None) -> Finding:
-        setup, bare = self._setup, replace(sample, outputs=(), shaken=())
+        setup, bare = self._setup, replace(sample, outputs=(), perturbed=())
         if isinstance(self._session, RunError):
             return Finding(bare, f"it does not load: {self._session}")
         feeds = self._program.named(feeds or sample.probe.feeds(setup.domains))
@@ -191,7 +193,7 @@ class _NewSide:
         judge = _judge(sample, actual, setup)
         if judge.agrees:
             return _finding(bare, (), judge)
-        if setup.is_composed and judge.is_faint:
+        if setup.is_composed and judge.is_negligible:
             return replace(_finding(bare, (), judge), problem=None, is_composed=True)
         return _finding(_stored(sample, setup), _kept(actual, setup), judge)
 
@@ -199,31 +201,35 @@ class _NewSide:
 def _judge(sample: Sample, actual: Sequence[Stored], setup: Setup) -> Judge:
     expected = list(map(fetch, sample.outputs[: setup.outputs]))
     judge = Judge(expected, list(map(fetch, actual)), setup.growth, sample.probe.kind in EXTREME)
-    for has_slack, outputs in sample.shaken:
+    for has_slack, outputs in sample.perturbed:
         if not (has_slack and judge.is_visible):
             judge.widen(list(map(fetch, outputs)))
     return judge
 
 
 def _finding(sample: Sample, actual: Sequence[Stored], judge: Judge) -> Finding:
-    figures = judge.error, judge.overflowed, judge.noise, judge.is_muddy
+    figures = judge.error, judge.overflowed, judge.noise, judge.is_inconclusive
     return Finding(sample, judge.mismatch, actual, *figures)
 
 
 def measure_rounding(
-    shaken: Program, spins: Sequence[float], keep: bool, setup: Setup, findings: Sequence[Finding]
+    perturbed: Program,
+    seeds: Sequence[float],
+    keep: bool,
+    setup: Setup,
+    findings: Sequence[Finding],
 ) -> Iterator[list[Finding]]:
-    """`findings`, with the mismatches judged again by how far the `shaken` old side moves.
+    """`findings`, with the mismatches judged again by how far the `perturbed` old side moves.
 
     With `keep`, its runs go into their samples, so that no later comparison has to repeat them.
     A visible difference gets no slack: the old side's own rounding has to explain it. An empty list
     comes after every run before that, so that each has the time limit to itself.
     """
-    session = Session(shaken, replace(setup.backend, concurrency=1), setup.scratch)
+    session = Session(perturbed, replace(setup.backend, concurrency=1), setup.scratch)
 
-    def run(feeds: Feeds, spin: float, slack: bool) -> list[Any]:
-        settings = {SLACK: np.array(slack), SPIN: np.array(spin, np.float32)}
-        return session.run({**shaken.named(feeds), **settings})
+    def run(feeds: Feeds, seed: float, slack: bool) -> list[Any]:
+        settings = {SLACK: np.array(slack), NOISE_SEED: np.array(seed, np.float32)}
+        return session.run({**perturbed.named(feeds), **settings})
 
     results = list(findings)
     for at, finding in enumerate(findings):
@@ -232,16 +238,16 @@ def measure_rounding(
         sample, probe = finding.sample, finding.sample.probe
         judge, feeds = _judge(sample, finding.actual, setup), probe.feeds(setup.domains)
         has_slack = not judge.is_visible
-        for spin in spins:
+        for seed in seeds:
             with suppress(RunError):
                 session.rewind()
                 # Random operators must draw for every probe, to stay in step.
-                for earlier in findings[:at] if shaken.random else ():
-                    run(earlier.sample.probe.feeds(setup.domains), spin, False)
-                judge.widen(outputs := run(feeds, spin, has_slack))
+                for earlier in findings[:at] if perturbed.random else ():
+                    run(earlier.sample.probe.feeds(setup.domains), seed, False)
+                judge.widen(outputs := run(feeds, seed, has_slack))
                 if keep:
                     kept = has_slack, _kept(outputs, setup)
-                    sample = replace(sample, shaken=[*sample.shaken, kept])
+                    sample = replace(sample, perturbed=[*sample.perturbed, kept])
             yield []
             if judge.agrees:
                 break

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from graphopt.check.claim import Side
 from graphopt.check.execute.context import Context
-from graphopt.check.execute.instruments import AsOnACard, computes_in_half, holds_half
+from graphopt.check.execute.instruments import Float16Emulation, computes_in_half, holds_half
 from graphopt.check.execute.writer import Writer, add_shapes_output, set_seed
 from graphopt.files import walk
 from graphopt.ort.arrays import Feeds
@@ -17,7 +17,7 @@ _QUICKLY_READ_BYTES = 8 << 20
 def plain(side: Side, context: Context, *, defined: bool = False) -> Program:
     """As the standard says that it computes. It is meant to run with no optimizations."""
     if context.provider == "cpu" and computes_in_half(side):
-        return AsOnACard(side, context, defined=defined).program()
+        return Float16Emulation(side, context, defined=defined).program()
     if not _runs_from_file(side, context, defined):
         return Writer(side, context, defined=defined).program()
     assert side.path is not None
@@ -37,9 +37,9 @@ def deployed(side: Side, context: Context, *, defined: bool = False) -> Program:
 
 
 def measured(side: Side, context: Context) -> Program:
-    """As deployed, but with the rounding of float16 that a card has and a CPU would hide."""
+    """As deployed, but with the rounding of float16 that a GPU has and a CPU would hide."""
     if context.provider == "cpu" and holds_half(side):
-        return AsOnACard(side, context, weights="constant").program()
+        return Float16Emulation(side, context, weights="constant").program()
     return deployed(side, context)
 
 
@@ -91,6 +91,6 @@ def _seed(proto: onnx.ModelProto, side: Side) -> None:
     if {node.outputs[0].name for node in loaded} == {node.output[0] for node in stored}:
         loaded.sort(key=lambda node: node.outputs[0].name or "")
         stored.sort(key=lambda node: node.output[0])
-    for node, twin in zip(loaded, stored, strict=False):
+    for node, counterpart in zip(loaded, stored, strict=False):
         if node in side.seeds:
-            set_seed(twin, side.seeds[node])
+            set_seed(counterpart, side.seeds[node])

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.check.claim import Side, tensor_type
-from graphopt.check.definitions import Spelling
+from graphopt.check.definitions import Decomposition
 from graphopt.check.execute.context import Context
 from graphopt.files.normalize import names_its_ports
 from graphopt.graph.builder import Builder, detach
@@ -61,7 +61,7 @@ class Writer:
 
     "constant": they are constants that stay in their files, so the deployed kernels are chosen.
     "inside": they are in the model.
-    With `defined`, every operator that has a definition is spelled out, and not only those that
+    With `defined`, every operator that has a definition is decomposed, and not only those that
     have no kernel.
     """
 
@@ -100,7 +100,7 @@ class Writer:
             notes_shapes=bool(side.measured),
         )
 
-    def spelling(self, node: ir.Node) -> Spelling | None:
+    def decomposition(self, node: ir.Node) -> Decomposition | None:
         """What stands in for `node`, if anything does."""
         known = self.context.definitions.of(node, stand_in=not self._defined)
         return known.function if known else None
@@ -176,8 +176,8 @@ class Writer:
 
     def _nodes(self, graph: onnx.GraphProto, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
-            if spelling := self.spelling(node):
-                results = self.spell(graph, node, spelling)
+            if decomposition := self.decomposition(node):
+                results = self.decompose(graph, node, decomposition)
             else:
                 inputs = [
                     self.read(v, (node.domain, node.op_type, at) in _PREPACKED_INPUTS) if v else ""
@@ -197,13 +197,15 @@ class Writer:
             return None
         return onnx.helper.make_tensor_type_proto(dtype, [None] * len(shape))
 
-    def spell(self, graph: onnx.GraphProto, node: ir.Node, spelling: Spelling) -> list[str]:
+    def decompose(
+        self, graph: onnx.GraphProto, node: ir.Node, decomposition: Decomposition
+    ) -> list[str]:
         builder = Builder(self.side.model, self.side.shapes)
         try:
-            results = list(spelling(builder, node))
+            results = list(decomposition(builder, node))
             drafts = set(builder._drafts)
-            spelled, _ = upstream(filter(None, results), lambda value: value.producer() in drafts)
-            self._nodes(graph, spelled)
+            nodes, _ = upstream(filter(None, results), lambda value: value.producer() in drafts)
+            self._nodes(graph, nodes)
             return [self.read(result) if result else "" for result in results]
         except Decline as decline:
             raise Unwritable(f"the definition of {node.op_type} declined: {decline}") from None

@@ -1,4 +1,4 @@
-"""What the nodes of both sides say about where to look for a difference: values, and sizes."""
+"""Boundary values and sizes: where the nodes of both sides say that a difference may lie."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from graphopt.graph.operators import COMPARISONS, FLOATS, MOVES, REDUCTIONS
 from graphopt.graph.shapes import Shapes, Size
 from graphopt.graph.shapes.size import evaluate
 
-_MAX_FOLLOWED, _MAX_LANDMARKS, _LANDMARK_ELEMENTS, _DIFFERING_ROWS = 64, 24, 1 << 12, 32
+_MAX_FOLLOWED, _MAX_BOUNDARIES, _BOUNDARY_ELEMENTS, _DIFFERING_ROWS = 64, 24, 1 << 12, 32
 _LARGEST_SIZE, _LARGEST_TRIP_COUNT = 1 << 17, 1 << 12
 _THRESHOLDS = frozenset({*COMPARISONS, "Clip", "Max", "Min"})
 _STEPS = frozenset({"Ceil", "Floor", "Round"})
@@ -124,7 +124,7 @@ def _domain(
         table=min((_table(*lookup) for lookup in lookups), default=None),
         is_size=is_size,
         shape_only=not is_read and not any(v in side.outputs for v, side in readers.items()),
-        landmarks=tuple(distinct.values())[:_MAX_LANDMARKS],
+        boundaries=tuple(distinct.values())[:_MAX_BOUNDARIES],
         container=container,
     )
 
@@ -190,7 +190,7 @@ def _broadcast(*arrays: Array) -> bool:
 def _operand(node: ir.Node, position: int) -> Array | None:
     value = node.inputs[position] if 0 <= position < len(node.inputs) else None
     tensor = constant_tensor(value)
-    if tensor is None or not 0 < tensor.size <= _LANDMARK_ELEMENTS or not is_plain(tensor.dtype):
+    if tensor is None or not 0 < tensor.size <= _BOUNDARY_ELEMENTS or not is_plain(tensor.dtype):
         return None
     return tensor.numpy().astype(np.float64)
 

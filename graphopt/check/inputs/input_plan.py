@@ -9,7 +9,7 @@ import numpy as np
 from graphopt.check.claim import Side
 from graphopt.check.inputs.boundaries import size_marks
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import KINDS, Domain, Probe, Quest
+from graphopt.check.inputs.probes import KINDS, Domain, Probe, Fallbacks
 from graphopt.check.inputs.sizing import LARGE, ONES, SMALL, Sizes, Sizing
 from graphopt.graph.shapes import Size
 from graphopt.interface.caches import find_caches
@@ -19,7 +19,7 @@ _MAX_GUESSES, _MAX_BRANCH_GUESSES, _MAX_BRANCH_VALUES, _MAX_ELEMENTS = 400, 60, 
 _PROMPT, _LATER_STEPS = 3, 2
 
 
-class Itinerary:
+class InputPlan:
     """`undrawn` has values for the inputs that cannot be made up."""
 
     def __init__(
@@ -29,9 +29,9 @@ class Itinerary:
         self._undrawn, self._seed = undrawn, seed
         self._planner = Planner([side], sizing, domains, seed)
 
-    def guesses(self) -> Quest:
+    def guesses(self) -> Fallbacks:
         """Probes for a model that came without inputs, the likeliest to run first."""
-        signed = self._quest(self._guessed_sizes(_MAX_GUESSES), "signed")
+        signed = self._fallbacks(self._guessed_sizes(_MAX_GUESSES), "signed")
         switches = self._branch_values()[:1]
         signed = [
             replace(probe, fixed={**probe.fixed, **next(iter(switches), {})}) for probe in signed
@@ -47,31 +47,31 @@ class Itinerary:
             ),
         ]
 
-    def routine(self, base: Sizes, is_given: bool) -> Iterator[Quest]:
+    def routine(self, base: Sizes, is_given: bool) -> Iterator[Fallbacks]:
         """What every check of the whole model runs: other sizes, each branch, and a few steps."""
         sizing = self._sizing
         doubled = list(sizing.around(base, 2, [*sizing.thirds(base), *SMALL]))
         if next(sizing.around(base, 1, ONES)) != base:
-            yield self._quest(iter(doubled), "varied")
-            yield self._quest(sizing.around(base, 1, ONES), "signed")
+            yield self._fallbacks(iter(doubled), "varied")
+            yield self._fallbacks(sizing.around(base, 1, ONES), "signed")
         else:
             # The sizes are at their least already, so one run can vary both size and values.
             unlike = [(doubled, "signed"), (doubled, "varied"), ([base], "negative")]
-            yield [probe for sizes, kind in unlike for probe in self._quest(iter(sizes), kind)]
+            yield [probe for sizes, kind in unlike for probe in self._fallbacks(iter(sizes), kind)]
         if len(sizing.symbols) > 1:
-            yield self._quest(sizing.around(base, 3, SMALL), "positive")
-            yield [] if is_given else self._quest(sizing.around(base, 1, LARGE), "signed")
+            yield self._fallbacks(sizing.around(base, 3, SMALL), "positive")
+            yield [] if is_given else self._fallbacks(sizing.around(base, 1, LARGE), "signed")
         for fixed in self._branch_values():
             guesses = itertools.chain([base], self._guessed_sizes(_MAX_BRANCH_GUESSES))
-            yield self._quest(guesses, "varied", fixed)
+            yield self._fallbacks(guesses, "varied", fixed)
         yield from self._steps(base)
         if sizing.leading:
-            yield self._quest(sizing.around(base, 0, SMALL[:1]), "signed")
+            yield self._fallbacks(sizing.around(base, 0, SMALL[:1]), "signed")
 
-    def _quest(
+    def _fallbacks(
         self, choices: Iterator[Sizes], kind: str, fixed: Feeds | None = None, **more: object
     ) -> list[Probe]:
-        probes = self._planner.quest(
+        probes = self._planner.fallbacks(
             choices, kind, fixed={**self._undrawn, **(fixed or {})}, **more
         )
         return [probe for probe in probes if probe.elements <= _MAX_ELEMENTS]
@@ -94,7 +94,7 @@ class Itinerary:
                     found.append({name: np.full((1,) * len(dims), mark).astype(domain.dtype)})
         return found[:_MAX_BRANCH_VALUES]
 
-    def _steps(self, base: Sizes) -> Iterator[Quest]:
+    def _steps(self, base: Sizes) -> Iterator[Fallbacks]:
         """A decoder's prompt on an empty cache, then single tokens on the cache that it left."""
         caches = find_caches(self._side.model, self._side.shapes)
         outputs = list(self._side.outputs)
@@ -119,7 +119,9 @@ class Itinerary:
             flags = sorted(switches, key=lambda fixed: bool(*fixed.values()) != bool(step)) or [{}]
             more = {"carried": carried} if step else {}
             yield [
-                p for fixed in flags for p in self._quest(iter(choices), "varied", fixed, **more)
+                p
+                for fixed in flags
+                for p in self._fallbacks(iter(choices), "varied", fixed, **more)
             ]
             past += tokens
 

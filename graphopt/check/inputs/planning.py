@@ -17,7 +17,7 @@ from graphopt.check.inputs.boundaries import (
     size_marks,
     tests_for_nonfinite,
 )
-from graphopt.check.inputs.probes import EXTREME, KINDS, Domain, Probe, Quest
+from graphopt.check.inputs.probes import EXTREME, KINDS, Domain, Probe, Fallbacks
 from graphopt.check.inputs.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.operators import ELEMENTWISE, PRODUCTS
@@ -63,7 +63,7 @@ class Traits:
 
 
 class Planner:
-    """Plans quests for `sides`. What is beyond its `effort` goes into `left_out`."""
+    """Plans probes for `sides`. What is beyond its `effort` goes into `left_out`."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Planner:
         number = zlib.crc32(repr((kind, turn, list(shapes.values()))).encode())
         return Probe(kind, shapes, seed=(self._seed, number), **more)
 
-    def quest(self, choices: Iterable[Sizes], kind: str, **more: Any) -> list[Probe]:
+    def fallbacks(self, choices: Iterable[Sizes], kind: str, **more: Any) -> list[Probe]:
         """A probe for each of the distinct `choices` that can occur."""
         probes = []
         for sizes in _distinct(choices):
@@ -100,7 +100,7 @@ class Planner:
                 probes.append(self.probe(kind, shapes, **{"fixed": known, **more}))
         return probes
 
-    def sizes(self, real: Sequence[Probe]) -> list[Quest]:
+    def sizes(self, real: Sequence[Probe]) -> list[Fallbacks]:
         """Odd, even and 1; each symbol alone at 1, on and past every mark, and at last at 0."""
         sizing = self._sizing
         known = [sizing.read(probe.shapes) for probe in real if not probe.is_empty]
@@ -109,20 +109,20 @@ class Planner:
             self.left_out["other sizes"] = None
             return []
         tried = {repr(probe.shapes) for probe in real}
-        quests = []
+        plan = []
         for label, choices in self._size_choices(min(known, key=self._bulk, default=None)):
             choices = [sizes for sizes in _distinct(choices) if sizing.shapes(sizes) is not None]
             within = [sizes for sizes in choices if self._cost(sizes) <= self._effort]
             if choices[:1] != within[:1]:
                 self.left_out[label] = None
-            quest = self.quest(within, "signed", cautious=self._is_whole)
-            if quest and repr(quest[0].shapes) not in tried:
-                tried.add(repr(quest[0].shapes))
+            fallbacks = self.fallbacks(within, "signed", cautious=self._is_whole)
+            if fallbacks and repr(fallbacks[0].shapes) not in tried:
+                tried.add(repr(fallbacks[0].shapes))
                 self._effort -= self._cost(within[0])
-                quests.append(self._or_cautiously(quest))
-        return quests
+                plan.append(self._or_cautiously(fallbacks))
+        return plan
 
-    def values(self, working: Sequence[Probe]) -> list[Quest]:
+    def values(self, working: Sequence[Probe]) -> list[Fallbacks]:
         """Every kind of value, at the `working` size that tells most for its cost."""
         usable = [probe for probe in working if not probe.is_empty] or working
         is_read = any(not domain.shape_only for domain in self._domains.values())
@@ -136,9 +136,9 @@ class Planner:
         )
         kinds = [*KINDS, *["nonfinite"] * self.traits.tests_for_nonfinite]
         kinds += ["huge"] * any(d.dtype == np.float16 for d in self._domains.values())
-        marks = max(len(domain.landmarks) for domain in self._domains.values())
+        marks = max(len(domain.boundaries) for domain in self._domains.values())
         again = ["signed", "large", "holes", *["ties"] * min(2 * marks + 1, 12)]
-        quests = []
+        plan = []
         for turn, kind in enumerate(kinds + again * (case.elements < _FEW_ELEMENTS)):
             # A deep network amplifies rounding on these, which takes further runs to measure.
             charge = cost * (_RUNS_FOR_AN_EXTREME if self._is_whole and kind in EXTREME else 1)
@@ -146,8 +146,8 @@ class Planner:
                 self.left_out["other kinds of value"] = None
                 continue
             self._effort -= charge
-            quests.append(self._or_cautiously(list(self._variants(case, kind, turn))))
-        return quests
+            plan.append(self._or_cautiously(list(self._variants(case, kind, turn))))
+        return plan
 
     def miniatures(self, probe: Probe, kept: Iterable[int] = ()) -> list[Probe]:
         """A region's `probe` with its long axes cut down, but for those that a weight has too."""
@@ -167,7 +167,7 @@ class Planner:
 
     def _size_choices(self, real: Sizes | None) -> Iterator[tuple[str, list[Sizes]]]:
         sizing = self._sizing
-        starts = [sizing.ladder((2, 1, 3)), *filter(None, [real])]
+        starts = [sizing.schedule((2, 1, 3)), *filter(None, [real])]
 
         def changed(symbol: str, *sizes: int, starts: Sequence[Sizes] = starts) -> list[Sizes]:
             choices: list[Sizes] = []
@@ -179,11 +179,11 @@ class Planner:
                     choices.append({**start, **dict.fromkeys([symbol, *sizing.free], size)})
             return choices
 
-        ladders = [ODD, EVEN, (1,), *([MEDIUM[0], (4,)] if self._is_whole else [])]
-        for rungs in ladders + ([] if real else [(16, 24, 32), (8,), (64,)]):
-            sizes = sizing.ladder(rungs)
+        schedules = [ODD, EVEN, (1,), *([MEDIUM[0], (4,)] if self._is_whole else [])]
+        for lengths in schedules + ([] if real else [(16, 24, 32), (8,), (64,)]):
+            sizes = sizing.schedule(lengths)
             yield "other sizes", [sizes, sizing.keeping_sums(sizes, real or sizes)]
-        alone, odd = sizing.symbols[:_SYMBOLS_ALONE], [sizing.ladder(ODD), *starts[1:]]
+        alone, odd = sizing.symbols[:_SYMBOLS_ALONE], [sizing.schedule(ODD), *starts[1:]]
         marks = size_marks(self._sides, sizing.symbols) if alone else {}
         for symbol in alone:
             yield "other sizes", changed(symbol, max(sizing.least(symbol), 1), starts=odd)
@@ -222,11 +222,11 @@ class Planner:
             or name in self._sizing.contents
         }
 
-    def _or_cautiously(self, quest: Sequence[Probe]) -> Quest:
+    def _or_cautiously(self, fallbacks: Sequence[Probe]) -> Fallbacks:
         has_integers = any(domain.dtype.kind in "iub" for domain in self._domains.values())
         return [
-            *quest,
-            *(replace(p, cautious=True) for p in quest if has_integers and not p.cautious),
+            *fallbacks,
+            *(replace(p, cautious=True) for p in fallbacks if has_integers and not p.cautious),
         ]
 
     def _cost(self, sizes: Sizes) -> float:

@@ -30,7 +30,7 @@ class Domain:
     table: for indices, the length of the axis that they index.
     is_size: it decides sizes or trip counts, and so must stay small.
     shape_only: its elements are never read.
-    landmarks: values at which something changes. An array lines up with the input's last axes.
+    boundaries: values at which something changes. An array lines up with the input's last axes.
     mask_value: for masks, what a hidden place holds.
     like: a real value of this input.
     container: the keys of a map, or the length of a sequence.
@@ -40,14 +40,14 @@ class Domain:
     table: int | None = None
     is_size: bool = False
     shape_only: bool = False
-    landmarks: tuple[Array, ...] = ()
+    boundaries: tuple[Array, ...] = ()
     mask_value: float | None = None
     like: Stored = None
     container: Sequence[Any] | int | None = None
 
     @property
     def marks(self) -> list[Any]:
-        return list(dict.fromkeys(x for mark in self.landmarks for x in mark.ravel().tolist()))
+        return list(dict.fromkeys(x for mark in self.boundaries for x in mark.ravel().tolist()))
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Probe:
         return draw(domain, shape, kind, rng)
 
 
-Quest: TypeAlias = Sequence[Probe]
+Fallbacks: TypeAlias = Sequence[Probe]
 """Probes of which one is enough: the first on which the old side runs."""
 
 
@@ -126,17 +126,17 @@ def draw(domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
     values = np.resize(sampler(domain, count, kind, rng).astype(domain.dtype), shape)
     if kind == "holes" and not domain.is_size:
         return np.asarray(values * _mask(shape, kind, rng))
-    return _on_landmarks(domain, values, rng) if kind == "ties" and count else values
+    return _on_boundaries(domain, values, rng) if kind == "ties" and count else values
 
 
-def _on_landmarks(domain: Domain, values: Array, rng: Generator) -> Array:
-    """Most elements go on a landmark, or to the next number on either side of it."""
-    if not domain.landmarks:
+def _on_boundaries(domain: Domain, values: Array, rng: Generator) -> Array:
+    """Most elements go on a boundary value, or to the next number on either side of it."""
+    if not domain.boundaries:
         return values
     choice = np.resize(rng.permutation(min(values.size, _DISTINCT)), values.shape)
     side = rng.choice([-1, 0, 0, 0, 1], values.shape) if values.size > 1 else 0
-    turns = len(domain.landmarks) + 1
-    for turn, mark in enumerate(domain.landmarks):
+    turns = len(domain.boundaries) + 1
+    for turn, mark in enumerate(domain.boundaries):
         fits = mark.ndim <= values.ndim and all(
             have in (1, want)
             for have, want in zip(mark.shape[::-1], values.shape[::-1])  # noqa: B905

@@ -61,7 +61,7 @@ class Sizing:
         return [symbol for symbol in self.symbols if symbol not in self.leading]
 
     def read(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
-        sizes = self.ladder((1,))
+        sizes = self.schedule((1,))
         for name, dims in self.axes.items():
             pairs = zip(dims, shapes.get(name, ()), strict=False)
             sizes.update((d.name, size) for d, size in pairs if isinstance(d, Size) and d.name)
@@ -84,16 +84,16 @@ class Sizing:
             else None
         )
 
-    def ladder(self, rungs: Sequence[int]) -> dict[str, int]:
-        """Each symbol on its own rung, which keeps its parity above the least size."""
-        pairs = zip(self.symbols, itertools.cycle(rungs))
+    def schedule(self, lengths: Sequence[int]) -> dict[str, int]:
+        """Each symbol at its own length, which keeps its parity above the least size."""
+        pairs = zip(self.symbols, itertools.cycle(lengths))
         return {symbol: size + self.least(symbol) // 2 * 2 for symbol, size in pairs}
 
     def guesses(self, constants: Sequence[int], rng: np.random.Generator) -> Iterator[Sizes]:
         """Sizes for a model about which nothing is known, the likeliest first."""
         ones, usual = dict.fromkeys(self.symbols, 1), (*_USUAL, *constants)
-        for ladder in MEDIUM:
-            yield (sizes := self._assign(2 if self.free else 1, self.free, ladder))
+        for schedule in MEDIUM:
+            yield (sizes := self._assign(2 if self.free else 1, self.free, schedule))
             # A cached decoder's mask is as long as two other sizes together.
             for total, a, b in itertools.permutations(self.free[:4], 3):
                 yield sizes | {total: sizes[a] + sizes[b]}
@@ -105,25 +105,25 @@ class Sizing:
             yield {symbol: int(rng.choice([*_USUAL[:12], *constants])) for symbol in self.symbols}
 
     def thirds(self, base: Sizes) -> list[list[int]]:
-        """Ladders of about a third of `base`, which a deep network does not pool down to 1."""
+        """Schedules of about a third of `base`, which a deep network does not pool down to 1."""
         sizes = [base[symbol] // 3 for symbol in self.free]
         odd = [(max(size, 4) | 1) + 2 * turn for turn, size in enumerate(sizes)]
         return [odd, [max(size // 32, 1) * 32 for size in sizes]]
 
-    def around(self, base: Sizes, lead: int, ladders: Sequence[Sequence[int]]) -> Iterator[Sizes]:
-        """Sizes with the leading symbols at `lead`, and the others from a ladder if they can be."""
+    def around(self, base: Sizes, lead: int, schedules: Sequence[Sequence[int]]) -> Iterator[Sizes]:
+        """Sizes with the leading symbols at `lead`, and the others from a schedule if possible."""
         free = self.free
         batches = {base[symbol] for symbol in self.symbols if symbol in self.leading}
         untied = [symbol for symbol in free if base[symbol] not in batches]
-        for ladder in ladders:
-            yield self.keeping_sums(self._assign(lead, free, ladder), base)
-            yield self._assign(lead, untied, ladder)
-            rungs = dict(zip(dict.fromkeys(base[s] for s in free), itertools.cycle(ladder)))
-            yield self._assign(lead, free, [rungs[base[symbol]] for symbol in free])
+        for schedule in schedules:
+            yield self.keeping_sums(self._assign(lead, free, schedule), base)
+            yield self._assign(lead, untied, schedule)
+            lengths = dict(zip(dict.fromkeys(base[s] for s in free), itertools.cycle(schedule)))
+            yield self._assign(lead, free, [lengths[base[symbol]] for symbol in free])
         yield self._assign(lead, free, [base[symbol] for symbol in free])
         yield self._assign(lead, untied, [base[symbol] for symbol in untied])
-        for ladder in ladders:
-            yield {**base, **dict(zip(free, itertools.cycle(ladder)))}
+        for schedule in schedules:
+            yield {**base, **dict(zip(free, itertools.cycle(schedule)))}
 
     def keeping_sums(self, sizes: Sizes, base: Sizes) -> Sizes:
         """`sizes`, with one of them still the sum of two others if it is in `base`."""
@@ -132,8 +132,8 @@ class Sizing:
                 return {**sizes, total: sizes[a] + sizes[b]}
         return sizes
 
-    def _assign(self, lead: int, symbols: Sequence[str], ladder: Sequence[int]) -> dict[str, int]:
-        return dict.fromkeys(self.symbols, lead) | dict(zip(symbols, itertools.cycle(ladder)))
+    def _assign(self, lead: int, symbols: Sequence[str], schedule: Sequence[int]) -> dict[str, int]:
+        return dict.fromkeys(self.symbols, lead) | dict(zip(symbols, itertools.cycle(schedule)))
 
 
 def leading_symbols(model: ir.Model, shapes: Shapes) -> frozenset[str]:
