@@ -27,6 +27,7 @@ from graphopt.graph.operators import (
 )
 from graphopt.graph.rounding import feeds_a_step
 from graphopt.graph.shapes import exact_quotient
+from graphopt.graph.value_table import ValueTable
 from graphopt.rewrite.forms import Candidate, Form, form_rule
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "IndexMap",
     "Loop",
     "Search",
+    "ValueTable",
     "Way",
     "axis_of",
     "counted",

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from graphopt import (
@@ -19,7 +18,7 @@ from graphopt import (
     op,
     rule,
 )
-from graphopt.toolkit import COMMUTATIVE
+from graphopt.toolkit import ValueTable
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
 _LARGEST_NEUTRAL = 1 << 16
@@ -39,83 +38,58 @@ def dead_code(rw: Rewriter) -> Iterator[Replacement]:
 @graph_rule
 def duplicate_weights(rw: Rewriter) -> Iterator[Replacement]:
     lookalikes: dict[Hashable, list[Value]] = defaultdict(list)
-    replace = {}
     for value in rw.graph.initializers.values():
-        if rw.tensor(value) is None or value.is_graph_output():
-            continue
-        earlier = lookalikes[rw.fingerprint(value)]
-        if twin := next((other for other in earlier if _same_bits(rw, value, other)), None):
-            replace[value] = twin
-        else:
-            earlier.append(value)
-    yield replace
-
-
-def _same_bits(rw: Rewriter, a: Value, b: Value) -> bool:
-    first, second = rw.tensor(a), rw.tensor(b)
-    assert first is not None and second is not None
-    if first.dtype.is_string():
-        return bool(np.array_equal(first.numpy(), second.numpy()))
-    return first.tobytes() == second.tobytes()
+        if rw.tensor(value) is not None and not value.is_graph_output():
+            lookalikes[rw.fingerprint(value)].append(value)
+    table, first_with = ValueTable(rw.model.opset_imports), dict[int, Value]()
+    suspects = (value for group in lookalikes.values() if len(group) > 1 for value in group)
+    firsts = {value: first_with.setdefault(table[value], value) for value in suspects}
+    yield {value: first for value, first in firsts.items() if first is not value}
 
 
 @graph_rule
 def common_subexpression(rw: Rewriter) -> Iterator[Replacement]:
     """Exporters repeat shape arithmetic thousands of times, so try one check for all of it."""
-    twins = _twins(rw)
-    together = _merging(twins)
+    repeats = _repeats(rw)
+    together = _merging(repeats)
     together.tentative = True
     yield together
-    for node, first in () if together.committed else twins.items():
+    for node, first in () if together.committed else repeats.items():
         if node.graph is not None and first.graph is not None:
             yield _merging({node: first})
 
 
-def _twins(rw: Rewriter) -> dict[Node, Node]:
+def _repeats(rw: Rewriter) -> dict[Node, Node]:
     """Each node that repeats an earlier one, with that one."""
-    first_with: dict[Hashable, Node] = {}
-    same_as: dict[Value | None, Value] = {}
-    twins = {}
+    table, first_with, repeats = ValueTable(rw.model.opset_imports), dict[int, Node](), {}
     for node in rw.graph:
-        key = _computation(rw, node, [same_as.get(value, value) for value in node.inputs])
-        first = node if key is None else first_with.setdefault(key, node)
-        if first is not node and not _only_names_an_output(node) and not rw.is_kept(node):
-            twins[node] = first
-            same_as.update(zip(node.outputs, first.outputs, strict=True))
-    return twins
+        if _may_be_merged(rw, node):
+            first = first_with.setdefault(table.add(node), node)
+            if first is not node and (_only_names_an_output(node) or rw.is_kept(node)):
+                for value in node.outputs:
+                    table[value] = value
+            elif first is not node:
+                repeats[node] = first
+    return repeats
 
 
-def _merging(twins: Mapping[Node, Node]) -> Rewrite:
+def _merging(repeats: Mapping[Node, Node]) -> Rewrite:
     replace = {
         old: new
-        for node, first in twins.items()
+        for node, first in repeats.items()
         for old, new in zip(node.outputs, first.outputs, strict=True)
-        if old.is_graph_output() or any(use.node not in twins for use in old.uses())
+        if old.is_graph_output() or any(use.node not in repeats for use in old.uses())
     }
-    return Rewrite(replace, shared=[*twins, *twins.values()])
+    return Rewrite(replace, shared=[*repeats, *repeats.values()])
 
 
 def _only_names_an_output(node: Node) -> bool:
     return node.op_type in ("Constant", "Identity") and node.outputs[0].is_graph_output()
 
 
-def _computation(rw: Rewriter, node: Node, inputs: Sequence[Value | None]) -> Hashable | None:
-    """Equal for nodes that always compute the same; None where that cannot be told."""
-    settings = []
-    for name, attribute in node.attributes.items():
-        if attribute.is_ref() or attribute.type in _UNCOMPARED:
-            return None
-        setting = attribute.value
-        if attribute.type is ir.AttributeType.TENSOR:
-            if setting.dtype.is_string():
-                return None
-            setting = setting.dtype, setting.shape.numpy(), setting.tobytes()
-        settings.append((name, repr(setting)))
-    if not rw.is_deterministic(node) or node.op_type in rw.target.unshared:
-        return None
-    commutes = node.op_type in COMMUTATIVE and len(inputs) == 2
-    operands = frozenset(inputs) if commutes else tuple(inputs)
-    return node.op_type, operands, frozenset(settings), tuple(not v.name for v in node.outputs)
+def _may_be_merged(rw: Rewriter, node: Node) -> bool:
+    is_plain = not any(a.is_ref() or a.type in _UNCOMPARED for a in node.attributes.values())
+    return is_plain and rw.is_deterministic(node) and node.op_type not in rw.target.unshared
 
 
 @rule(op("Identity", "Concat", "Sum", "Mean", "Max", "Min")("x"))

@@ -18,7 +18,7 @@ from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
 from graphopt.check.inputs.probes import Domain, Fallbacks
 from graphopt.graph.dataflow import nested
 from graphopt.graph.rounding import rounding_growth, rounds
-from graphopt.graph.structural_hash import common_nodes
+from graphopt.graph.value_table import common_nodes
 from graphopt.ort.session import Backend, Program, RunError
 
 log = logging.getLogger("graphopt")
@@ -49,7 +49,8 @@ class Comparer:
         old, new = self._claim.old, self._claim.new
         if self.form is programs.deployed or not self._backend.is_repeatable:
             return ()
-        return common_nodes(old.nodes, new.nodes, old.inputs, new.inputs, old.model.opset_imports)
+        inputs = (*old.inputs.items(), *new.inputs.items())
+        return common_nodes(old.nodes, new.nodes, inputs, old.model.opset_imports)
 
     @cached_property
     def growth(self) -> float:
@@ -73,7 +74,7 @@ class Comparer:
     def compare(
         self, domains: Mapping[str, Domain], items: Sequence[Any], *, apart: bool = False
     ) -> list[Finding | Refusal]:
-        """`items` are samples, or fallbacks. With `apart`, the two sides are never open together."""
+        """`items` are samples, or fallbacks. With `apart`, the sides are never open together."""
         if not items:
             return []
         context, setup = self._context, self._setup(domains)
@@ -153,7 +154,7 @@ class Comparer:
 def answers(
     context: Context, old: Program, setup: Setup, plan: Sequence[Fallbacks]
 ) -> list[Sample | Refusal]:
-    """What the old side gives for each entry of `plan`. A crash refuses only the one that met it."""
+    """What the old side gives for each entry of `plan`. A crash refuses only its own entry."""
     stage = "running the original" if old.input_names is None else ""
     return context.survive(
         partial(jobs.answer, old), setup, plan, lambda q, why: Refusal(q[0], why), stage

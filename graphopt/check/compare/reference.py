@@ -22,7 +22,7 @@ from graphopt.check.inputs.boundaries import domains_of
 from graphopt.check.inputs.captures import worth_surveying
 from graphopt.check.inputs.input_plan import InputPlan
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import ORDINARY, Probe, Fallbacks
+from graphopt.check.inputs.probes import ORDINARY, Fallbacks, Probe
 from graphopt.check.inputs.sizing import Sizing, leading_symbols
 from graphopt.check.inputs.ties import Stretch, find_aliases
 from graphopt.files.load import copy_of

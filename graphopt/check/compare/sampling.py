@@ -17,7 +17,7 @@ from graphopt.check.execute.context import Context
 from graphopt.check.execute.jobs import Finding, Refusal, Sample
 from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import ORDINARY, REAL, Domain, Probe, Fallbacks
+from graphopt.check.inputs.probes import ORDINARY, REAL, Domain, Fallbacks, Probe
 from graphopt.files.ports import name_of
 from graphopt.ort.arrays import fetch, is_float
 from graphopt.ort.session import RunError

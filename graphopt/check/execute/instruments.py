@@ -12,7 +12,7 @@ from graphopt.check.claim import Side, tensor_type
 from graphopt.check.compare.tolerance import huge
 from graphopt.check.definitions import Decomposition
 from graphopt.check.execute.context import Context
-from graphopt.check.execute.jobs import SLACK, NOISE_SEED
+from graphopt.check.execute.jobs import NOISE_SEED, SLACK
 from graphopt.check.execute.writer import Writer
 from graphopt.files.walk import bodies
 from graphopt.graph.builder import Builder

@@ -17,7 +17,7 @@ from graphopt.check.inputs.boundaries import (
     size_marks,
     tests_for_nonfinite,
 )
-from graphopt.check.inputs.probes import EXTREME, KINDS, Domain, Probe, Fallbacks
+from graphopt.check.inputs.probes import EXTREME, KINDS, Domain, Fallbacks, Probe
 from graphopt.check.inputs.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.operators import ELEMENTWISE, PRODUCTS

@@ -14,19 +14,18 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.base.types import Array
 from graphopt.check.execute.writer import is_plain
 from graphopt.check.prove.moves import MOVERS, broadcast, require, require_concat, require_sizes_run
 from graphopt.files.walk import bodies
 from graphopt.graph.change import Change
-from graphopt.graph.constants import constant_tensor, middle_bytes
+from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import has_references, is_deterministic, upstream
 from graphopt.graph.decline import Decline
 from graphopt.graph.index_map import IndexMap
 from graphopt.graph.operators import COMMUTATIVE, ELEMENTWISE
 from graphopt.graph.reader import Reader
 from graphopt.graph.shapes import Shapes
-from graphopt.graph.structural_hash import Likeness
+from graphopt.graph.value_table import Data, ValueTable
 
 _DEEPEST = 12
 _SIZE_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
@@ -46,11 +45,6 @@ class _Mapped(NamedTuple):
     depth: int
 
 
-class _Constant(NamedTuple):
-    dtype: ir.DataType
-    digest: Hashable
-
-
 def is_proved(change: Change, model: ir.Model, shapes: Shapes) -> bool:
     """Whether the new values equal the old ones, and can be computed wherever those can."""
     try:
@@ -62,9 +56,8 @@ def is_proved(change: Change, model: ir.Model, shapes: Shapes) -> bool:
 class _Proof:
     def __init__(self, change: Change, model: ir.Model, shapes: Shapes) -> None:
         self._change, self._read = change, Reader(model, shapes)
-        self._likeness = Likeness(model.opset_imports)
-        self._numbers: dict[Hashable, int] = {}
-        self._terms: list[Hashable] = []
+        self._table = ValueTable(model.opset_imports)
+        self._number, self._terms = self._table.intern, self._table.keys
         self._forms: dict[ir.Value, int] = {}
         self._results: dict[Hashable, list[int]] = {}
         self._parts: dict[int, tuple[int, list[int]]] = {}
@@ -92,12 +85,6 @@ class _Proof:
         a, b = self._form(old), self._form(new)
         return a == b or self._written_out(a) == self._written_out(b)
 
-    def _number(self, term: Hashable) -> int:
-        if (key := (type(term), term)) not in self._numbers:
-            self._numbers[key] = len(self._terms)
-            self._terms.append(term)
-        return self._numbers[key]
-
     def _source(self, key: Hashable, value: ir.Value) -> int:
         shape = self._read.shapes.shape(value)
         return self._number(_Seen(self._number(key), None if shape is None else IndexMap.of(shape)))
@@ -117,7 +104,7 @@ class _Proof:
     def _constant(self, tensor: ir.TensorProtocol) -> Hashable | None:
         if not is_plain(tensor.dtype) or tensor.dtype.bitwidth < 8:
             return None
-        key = _Constant(tensor.dtype, _Bytes(tensor))
+        key = Data(tensor)
         self._tensors[self._number(key)] = tensor
         return key
 
@@ -128,7 +115,7 @@ class _Proof:
             require(not is_draft)
             return
         operands = tuple(None if value is None else self._form(value) for value in node.inputs)
-        key = self._likeness.operator(node), _in_order(node.op_type in COMMUTATIVE, operands)
+        key = self._table.operator(node), _in_order(node.op_type in COMMUTATIVE, operands)
         if key not in self._results:
             forms = None
             with suppress(Decline):
@@ -166,7 +153,7 @@ class _Proof:
 
     def _elementwise(self, node: ir.Node) -> int:
         read, result = self._read, node.outputs[0]
-        operator, inputs = self._likeness.operator(node), [v for v in node.inputs if v is not None]
+        operator, inputs = self._table.operator(node), [v for v in node.inputs if v is not None]
         if node.op_type in ("Cast", "CastLike") and node.attributes.keys() <= {"to"}:
             operator, inputs = ("Cast", read.dtype(result)), inputs[:1]
         require(is_plain(read.dtype(inputs[0])) and "broadcast" not in node.attributes)
@@ -223,27 +210,8 @@ class _Proof:
         flat = np.ascontiguousarray(tensor.numpy()).ravel()
         steps = [stride * flat.itemsize for stride in strides]
         seen = np.ndarray(sizes, flat.dtype, flat, view.offset * flat.itemsize, steps)  # type: ignore[arg-type]
-        written = _Constant(tensor.dtype, _Bytes(ir.Tensor(np.ascontiguousarray(seen))))
+        written = Data(ir.Tensor(np.ascontiguousarray(seen)))
         return self._number(_Seen(self._number(written), IndexMap.of(view.shape)))
-
-
-class _Bytes:
-    """A tensor's data as a key. All of it is read only to tell it from one that looks the same."""
-
-    def __init__(self, tensor: ir.TensorProtocol) -> None:
-        self._tensor, self._hash = tensor, hash((tensor.nbytes, middle_bytes(tensor)))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Bytes):
-            return False
-        return self._tensor is other._tensor or np.array_equal(self._bits(), other._bits())
-
-    def _bits(self) -> Array:
-        array = self._tensor.numpy()
-        return array.view(f"u{array.itemsize}").ravel()
 
 
 def _in_order(commutes: bool, operands: Sequence[int | None]) -> tuple[int, ...]:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from graphopt.files import walk
 from graphopt.graph.dataflow import upstream
-from graphopt.graph.structural_hash import Likeness, bodies_by_name, operands
-from graphopt.plugins.diff.numbering import Numbering
+from graphopt.graph.value_table import bodies_by_name, operands
+from graphopt.plugins.diff.numbering import Numbering, is_computed
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,50 +32,50 @@ class Matching:
     before. That parts neighbouring edits, and finds edits among renamed values.
     """
 
-    def __init__(self, old: ir.Model, new: ir.Model, likeness: Likeness, *, fine: bool) -> None:
+    def __init__(self, old: ir.Model, new: ir.Model, *, fine: bool) -> None:
         self.edits: list[Edit] = []
         self.paired: dict[ir.Value, ir.Value] = {}
         self.graphs: dict[ir.Graph | None, ir.Graph] = {}
-        self.numbering = Numbering(old, new, likeness)
-        self._likeness, self._fine = likeness, fine
+        self.numbering = Numbering(old, new)
+        self._fine = fine
         self._survivors = set(self.numbering.namesakes.values())
-        self._twins: dict[tuple[ir.Graph, int], ir.Value] = {}
+        self._by_number: dict[tuple[ir.Graph, int], ir.Value] = {}
         self._main = old.graph
         self._waiting: deque[tuple[ir.Value, ir.Value]] = deque()
         outputs = {value.name: value for value in new.graph.outputs}
         self._pair_graphs(old.graph, new.graph, [outputs.get(v.name) for v in old.graph.outputs])
         for identifier, function in old.functions.items():
-            twin = new.functions.get(identifier)
-            if twin is not None and _arity(twin.graph) == _arity(function.graph):
-                self._pair_graphs(function.graph, twin.graph, list(twin.outputs))
+            copy = new.functions.get(identifier)
+            if copy is not None and _arity(copy.graph) == _arity(function.graph):
+                self._pair_graphs(function.graph, copy.graph, list(copy.outputs))
         while self._waiting:
             self._compare(*self._waiting.popleft())
 
     def stand_in(self, new: ir.Value) -> ir.Value | None:
         """The old value that `new` is taken to equal: one of its name, or else of its number."""
-        return self._namesake(new) or self._twin(new)
+        return self._namesake(new) or self._alike(new)
 
     def _namesake(self, new: ir.Value) -> ir.Value | None:
         old = self.numbering.namesakes.get(new)
         if old is None:
             return None
-        if not self.numbering.is_computed(old) and not self._same_number(old, new):
+        if not is_computed(old) and not self._same_number(old, new):
             return None
         return old if old.graph is self.graphs.get(new.graph) else None
 
-    def _twin(self, new: ir.Value) -> ir.Value | None:
-        number = self.numbering.number[new]
-        found = self._twins.get((self.graphs.get(new.graph, self._main), number))
+    def _alike(self, new: ir.Value) -> ir.Value | None:
+        number = self.numbering[new]
+        found = self._by_number.get((self.graphs.get(new.graph, self._main), number))
         return found if new.graph in self.graphs else None
 
     def _same_number(self, old: ir.Value, new: ir.Value) -> bool:
-        return self.numbering.number[old] == self.numbering.number[new]
+        return self.numbering[old] == self.numbering[new]
 
     def _pair_graphs(self, old: ir.Graph, new: ir.Graph, outputs: list[ir.Value | None]) -> None:
         self.graphs[new] = old
         for value in walk.values(old):
             if value.name:
-                self._twins.setdefault((old, self.numbering.number[value]), value)
+                self._by_number.setdefault((old, self.numbering[value]), value)
         for before, after in zip(old.outputs, outputs, strict=True):
             if after is not None:
                 self._pair(before, after)
@@ -90,10 +90,10 @@ class Matching:
             return
         other = self._namesake(new)
         if other in (None, old):
-            other = None if self._same_number(old, new) else self._twin(new)
+            other = None if self._same_number(old, new) else self._alike(new)
         if other is not None:
             self._record(Edit({old: new}, [], {new: other}))
-        elif not self.numbering.is_computed(old):
+        elif not is_computed(old):
             if not self._same_number(old, new):
                 self._record(self._edit(old, new, {}))
         elif not self._follow(old, new):
@@ -104,28 +104,28 @@ class Matching:
         before, after = old.producer(), new.producer()
         if before is None or after is None or old.index() != new.index():
             return False
-        if self._likeness.operator(before) != self._likeness.operator(after):
+        if self.numbering.operator(before) != self.numbering.operator(after):
             return False
         edges = list(_edges(before, after))
         if not all(self._may_pair(*edge, before.graph) for edge in edges):
             return False
         for edge in edges:
             self._pair_input(*edge)
-        for body, twin in zip(bodies_by_name(before), bodies_by_name(after), strict=True):
-            if twin not in self.graphs:
-                self._pair_graphs(body, twin, list(twin.outputs))
+        for body, copy in zip(bodies_by_name(before), bodies_by_name(after), strict=True):
+            if copy not in self.graphs:
+                self._pair_graphs(body, copy, list(copy.outputs))
         return True
 
     def _may_pair(self, old: ir.Value, new: ir.Value, scope: ir.Graph | None) -> bool:
         if self.numbering.reference(old) == self.numbering.reference(new):
             return True
-        if not self._fine or not self.numbering.is_computed(old) or old in self._survivors:
+        if not self._fine or not is_computed(old) or old in self._survivors:
             return False
         visible = old.graph is scope or old.graph is self.graphs.get(new.graph)
         return visible and self.paired.get(old, new) is new
 
     def _pair_input(self, old: ir.Value, new: ir.Value) -> None:
-        reads_an_equal_constant = not self.numbering.is_computed(old) and old in self._survivors
+        reads_an_equal_constant = not is_computed(old) and old in self._survivors
         if not reads_an_equal_constant:
             self._pair(old, new)
 
@@ -140,14 +140,14 @@ class Matching:
             read: was_read
             for was_read, read in _edges(before, after)
             if _resemble(before, after) or _resemble(was_read.producer(), read.producer())
-            if self.numbering.is_computed(was_read) and self._may_pair(was_read, read, before.graph)
+            if is_computed(was_read) and self._may_pair(was_read, read, before.graph)
         }
 
     def _edit(self, old: ir.Value, new: ir.Value, guessed: dict[ir.Value, ir.Value]) -> Edit:
         def source(value: ir.Value) -> ir.Value | None:
             return None if value is new else guessed.get(value) or self.stand_in(value)
 
-        nodes, leaves = upstream([new], lambda v: self.numbering.is_computed(v) and not source(v))
+        nodes, leaves = upstream([new], lambda v: is_computed(v) and not source(v))
         return Edit({old: new}, nodes, {leaf: source(leaf) for leaf in leaves})
 
     def _record(self, edit: Edit) -> None:

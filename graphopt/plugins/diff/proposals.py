@@ -14,7 +14,6 @@ from graphopt.graph.change import is_draft
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads, upstream
 from graphopt.graph.decline import Decline
-from graphopt.graph.structural_hash import Likeness
 from graphopt.plugins.diff.matching import Edit, Matching
 from graphopt.plugins.diff.regions import Regions, graph_of, swept
 from graphopt.rewrite.proposal import Rewrite
@@ -33,7 +32,6 @@ Answer = Rewrite | Decline
 class Proposals:
     def __init__(self, rw: Rewriter, copy: ir.Model) -> None:
         self._rw, self._copy = rw, copy
-        self._likeness = Likeness(rw.model.opset_imports)
         self._constants: dict[ir.Value, ir.Value] = {}
 
     def __iter__(self) -> Iterator[Answer]:
@@ -50,7 +48,7 @@ class Proposals:
         yield from self._each(self._wider().edits, context=_CONTEXT_DEPTH, tentative=False)
 
     def _match(self, *, fine: bool) -> Matching:
-        return Matching(self._rw.model, self._copy, self._likeness, fine=fine)
+        return Matching(self._rw.model, self._copy, fine=fine)
 
     def _wider(self) -> Regions:
         return Regions(self._match(fine=False), share_old_nodes=True)

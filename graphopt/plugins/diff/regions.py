@@ -7,6 +7,7 @@ import onnx_ir as ir
 from graphopt.files import walk
 from graphopt.graph.dataflow import reads, upstream
 from graphopt.plugins.diff.matching import Edit, Matching
+from graphopt.plugins.diff.numbering import is_computed
 
 
 class Regions:
@@ -43,7 +44,6 @@ class Regions:
         def source(value: ir.Value) -> ir.Value | None:
             return None if value in changed else self._matching.stand_in(value)
 
-        is_computed = self._matching.numbering.is_computed
         replace = {old: new for edit in edits for old, new in edit.replace.items()}
         nodes, leaves = upstream(replace.values(), lambda v: is_computed(v) and not source(v))
         inner = {value for node in nodes for value in reads(node)}
@@ -79,7 +79,7 @@ def graph_of(edit: Edit) -> ir.Graph:
 
 def swept(matching: Matching) -> dict[ir.Graph, list[ir.Node | ir.Value]]:
     """The nodes and weights of each graph that nothing used, and that the copy no longer has."""
-    number = matching.numbering.number
+    number = matching.numbering
     found: dict[ir.Graph, list[ir.Node | ir.Value]] = {}
     for new, old in matching.graphs.items():
         assert new is not None
