@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from graphopt.files.walk import bodies
 from graphopt.graph.dataflow import reads
 from graphopt.graph.shapes.annotations import annotate
 from graphopt.graph.shapes.arithmetic import at_least
@@ -150,10 +151,20 @@ class Shapes:
         for node in nodes:
             for value in node.outputs:
                 requirements.update(dict.fromkeys((dim, 0) for dim in self.shape(value) or ()))
-            requirements.update(dict.fromkeys(self._scope.requirements.pop(node, ())))
+            requirements.update(dict.fromkeys(self._requirements_of(node)))
         for size, least in requirements:
             self._symbols.learn(size, least)
         return self._symbols.minimums != before
+
+    def _requirements_of(self, node: ir.Node) -> list[tuple[Dim, int]]:
+        """The least sizes at which `node` runs. An If needs what both of its branches need."""
+        if node.op_type != "If" or node.domain:
+            return self._scope.requirements.pop(node, [])
+        first, second = (
+            [need for inner in _live_nodes(branch) for need in self._requirements_of(inner)]
+            for branch in bodies(node)
+        )
+        return [need for need in first if need in second]
 
     def _outdate_dependents(self, value: ir.Value) -> None:
         """Have everything downstream derived again when it is next asked about."""

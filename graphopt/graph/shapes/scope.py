@@ -135,7 +135,7 @@ class Scope:
         try:
             call = self.call(node)
             outputs = [_bounded(call, facts) for facts in self._apply(call)]
-            if call.requirements and node.graph is self.model.graph:
+            if call.requirements and node.graph is not None:
                 self.requirements[node] = call.requirements
         except (Underivable, *_MALFORMED):
             outputs = []

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.graph.shapes.arithmetic import at_least, maximum, minimum
+from graphopt.graph.shapes.arithmetic import at_least, is_less, maximum, minimum
 from graphopt.graph.shapes.facts import Facts, static
 from graphopt.graph.shapes.operators.call import Call, Underivable, known, normalize_axis, rule
 from graphopt.graph.shapes.size import Dim
@@ -89,8 +89,9 @@ def _clamp(index: Dim, length: Dim, low: int, high: Dim) -> Dim | None:
         return high if index > 0 else minimum(low, high)
     if at_least(index, 0):
         return minimum(index, high)
-    if at_least(-1, index):
-        return minimum(maximum(index + length, low), high)
+    if at_least(0, index):  # In x[-n:], an n of 0 counts from the front.
+        front, back = minimum(0, high), minimum(maximum(index + length, low), high)
+        return front + is_less(index, 0) * (back - front)
     return None
 
 
