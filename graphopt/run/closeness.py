@@ -17,7 +17,7 @@ from graphopt.check.execute import programs
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads
 from graphopt.graph.editor import Editor
-from graphopt.graph.structural_hash import common_nodes
+from graphopt.graph.value_table import common_nodes
 from graphopt.ort.arrays import Feeds
 
 
@@ -94,6 +94,5 @@ def _is_copy(body: ir.Graph, other: ir.Graph) -> bool:
         outer = (v for v in values if v.graph is not graph and constant_tensor(v) is None)
         return {value.name or "": value for value in (*graph.inputs, *outer)}
 
-    return (
-        len(common_nodes(body, other, inputs(body), inputs(other), {})) == len(body) == len(other)
-    )
+    both = (*inputs(body).items(), *inputs(other).items())
+    return len(common_nodes(body, other, both, {})) == len(body) == len(other)
