@@ -14,6 +14,7 @@ from tests.support import operators, parse, random_feeds
 FOLDER = Path(__file__).parent / "faults"
 EXACT = {
     "attention_float32_core": {},
+    "broadcast_one_weight": {},
     "ceil_resampled_length": {},
     "conv_transpose_1d_empty_batch": {"target": "ort-cpu"},
     "float16_shift_then_scale": {},
@@ -21,8 +22,10 @@ EXACT = {
     "one_hot_large_id": {},
     "recurrent_cell_overridable_weights": {"seed": 2},
     "resize_mask": {},
+    "roi_align_old_inputs": {"inputs": FOLDER / "roi_align_old_inputs.npz", "strict": True},
     "same_name_two_lengths": {},
     "scaler_constant_column": {},
+    "shared_name_three_and_two": {},
     "untaken_branch": {"inputs": FOLDER / "untaken_branch.npz"},
 }
 
@@ -59,6 +62,23 @@ def test_the_result_is_the_originals(name):
     result = optimize(name, **EXACT[name])
     assert result.report.model_check, result.report.model_check.reason
     assert_same(original(name), result.model, dict(np.load(FOLDER / f"{name}.npz")))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_input_on_which_the_original_differs_from_itself_is_dropped(seed):
+    assert optimize("unrepeatable_made_up_size", seed=seed).report.model_check
+
+
+def test_inputs_of_one_name_that_are_many_and_mixed():
+    names = [f"x{n}" for n in range(9)]
+    first = ["x1", "x2", "x4", "x7"]
+    second = [name for name in names if name not in first]
+    model = parse(f"""g ({", ".join(f"float[1,N] {name}" for name in names)}) => (y) {{
+        a = Concat<axis=0>({", ".join(first)}) b = Concat<axis=0>({", ".join(second)})
+        n = Shape<start=1>(x1) m = Shape<start=1>(x0) d = Sub(n, m) f = Cast<to=1>(d)
+        s = ReduceSum(a) t = ReduceSum(b) y = Sum(s, t, f) }}""")
+    feeds = {name: np.ones((1, 3 if name in first else 5), np.float32) for name in names}
+    assert_same(model, graphopt.optimize(model, strict=True).model, feeds)
 
 
 def test_true_float16_does_not_overflow():

@@ -77,6 +77,7 @@ class Equal:
     capture: real values that take a run to get, and so are asked for only when they are needed.
     effort: the work that may go into further probes, in the units of `Work`.
     is_composed: the new side came of rewrites that were each verified.
+    broadcasts: what the old side gave on inputs of the kind `BROADCAST`.
     """
 
     sizing: Sizing
@@ -85,6 +86,7 @@ class Equal:
     capture: Callable[[], Sequence[Probe]] = list
     effort: float = float("inf")
     is_composed: bool = False
+    broadcasts: Sequence[Sample] = ()
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,10 @@ class WorkerTimeout(WorkerError):
     """The job ran out of time."""
 
 
+class OutOfMemory(WorkerError):
+    """The job asked for more memory than the worker may have."""
+
+
 class Worker:
     """Starts on demand, and again after a crash. Jobs must not count on what earlier ones left."""
 
@@ -118,7 +122,7 @@ class Worker:
             if isinstance(reply, MemoryError | WorkerError):
                 self.stop()  # A device that has failed once stays unusable in that process.
         if isinstance(reply, MemoryError):
-            raise WorkerError("the check ran out of memory")
+            raise OutOfMemory("the check ran out of memory")
         if reply is not None:
             raise reply
 

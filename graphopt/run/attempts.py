@@ -18,6 +18,7 @@ from graphopt.check.compare.reference import ROUTINE_EFFORT, Reference
 from graphopt.check.evaluation import Evaluator
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.execute.context import Context
+from graphopt.check.inputs.probes import BROADCAST
 from graphopt.check.reproducer import Reproducers
 from graphopt.check.rewrites import RewriteChecks
 from graphopt.check.structure import structural_fault
@@ -113,7 +114,9 @@ class Attempts:
         """`attempt`, or the first replay of it in which the whole model does not differ."""
         for _ in range(_MAX_CULPRITS):
             log.info("checking the whole model")
-            comparison = self._compare(attempt)
+            while inputs := _broadcast_inputs(comparison := self._compare(attempt)):
+                self.reference.untie(inputs)
+                attempt = self.settled(attempt.start)
             if comparison.verdict is not Verdict.REJECTED:
                 return attempt, comparison
             log.info("the whole model differs (%s); looking for the cause", comparison.reason)
@@ -179,7 +182,7 @@ class Attempts:
             partial = self._attempt(attempt.start, limit)
             wrong[limit] = self._compare(partial)
             self._staging.discard(partial.path)
-            return wrong[limit].verdict is Verdict.REJECTED
+            return wrong[limit].verdict is Verdict.REJECTED and not _broadcast_inputs(wrong[limit])
 
         self._staging.discard(attempt.path)
         count = bisect.bisect_left(range(len(commits)), True, key=differs)
@@ -191,6 +194,12 @@ class Attempts:
         inputs = difference.inputs if difference else {}
         folder = self._reproducers.write("/".join(culprit[:2]), reason, sides, inputs)
         self._banned[culprit] = Evidence(Verdict.REJECTED, reason=reason, reproducer=folder)
+
+
+def _broadcast_inputs(comparison: Evidence) -> Feeds:
+    """Inputs that show a difference only because their sizes differ under one name."""
+    difference = comparison.difference
+    return difference.inputs if difference and difference.kind == BROADCAST else {}
 
 
 @contextmanager

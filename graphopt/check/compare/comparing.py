@@ -15,11 +15,12 @@ from graphopt.check.execute import jobs, programs
 from graphopt.check.execute.context import Context
 from graphopt.check.execute.instruments import Perturbed, is_noisy, is_very_noisy
 from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
-from graphopt.check.inputs.probes import Domain, Fallbacks
+from graphopt.check.inputs.probes import REAL, Domain, Fallbacks
 from graphopt.graph.dataflow import nested
 from graphopt.graph.rounding import rounding_growth, rounds
 from graphopt.graph.value_table import common_nodes
 from graphopt.ort.session import Backend, Program, RunError
+from graphopt.ort.worker import WorkerCrash, WorkerError
 
 log = logging.getLogger("graphopt")
 
@@ -46,9 +47,13 @@ class Comparer:
     @cached_property
     def _exact(self) -> Collection[ir.Node]:
         """What both sides compute alike rounds alike, unless a runtime has its say."""
+        is_alike = self.form is not programs.deployed and self._backend.is_repeatable
+        return self.common if is_alike else ()
+
+    @cached_property
+    def common(self) -> Collection[ir.Node]:
+        """The old nodes that the new side has too."""
         old, new = self._claim.old, self._claim.new
-        if self.form is programs.deployed or not self._backend.is_repeatable:
-            return ()
         inputs = (*old.inputs.items(), *new.inputs.items())
         return common_nodes(old.nodes, new.nodes, inputs, old.model.opset_imports)
 
@@ -79,28 +84,40 @@ class Comparer:
             return []
         context, setup = self._context, self._setup(domains)
 
-        def after_crash(item: Any, cause: str) -> Finding | Refusal:
-            [sample] = (
-                [item] if isinstance(item, Sample) else answers(context, self.old, setup, [item])
-            )
-            return Finding(sample, cause) if isinstance(sample, Sample) else sample
+        def after_failure(item: Any, error: WorkerError) -> Finding | Refusal:
+            [sample] = [item] if isinstance(item, Sample) else self.answer(domains, [item])
+            if isinstance(sample, Refusal):
+                return sample
+            if isinstance(error, WorkerCrash):
+                return Finding(sample, str(error))
+            raise error
 
         if isinstance(items[0], Sample) or apart:
             found: list[Any] = self.answer(domains, items) if apart else list(items)
             samples = [each for each in found if isinstance(each, Sample)]
             judged = iter(
                 context.survive(
-                    partial(jobs.compare, self.new), setup, samples, after_crash, self._stage
+                    partial(jobs.compare, self.new), setup, samples, after_failure, self._stage
                 )
             )
             found = [next(judged) if isinstance(each, Sample) else each for each in found]
         else:
             found = context.survive(
-                partial(jobs.answer_and_compare, self.old, self.new), setup, items, after_crash
+                partial(jobs.answer_and_compare, self.old, self.new), setup, items, after_failure
             )
         findings = [each for each in found if isinstance(each, Finding)]
         measured = iter(self._with_rounding(findings, setup))
         return [next(measured) if isinstance(each, Finding) else each for each in found]
+
+    def is_repeatable(self, domains: Mapping[str, Domain], sample: Sample) -> bool:
+        """Whether the old side, in this form, gives again what it gave for `sample`.
+
+        On inputs that break an operator's own rules, a kernel may read stray memory.
+        """
+        setup = self._setup(domains)
+        job = partial(jobs.compare, self.old)
+        again = self._context.survive(job, setup, [sample] * 2, lambda s, e: Finding(s, str(e)))
+        return not any(finding.problem for finding in self._with_rounding(again, setup))
 
     def write_programs(self) -> None:
         """Take all that `compare` may need from a region's model, which is then free to change."""
@@ -154,8 +171,15 @@ class Comparer:
 def answers(
     context: Context, old: Program, setup: Setup, plan: Sequence[Fallbacks]
 ) -> list[Sample | Refusal]:
-    """What the old side gives for each entry of `plan`. A crash refuses only its own entry."""
+    """What the old side gives for each entry of `plan`.
+
+    A made-up input on which it hangs or exhausts the memory is dropped, and the rest go on.
+    """
+
+    def refusal(fallbacks: Fallbacks, error: WorkerError) -> Refusal:
+        if fallbacks[0].kind in REAL and not isinstance(error, WorkerCrash):
+            raise error
+        return Refusal(fallbacks[0], str(error))
+
     stage = "running the original" if old.input_names is None else ""
-    return context.survive(
-        partial(jobs.answer, old), setup, plan, lambda q, why: Refusal(q[0], why), stage
-    )
+    return context.survive(partial(jobs.answer, old), setup, plan, refusal, stage)

@@ -22,13 +22,14 @@ from graphopt.check.inputs.boundaries import domains_of
 from graphopt.check.inputs.captures import worth_surveying
 from graphopt.check.inputs.input_plan import InputPlan
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import ORDINARY, Fallbacks, Probe
+from graphopt.check.inputs.probes import BROADCAST, ORDINARY, Domain, Fallbacks, Probe
 from graphopt.check.inputs.sizing import Sizing, leading_symbols
-from graphopt.check.inputs.ties import Stretch, find_aliases
+from graphopt.check.inputs.ties import Layout, Resizing, Ties
 from graphopt.files.load import copy_of
 from graphopt.files.own_file import own_file
 from graphopt.files.ports import is_fixed
 from graphopt.graph.shapes import Dim, Shapes, Size
+from graphopt.graph.shapes.symbols import Aliases
 from graphopt.ort.arrays import Feeds, Shape, fetch, shapes_of, split_shapes
 from graphopt.ort.session import LoadError, RunError
 from graphopt.ort.worker import WorkerError
@@ -61,7 +62,8 @@ class Reference:
         self.samples: list[Sample] = []
         self.notes: list[str] = []
         self._refusals: list[Refusal] = []
-        first = given[0] if given else {}
+        self._broadcasts: list[Sample] = []
+        self._first_given = first = given[0] if given else {}
         self.domains = {
             name: replace(
                 domain,
@@ -94,18 +96,56 @@ class Reference:
         self, new: Side, effort: float = math.inf, *, is_composed: bool = False
     ) -> Evidence:
         """Whether the whole model `new` gives what this one gives."""
-        both = domains_of([self.side, new])
-        # The samples are drawn again from these, and none of them has used a boundary value.
-        domains = {
-            name: replace(old, boundaries=both[name].boundaries)
-            for name, old in self.domains.items()
-        }
-        relation = Equal(self.sizing, domains, self.samples, effort=effort, is_composed=is_composed)
+        relation = Equal(
+            self.sizing,
+            self._domains_with(new),
+            self.samples,
+            effort=effort,
+            is_composed=is_composed,
+            broadcasts=self._broadcasts,
+        )
         evidence = self.checker.check(Claim(self.side, new.seeded(self.side.seeds), relation))
         failing = distinct_shapes([refusal.probe for refusal in self._refusals])
         failing = [s for s in (*failing, *evidence.failing_shapes) if s not in evidence.shapes]
         reason = evidence.reason or ("" if self.samples else self.obstacle)
-        return replace(evidence, reason=reason, notes=tuple(self.notes), failing_shapes=failing)
+        return replace(evidence, reason=reason, notes=self._notes(), failing_shapes=failing)
+
+    def search(self, new: Side, hints: Sequence[Feeds]) -> Evidence:
+        """Look hard for an input on which `new` differs, first among those that hold a hint."""
+        domains, probes = self._domains_with(new), [each.probe for each in self.samples]
+        planner = Planner([self.side, new], self.sizing, domains, self.context.seed)
+        hinted = [planner.around(hint, self.ordinary_samples[0].probe) for hint in hints]
+        setup = replace(self._setup(), domains=domains)
+        old = programs.plain(self.side, self.context)
+        found = answers(self.context, old, setup, [*hinted, *planner.scattered(probes)])
+        samples = [each for each in found if isinstance(each, Sample)]
+        relation = Equal(self.sizing, domains, samples, effort=0)
+        return self.checker.check(Claim(self.side, new.seeded(self.side.seeds), relation))
+
+    def _setup(self) -> Setup:
+        backend = self.context.backend_for(self.side)
+        return Setup(backend, self.domains, len(self.side.outputs), self.context.arrays)
+
+    def _domains_with(self, new: Side) -> dict[str, Domain]:
+        """The samples are drawn again from these, so only what none of them has used may change."""
+        both = domains_of([self.side, new])
+        return {
+            name: replace(
+                old,
+                boundaries=both[name].boundaries,
+                rows=both[name].rows,
+                disputed=both[name].disputed,
+            )
+            for name, old in self.domains.items()
+        }
+
+    def _notes(self) -> tuple[str, ...]:
+        inputs = self.side.inputs
+        declared = (inputs[name].shape or () for name, _ in self.side.shapes.aliases)
+        pairs = zip(declared, self.side.shapes.aliases, strict=True)
+        names = ", ".join(dict.fromkeys(str(shape[axis]) for shape, (_, axis) in pairs))
+        untied = f"the inputs use one name for sizes that may differ: {names}"
+        return (*self.notes, untied) if names else tuple(self.notes)
 
     def measure(self, new: Side, within: Within) -> Evidence:
         """Whether the whole model `new` is close to this one."""
@@ -157,47 +197,57 @@ class Reference:
         self.sizing = Sizing(dict(self._axes(sample)), leading)
         self._planner = Planner([self.side], self.sizing, self.domains, self.context.seed)
 
-    def _untie(self, sample: Feeds) -> None:
+    def untie(self, inputs: Feeds) -> None:
+        """Take as unrelated the sizes that differ under one name in these broadcast `inputs`."""
+        shapes = shapes_of(inputs).items()
+        sample = next(each for each in self._broadcasts if each.probe.shapes.items() >= shapes)
+        self._broadcasts = [each for each in self._broadcasts if each is not sample]
+        self.samples.append(replace(sample, probe=replace(sample.probe, kind="signed")))
+        self._alias(self._ties().aliases(lambda changes: [False] * len(changes)))
+
+    def _ties(self) -> Ties:
+        return Ties(self.model.graph, self.sizing, [each.probe.shapes for each in self.samples])
+
+    def _explore_ties(self) -> None:
         """Give each size that only shares its name with another a symbol of its own."""
         probes = [each.probe for each in self.samples]
         largest_first = sorted(probes, key=lambda probe: (not probe.is_empty, -probe.elements))
         # An input that one branch ignores can have any size there, so every branch has to run.
         bases = list({_switches(probe): probe for probe in largest_first}.values())
 
-        def runs(changes: list[Stretch]) -> list[bool]:
-            alive: dict[int, Sample | Refusal | None] = dict.fromkeys(range(len(changes)))
+        def runs(changes: list[Resizing]) -> list[bool]:
+            alive: dict[int, Sample | None] = dict.fromkeys(range(len(changes)))
             for base in bases:
-                fixed = {name: x for name, x in base.fixed.items() if getattr(x, "size", 1) == 1}
-                layouts = (changes[at](base.shapes) for at in alive)
-                plan = [
-                    [
-                        self._planner.probe(
-                            "varied",
-                            s,
-                            fixed={
-                                n: x for n, x in fixed.items() if s.get(n) == base.shapes.get(n)
-                            },
-                        )
-                    ]
-                    for s in layouts
-                ]
-                found = zip(alive, self._answers(plan) if plan else (), strict=True)
-                alive = {at: each for at, each in found if isinstance(each, Sample)}
+                found = self._resized(base, "varied", [changes[at] for at in alive])
+                alive = {at: each for at, each in zip(alive, found, strict=True) if each}
             if not self.side.seeds:
-                self.samples += [each for each in alive.values() if isinstance(each, Sample)][:1]
+                self.samples += [each for each in alive.values() if each][:1]
             return [at in alive for at in range(len(changes))]
 
-        if probes and (aliases := find_aliases(self.sizing, [p.shapes for p in probes], runs)):
+        self._alias(self._ties().aliases(runs))
+        # Other axes of length 1 would hide a difference.
+        base = min(probes, key=lambda p: (p.is_empty, p.flat_axes, p.elements))
+        found = self._resized(base, BROADCAST, self._ties().broadcasts())
+        self._broadcasts = list({repr(each.probe.shapes): each for each in found if each}.values())
+
+    def _resized(self, base: Probe, kind: str, changes: Sequence[Resizing]) -> list[Sample | None]:
+        def probe(shapes: Layout) -> Probe:
+            singles = {n: x for n, x in base.fixed.items() if getattr(x, "size", 1) == 1}
+            fixed = {n: x for n, x in singles.items() if shapes.get(n) == base.shapes.get(n)}
+            return self._planner.probe(kind, shapes, fixed=fixed)
+
+        plan = [[probe(change(base.shapes))] for change in changes]
+        found = self._answers(plan) if plan else []
+        return [each if isinstance(each, Sample) else None for each in found]
+
+    def _alias(self, aliases: Aliases) -> None:
+        if aliases:
+            aliases = {**self.side.shapes.aliases, **aliases}
             self.side = replace(self.side, shapes=Shapes(self.model, aliases))
-            self._size(sample)
-            names = dict.fromkeys(alias[1:].rpartition(".")[0] for alias in aliases.values())
-            self.notes.append(
-                f"the inputs use one name for sizes that may differ: {', '.join(names)}"
-            )
+            self._size(self._first_given)
 
     def _answers(self, plan: Sequence[Fallbacks]) -> list[Sample | Refusal]:
-        context, outputs = self.context, len(self.side.outputs)
-        setup = Setup(context.backend_for(self.side), self.domains, outputs, context.arrays)
+        context, setup = self.context, self._setup()
         try:
             return answers(
                 context,
@@ -253,7 +303,8 @@ class Reference:
             self._run(
                 [*earlier, *([probe] for probe in real), *input_plan.routine(base, bool(real))]
             )
-            self._untie(given[0] if given else {})
+            if self.samples:
+                self._explore_ties()
         except WorkerError as error:
             if not self.samples:
                 raise

@@ -1,6 +1,6 @@
 """Checking a claim of equality by running both sides."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ import numpy as np
 from graphopt.check.claim import Claim, Equal, Side
 from graphopt.check.compare.comparing import Comparer
 from graphopt.check.compare.exemptions import Exemption
+from graphopt.check.compare.tolerance import Mismatch
 from graphopt.check.evidence import Difference, Evidence, Verdict
 from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
@@ -19,6 +20,7 @@ from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.planning import Planner
 from graphopt.check.inputs.probes import ORDINARY, REAL, Domain, Fallbacks, Probe
 from graphopt.files.ports import name_of
+from graphopt.graph.dataflow import Structure
 from graphopt.ort.arrays import fetch, is_float
 from graphopt.ort.session import RunError
 
@@ -37,6 +39,7 @@ class Sampling:
         self.plain = _like_for_like(claim, context)
         self._stand_ins = context.definitions.names([*claim.old.nodes, *claim.new.nodes])
         self._new_definitions = context.definitions.names(claim.new.nodes, stand_in=False)
+        self._informative = _informative_outputs(claim)
 
     def plan(self) -> Callable[[], Evidence]:
         """Choose the first probes, and return what runs all and concludes."""
@@ -103,7 +106,19 @@ class Sampling:
             usual = [s for s in usual if _may_be_deployed(s.probe, self._claim.old)]
             deployed = Comparer(self._claim, self._context, programs.deployed)
             self._run(deployed, samples if self._claim.old.seeds else usual)
+        if not self._failure:
+            self.findings += self._silent_differences()
         return self._conclusion(tuple(planner.left_out))
+
+    def _silent_differences(self) -> Iterator[Finding]:
+        """Where inputs contradict their declared names, the new side may fail, but not differ."""
+        samples = self._relation.broadcasts
+        # After a failure, random operators would be out of step.
+        runs = [[[each.probe]] for each in samples] if self._claim.old.seeds else [samples]
+        for found in (each for items in runs for each in self.plain.compare(self._domains, items)):
+            is_mismatch = isinstance(found, Finding) and isinstance(found.problem, Mismatch)
+            if isinstance(found, Finding) and is_mismatch and not self._is_stray(self.plain, found):
+                yield found
 
     def _answered(self, plan: Sequence[Fallbacks]) -> list[Sample]:
         found = self.plain.answer(self._domains, plan)
@@ -127,7 +142,17 @@ class Sampling:
             doubtful = [f for f in self.findings if (f.problem or f.is_inconclusive) and applies(f)]
             if doubtful:
                 self._ask_again(other(), doubtful, exemption)
+        has_agreed = any(isinstance(each, Finding) and not each.problem for each in results)
+        while has_agreed and (failure := self._failure) and self._is_stray(comparer, failure):
+            self.findings = [each for each in self.findings if each is not failure]
+            self.refusals.append(Refusal(failure.sample.probe, "it differs from itself"))
         return results
+
+    def _is_stray(self, comparer: Comparer, finding: Finding) -> bool:
+        """Whether the old side differs from itself on this made-up input, which is then void."""
+        is_made_up = finding.sample.probe.kind not in REAL and not comparer.old.random
+        may_be = is_made_up and isinstance(finding.problem, Mismatch)
+        return may_be and not comparer.is_repeatable(self._domains, finding.sample)
 
     def _second_opinions(
         self, first: Comparer
@@ -137,8 +162,8 @@ class Sampling:
         by_definition = partial(Comparer, self._claim, self._context, programs.plain, defined=True)
 
         def is_refused_as_empty(finding: Finding) -> bool:
-            is_refused = isinstance(finding.problem, str) and finding.sample.probe.is_empty
-            return is_refused and bool(self._new_definitions)
+            is_refused = isinstance(finding.problem, str) and bool(self._new_definitions)
+            return is_refused and self._has_only_empty_inputs(finding.sample.probe)
 
         def is_hard_on_a_device(finding: Finding) -> bool:
             is_extreme = finding.sample.probe.kind not in ORDINARY
@@ -150,6 +175,12 @@ class Sampling:
             (Exemption.EMPTY_TENSOR, is_refused_as_empty, by_definition),
             (Exemption.VENDOR_KERNEL, is_hard_on_a_device, by_definition),
         ]
+
+    def _has_only_empty_inputs(self, probe: Probe) -> bool:
+        """Whether `probe` is made up, and empty only in sizes of the model's own inputs."""
+        sizes, shapes = self._relation.sizing.read(probe.shapes), self._claim.old.shapes
+        empty = [name for name, size in sizes.items() if not size]
+        return probe.kind not in REAL and bool(empty) and all(map(shapes.is_of_inputs, empty))
 
     def _ask_again(
         self, comparer: Comparer, doubtful: Sequence[Finding], exemption: Exemption
@@ -211,6 +242,10 @@ class Sampling:
             return replace(
                 evidence, verdict=Verdict.UNCHECKED, reason=f"the old nodes do not run: {cause}"
             )
+        if (name := self._never_compared()) is not None:
+            reason = f"output '{name}' was empty or NaN on every input, so nothing was compared"
+            advice = "; give --inputs on which it is not" * bool(self._claim.old.path)
+            return replace(evidence, verdict=Verdict.UNCHECKED, reason=reason + advice)
         telling = [f for f in ordinary if not f.sample.probe.is_empty] or findings
         inconclusive = [finding for finding in telling if finding.is_inconclusive]
         if len(inconclusive) == len(telling) or any(
@@ -225,6 +260,15 @@ class Sampling:
             return replace(evidence, verdict=Verdict.UNCHECKED, reason=reason)
         return evidence
 
+    def _never_compared(self) -> str | None:
+        """An output with no evidence. One that both models compute alike needs none."""
+        old = self._claim.old
+        for at in self._informative:
+            is_blank = all(at in finding.blank for finding in self.findings)
+            if is_blank and not (old.path and old.outputs[at].producer() in self.plain.common):
+                return old.outputs[at].name or ""
+        return None
+
     def _rejection(self, evidence: Evidence, failure: Finding) -> Evidence:
         problem, probe, outputs = failure.problem, failure.sample.probe, self._claim.old.outputs
         inputs = {name: _copied(item) for name, item in probe.feeds(self._domains).items()}
@@ -237,6 +281,16 @@ class Sampling:
             found = problem.index, problem.expected, problem.actual, problem.tolerance
             difference = Difference(name, *found, probe.kind, inputs)
         return replace(evidence, verdict=Verdict.REJECTED, reason=reason, difference=difference)
+
+
+def _informative_outputs(claim: Claim) -> list[int]:
+    """Those that depend on data and can have elements. Of any other, one run shows all."""
+    old, structure = claim.old, Structure(claim.old.inputs.values())
+    return [
+        at
+        for at, value in enumerate(old.outputs[: len(claim.new.outputs)])
+        if value not in structure and 0 not in (old.shapes.shape(value) or ())
+    ]
 
 
 def _like_for_like(claim: Claim, context: Context) -> Comparer:

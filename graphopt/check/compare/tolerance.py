@@ -46,6 +46,7 @@ class Judge:
 
     growth: how many times rounding adds up on the old side. At 0, every bit must agree.
     may_overflow: whether to skip the elements at which the old side has left the range of floats.
+    `blank` are the outputs with nothing to compare: no element, or only NaN.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Judge:
                     self._gaps[at, part] = _Gap(a, b, growth, may_overflow)
         self.error = max((gap.error for gap in self._gaps.values()), default=0.0)
         self.overflowed = any(gap.overflowed for gap in self._gaps.values())
+        self.blank = frozenset(at for at, old in enumerate(expected) if _is_blank(old))
         self._is_widened = False
 
     def widen(self, perturbed: Sequence[Any]) -> None:
@@ -256,6 +258,15 @@ def _distance(expected: Array, actual: Array) -> Array:
         same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
         return np.where(undefined, np.where(same, 0, math.inf), apart).astype(apart.dtype)
     return apart
+
+
+def _is_blank(content: Any) -> bool:
+    if isinstance(content, list):
+        return all(map(_is_blank, content))
+    if not isinstance(content, np.ndarray):
+        return False
+    # The first element nearly always settles it.
+    return not content.size or (is_float(content) and all(map(math.isnan, content.flat)))
 
 
 def _have_one_form(a: Any, b: Any) -> bool:

@@ -32,7 +32,7 @@ from graphopt.ort.libraries import usable_libraries
 from graphopt.ort.providers import choose_provider, device_of
 from graphopt.ort.session import Backend
 from graphopt.ort.threads import CORES
-from graphopt.ort.worker import WORKER, WorkerCrash, WorkerError, WorkerTimeout
+from graphopt.ort.worker import WORKER, OutOfMemory, WorkerCrash, WorkerError, WorkerTimeout
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,6 +42,7 @@ log = logging.getLogger("graphopt")
 
 _BASE_SECONDS, _LEAST_SECONDS = 40.0, 4.0
 _SECONDS_PER_MEGABYTE = 2.0
+_MOST_TIMEOUTS = 3
 # Each concurrent run holds inner values of its own.
 _LIGHT_BYTES, _MOST_CONCURRENT_BYTES, _MOST_CONCURRENT = 1 << 20, 400 << 20, 2
 
@@ -110,29 +111,36 @@ class Context:
         job: Callable[[Setup, Sequence[T]], Iterator[R]],
         setup: Setup,
         items: Sequence[T],
-        after_crash: Callable[[T, str], R],
+        after_failure: Callable[[T, WorkerError], R],
         stage: str = "",
     ) -> list[R]:
-        """The result of `job` for each item, or that of `after_crash`. A `stage` shows progress."""
+        """The result of `job` for each item. A `stage` shows progress.
+
+        `after_failure` answers for an item that crashes, hangs or exhausts the memory, or raises.
+        """
         done: list[R] = []
+        timeouts = 0
 
         def receive(result: R) -> None:
             done.append(result)
             if stage:
                 log.info(stage, extra={"progress": (len(done), len(items))})
 
-        while len(done) < len(items):
-            try:
-                with self._time_limit() as seconds:
-                    WORKER.stream(seconds, partial(job, setup, items[len(done) :]), receive)
-            except WorkerCrash as crash:
-                # With several runs at once, it is not known which of them crashed.
-                if setup.backend.concurrency == 1 or len(done) + 1 == len(items):
-                    receive(after_crash(items[len(done)], str(crash)))
-                setup = replace(setup, backend=replace(setup.backend, concurrency=1))
-            except WorkerError as error:
-                error.done = done
-                raise
+        try:
+            while len(done) < len(items):
+                try:
+                    with self._time_limit() as seconds:
+                        WORKER.stream(seconds, partial(job, setup, items[len(done) :]), receive)
+                except (WorkerCrash, WorkerTimeout, OutOfMemory) as error:
+                    if (timeouts := timeouts + isinstance(error, WorkerTimeout)) > _MOST_TIMEOUTS:
+                        raise
+                    # With several runs at once, it is not known which of them failed.
+                    if setup.backend.concurrency == 1 or len(done) + 1 == len(items):
+                        receive(after_failure(items[len(done)], error))
+                    setup = replace(setup, backend=replace(setup.backend, concurrency=1))
+        except WorkerError as error:
+            error.done = done
+            raise
         return done
 
     @contextmanager

@@ -41,6 +41,11 @@ _NOT_WIDENED = frozenset(
 ).union(MOVES)
 # All but their first operand are settings.
 _WITH_SETTINGS = frozenset({"DequantizeLinear", "Pow", "QuantizeLinear", "Resize", "Upsample"})
+# They compare their operands as they are, and so add no rounding that could flip a decision.
+_DECIDING = frozenset(
+    """Binarizer Imputer LabelEncoder NonMaxSuppression OneHotEncoder Shrink TreeEnsemble
+    TreeEnsembleClassifier TreeEnsembleRegressor""".split()
+)
 # Their weights come from coordinates, which are rounded too.
 _INTERPOLATING, _ULPS_OF_A_COORDINATE = frozenset({"GridSample", "Resize", "Upsample"}), 4
 # Their kernels are exact to an ulp of 1, or of their input, however small the result.
@@ -132,11 +137,13 @@ class Perturbed(Float16Emulation):
 
     def compute_wide(self, graph: onnx.GraphProto, node: ir.Node, inputs: list[str]) -> list[str]:
         is_narrow = any(map(self.is_half, (*node.inputs, *node.outputs)))
-        if self._is_exact(node) or not is_noisy(node) or (is_narrow and not self._is_widened(node)):
+        is_exact = self._is_exact(node) or not is_noisy(node) or _scales_exactly(node)
+        if is_exact or (is_narrow and not self._is_widened(node)):
             return super().compute_wide(graph, node, inputs)
         growth = self._growth(graph, node, inputs)
         operands = list(inputs)
-        for at, value in enumerate(node.inputs[: 1 if node.op_type in _WITH_SETTINGS else None]):
+        moved = 0 if node.op_type in _DECIDING else 1 if node.op_type in _WITH_SETTINGS else None
+        for at, value in enumerate(node.inputs[:moved]):
             tensor = constant_tensor(value)
             is_weight = tensor and tensor.nbytes > INLINE_BYTES and node.op_type not in ELEMENTWISE
             if value and not is_weight and (growth or inputs[at] not in self._perturbed):
@@ -224,6 +231,14 @@ def _settings(dtype: ir.DataType, wide: ir.DataType) -> tuple[Array, ...]:
 def is_noisy(node: ir.Node) -> bool:
     """Whether a rewrite may round `node` otherwise: not so, where the last bit decides a step."""
     return rounds(node) and not (node.op_type in ELEMENTWISE and feeds_a_step(node.outputs[0]))
+
+
+def _scales_exactly(node: ir.Node) -> bool:
+    """A power of two changes only the exponent, so it excuses no comparison that flips."""
+    factors = {"Mul": node.inputs, "Div": node.inputs[1:]}.get(node.op_type, ())
+    tensors = (t for t in map(constant_tensor, factors) if t is not None and t.dtype in FLOATS)
+    small = (tensor.numpy() for tensor in tensors if tensor.nbytes <= INLINE_BYTES)
+    return not node.domain and any((np.abs(np.frexp(each)[0]) == 0.5).all() for each in small)
 
 
 def is_very_noisy(node: ir.Node, shapes: Shapes) -> bool:

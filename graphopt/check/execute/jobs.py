@@ -74,6 +74,7 @@ class Finding:
     noise: float | None = None
     is_inconclusive: bool = False
     is_composed: bool = False
+    blank: frozenset[int] = frozenset()
 
 
 def answer(old: Program, setup: Setup, plan: Sequence[Fallbacks]) -> Iterator[Sample | Refusal]:
@@ -199,8 +200,10 @@ class _NewSide:
 
 
 def _judge(sample: Sample, actual: Sequence[Stored], setup: Setup) -> Judge:
-    expected = list(map(fetch, sample.outputs[: setup.outputs]))
-    judge = Judge(expected, list(map(fetch, actual)), setup.growth, sample.probe.kind in EXTREME)
+    expected, actual = (
+        list(map(fetch, each[: setup.outputs])) for each in (sample.outputs, actual)
+    )
+    judge = Judge(expected, actual, setup.growth, sample.probe.kind in EXTREME)
     for has_slack, outputs in sample.perturbed:
         if not (has_slack and judge.is_visible):
             judge.widen(list(map(fetch, outputs)))
@@ -209,7 +212,7 @@ def _judge(sample: Sample, actual: Sequence[Stored], setup: Setup) -> Judge:
 
 def _finding(sample: Sample, actual: Sequence[Stored], judge: Judge) -> Finding:
     figures = judge.error, judge.overflowed, judge.noise, judge.is_inconclusive
-    return Finding(sample, judge.mismatch, actual, *figures)
+    return Finding(sample, judge.mismatch, actual, *figures, blank=judge.blank)
 
 
 def measure_rounding(

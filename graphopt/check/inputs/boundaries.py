@@ -1,9 +1,10 @@
 """Boundary values and sizes: where the nodes of both sides say that a difference may lie."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from graphopt.base.types import Array
 from graphopt.check.claim import Side
 from graphopt.check.execute.writer import is_plain
+from graphopt.check.inputs.lookups import keys_of, rows_of
 from graphopt.check.inputs.probes import Domain
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import Structure, nested
@@ -25,7 +27,12 @@ _THRESHOLDS = frozenset({*COMPARISONS, "Clip", "Max", "Min"})
 _STEPS = frozenset({"Ceil", "Floor", "Round"})
 _AFFINE = frozenset({"Add", "Div", "Mul", "Sub"})
 _INTEGER_ARITHMETIC = _AFFINE.union("Abs Clip CumSum Max Min Mod Neg Pow Where".split(), REDUCTIONS)
-_INDEXING = frozenset({"Gather", "GatherBlockQuantized", "GatherElements", "ScatterElements"})
+# Their second operand indexes the first along `axis`, which by default is this.
+_INDEXING = {
+    **dict.fromkeys(("Gather", "GatherBlockQuantized", "GatherElements", "ScatterElements"), 0),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), 1),
+    "ArrayFeatureExtractor": -1,
+}
 _SIZE_OPERANDS = {
     **dict.fromkeys("BlackmanWindow ConstantOfShape HammingWindow HannWindow Loop".split(), (0,)),
     **dict.fromkeys("AffineGrid CenterCropPad Expand OneHot Reshape Split Tile TopK".split(), (1,)),
@@ -67,7 +74,8 @@ def domains_of(sides: Sequence[Side]) -> dict[str, Domain]:
         dtype, container = _elements(value, declared)
         if dtype is ir.DataType.STRING or (dtype and is_plain(dtype)):
             readers = {s.inputs[name]: s for s in sides if name in s.inputs}
-            domains[name] = _domain(dtype, container, readers, members.__contains__)
+            domain = _domain(dtype, container, readers, members.__contains__)
+            domains[name] = replace(domain, is_optional=declared.HasField("optional_type"))
     return domains
 
 
@@ -112,21 +120,41 @@ def _domain(
         for use in found
         if dtype.is_integer() and use.node.op_type in _INDEXING and use.position == 1
     ]
+    direct = [use.node for use in every if (use.scale == 1).all() and not use.shift.any()]
+    keys, disputed = keys_of(direct)
     marks = [
         *_differing_rows([node for node, _ in lookups]),
+        *(np.array(key) for key in (*disputed, *keys) if isinstance(key, float)),
         *(m for u in every for m in _marks(u)),
     ]
     limit = _LARGEST_TRIP_COUNT if is_size else 6e4 if dtype is ir.DataType.FLOAT16 else 1e30
-    distinct = {(m.shape, m.tobytes()): m for m in marks if m.size and (abs(m) <= limit).all()}
+    marks = [mark for mark in marks if mark.size and (abs(mark) <= limit).all()]
     is_read = any(use.node.op_type not in ("Shape", "Size") for use in every)
     return Domain(
         dtype.numpy(),
         table=min((_table(*lookup) for lookup in lookups), default=None),
         is_size=is_size,
         shape_only=not is_read and not any(v in side.outputs for v, side in readers.items()),
-        boundaries=tuple(distinct.values())[:_MAX_BOUNDARIES],
+        boundaries=_rarest_first(marks)[:_MAX_BOUNDARIES],
+        keys=tuple(key for key in keys if _can_hold(dtype, key)),
+        disputed=tuple(key for key in disputed if _can_hold(dtype, key)),
+        rows=rows_of(direct),
         container=container,
     )
+
+
+def _rarest_first(marks: Sequence[Array]) -> tuple[Array, ...]:
+    """A value that only one side has is where the sides part."""
+    distinct = {(mark.shape, mark.tobytes()): mark for mark in marks}
+    counts = Counter((mark.shape, mark.tobytes()) for mark in marks)
+    return tuple(distinct[key] for key in sorted(counts, key=counts.__getitem__))
+
+
+def _can_hold(dtype: ir.DataType, key: Any) -> bool:
+    if isinstance(key, str):
+        return dtype is ir.DataType.STRING
+    is_number = dtype.is_integer() or dtype in FLOATS
+    return isinstance(key, int) and is_number and bool(dtype.min <= key <= dtype.max)
 
 
 def _keeps_values(node: ir.Node, at: int) -> bool:
@@ -168,12 +196,12 @@ def _marks(use: _Use) -> Iterator[Array]:
     """The inputs at which this node meets a threshold, a step, or a cancellation."""
     node, at, scale, shift = use
     levels: list[Array | None] = []
-    if node.op_type in _THRESHOLDS:
+    if node.op_type in ("Clip", "Shrink", "ThresholdedRelu") and node.attributes:
+        levels = [np.array(a.value) for a in node.attributes.values() if a.value is not None]
+    elif node.op_type in _THRESHOLDS:
         levels = [_operand(node, other) for other in range(len(node.inputs)) if other != at]
     elif node.op_type in _STEPS:
         levels = [np.array(level) for level in (0.5, 1.0, 2.5, 7.0)]
-    elif node.op_type in ("ThresholdedRelu", "Shrink"):
-        levels = [np.array(a.value) for a in node.attributes.values() if a.value is not None]
     elif node.op_type in ("Add", "Sub") and _operand(node, 1 - at) is not None:
         (scale, shift), levels = _after(use), [np.zeros(())]
     for level in levels:
@@ -198,7 +226,7 @@ def _operand(node: ir.Node, position: int) -> Array | None:
 def _table(node: ir.Node, shapes: Shapes) -> int:
     """The length of the indexed axis, or 1 if that varies."""
     shape = (node.inputs[0] and shapes.shape(node.inputs[0])) or ()
-    axis = node.attributes["axis"].value if "axis" in node.attributes else 0
+    axis = node.attributes["axis"].value if "axis" in node.attributes else _INDEXING[node.op_type]
     size = shape[axis] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else 1
     return max(size, 1) if isinstance(size, int) else 1
 
@@ -207,12 +235,14 @@ def _differing_rows(lookups: Sequence[ir.Node]) -> Iterator[Array]:
     """The rows in which tables of one shape are furthest apart."""
     tables = (constant_tensor(node.inputs[0]) for node in lookups if node.inputs[0])
     first: dict[tuple[int, ...], ir.TensorProtocol] = {}
-    for table in (t for t in tables if t is not None and t.size and is_plain(t.dtype)):
+    for table in (t for t in tables if t is not None and t.size):
         if (other := first.setdefault(tuple(table.shape.numpy()), table)) is not table:
             a, b = (np.atleast_1d(each.numpy()) for each in (table, other))
             rows = np.flatnonzero((a != b).reshape(len(a), -1).any(axis=1))
-            apart = np.abs(a[rows].astype(np.float32) - b[rows]).reshape(len(rows), a[0].size)
-            yield rows[np.argsort(-apart.max(axis=1))[:_DIFFERING_ROWS]].astype(np.float64)
+            if is_plain(table.dtype) and is_plain(other.dtype):
+                apart = np.abs(a[rows].astype(np.float32) - b[rows]).reshape(len(rows), a[0].size)
+                rows = rows[np.argsort(-apart.max(axis=1))]
+            yield rows[:_DIFFERING_ROWS].astype(np.float64)
 
 
 def tests_for_nonfinite(sides: Sequence[Side]) -> bool:
@@ -221,7 +251,7 @@ def tests_for_nonfinite(sides: Sequence[Side]) -> bool:
         node
         for side in sides
         for node in nested(side.nodes)
-        if node.op_type in ("IsInf", "IsNaN")
+        if node.op_type.startswith(("Imputer", "IsInf", "IsNaN", "TreeEnsemble"))
         or (node.op_type == "Equal" and len(set(node.inputs)) == 1)
     )
     return not all(_follows_softmax(node.inputs[0]) for node in tests)

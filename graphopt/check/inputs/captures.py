@@ -54,6 +54,7 @@ class Captures:
             for survey in surveys or [{}] * len(feeds)
         ]
         self._sizes = list(map(self._symbols_in, self._shapes))
+        editor.on_replace.append(self.hand_over)
 
     def shapes(self, values: Sequence[ir.Value], run: int) -> tuple[Shape, ...] | None:
         """The shapes of `values`, if they are known without computing anything more."""
@@ -83,6 +84,9 @@ class Captures:
             except (RunError, WorkerError, Unwritable):
                 self._failed.update((value, run) for value in missing)
         return [known[v] for v in values] if all(v in known for v in values) else None
+
+    def reaching(self, graph: ir.Graph) -> list[int]:
+        return [run for run in self.runs if self.reaches(graph, run)]
 
     def reaches(self, graph: ir.Graph, run: int) -> bool:
         """Whether the run takes every branch that leads into `graph`."""

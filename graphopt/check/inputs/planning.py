@@ -17,18 +17,26 @@ from graphopt.check.inputs.boundaries import (
     size_marks,
     tests_for_nonfinite,
 )
-from graphopt.check.inputs.probes import EXTREME, KINDS, Domain, Fallbacks, Probe
+from graphopt.check.inputs.probes import (
+    BOUNDARIES_IN_TURN,
+    EXTREME,
+    KINDS,
+    Domain,
+    Fallbacks,
+    Probe,
+)
 from graphopt.check.inputs.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.operators import ELEMENTWISE, PRODUCTS
 from graphopt.graph.shapes.size import evaluate
-from graphopt.ort.arrays import INLINE_BYTES, Shape
+from graphopt.ort.arrays import INLINE_BYTES, Feeds, Shape, shapes_of
 
 _SYMBOLS_ALONE, _MARKS_MET, _RUNS_FOR_AN_EXTREME = 4, 3, 50
 _FEW_ELEMENTS, _SMALL_ELEMENTS, _OVERRIDDEN_ELEMENTS = 1 << 8, 1 << 13, 1 << 12
 # The least size that is cut down, and what such sizes become.
 _MINIATURE_SIZES = ((13, (9, 7, 11, 5)), (7, (4, 5, 3, 6)))
 _STRIDE_OF_A_NETWORK = 32
+_SEARCH_EFFORT, _SEARCH_RUNS = 5e9, (8, 2000)
 _LOCAL = frozenset(
     """BatchNormalization LayerNormalization RMSNormalization NhwcConv Transpose Squeeze Unsqueeze
     """.split()
@@ -84,7 +92,27 @@ class Planner:
 
     def probe(self, kind: str, shapes: Mapping[str, Shape], turn: int = 0, **more: Any) -> Probe:
         number = zlib.crc32(repr((kind, turn, list(shapes.values()))).encode())
-        return Probe(kind, shapes, seed=(self._seed, number), **more)
+        return Probe(kind, shapes, seed=(self._seed, number), turn=turn, **more)
+
+    def around(self, fixed: Feeds, base: Probe) -> Fallbacks:
+        """Probes that hold the inputs in `fixed`, and draw the others at sizes that suit them."""
+        own = shapes_of(fixed)
+        fitted = self._sizing.shapes(self._sizing.read(own, self._sizing.read(base.shapes)))
+        kept = self._pinned(base) | dict(fixed)
+        layouts = ({**shapes, **own} for shapes in (fitted, base.shapes) if shapes is not None)
+        return [self.probe("ties", shapes, fixed=kept) for shapes in layouts]
+
+    def scattered(self, working: Sequence[Probe]) -> list[Fallbacks]:
+        """As many probes at all scales as a search for one rare input may cost."""
+        case = min([p for p in working if not p.is_empty] or working, key=_how_little_it_tells)
+        work = self.traits.work.at(self._sizing.read(case.shapes))
+        count = int(np.clip(_SEARCH_EFFORT // max(work, 1), *_SEARCH_RUNS))
+        pinned = self._pinned(case)
+        probes = (
+            self.probe("scaled", case.shapes, turn, fixed=pinned, cautious=False)
+            for turn in range(count)
+        )
+        return [self._or_cautiously([probe]) for probe in probes]
 
     def fallbacks(self, choices: Iterable[Sizes], kind: str, **more: Any) -> list[Probe]:
         """A probe for each of the distinct `choices` that can occur."""
@@ -134,12 +162,8 @@ class Planner:
             if self.traits.is_local and not self._is_whole
             else self.traits.work.at(self._sizing.read(case.shapes))
         )
-        kinds = [*KINDS, *["nonfinite"] * self.traits.tests_for_nonfinite]
-        kinds += ["huge"] * any(d.dtype == np.float16 for d in self._domains.values())
-        marks = max(len(domain.boundaries) for domain in self._domains.values())
-        again = ["signed", "large", "holes", *["ties"] * min(2 * marks + 1, 12)]
         plan = []
-        for turn, kind in enumerate(kinds + again * (case.elements < _FEW_ELEMENTS)):
+        for turn, kind in enumerate(self._kinds(is_small=case.elements < _FEW_ELEMENTS)):
             # A deep network amplifies rounding on these, which takes further runs to measure.
             charge = cost * (_RUNS_FOR_AN_EXTREME if self._is_whole and kind in EXTREME else 1)
             if charge > self._effort:
@@ -148,6 +172,19 @@ class Planner:
             self._effort -= charge
             plan.append(self._or_cautiously(list(self._variants(case, kind, turn))))
         return plan
+
+    def _kinds(self, *, is_small: bool) -> list[str]:
+        """Few elements cannot hold all that a kind stands for, so some kinds come again."""
+        domains = self._domains.values()
+        kinds = [*KINDS, *["nonfinite"] * self.traits.tests_for_nonfinite]
+        kinds += ["huge"] * any(each.dtype == np.float16 for each in domains)
+        kinds += ["absent"] * 4 * any(each.is_optional for each in domains)
+        kinds += ["lengths"] * 6 * any(isinstance(each.container, int) for each in domains)
+        marks = max(len(each.boundaries) for each in domains)
+        if any(each.keys or each.disputed or each.rows is not None for each in domains):
+            return kinds + ["ties"] * 3 * BOUNDARIES_IN_TURN
+        again = ["signed", "large", "holes", *["ties"] * (3 * min(marks, BOUNDARIES_IN_TURN) or 1)]
+        return kinds + again * is_small
 
     def miniatures(self, probe: Probe, kept: Iterable[int] = ()) -> list[Probe]:
         """A region's `probe` with its long axes cut down, but for those that a weight has too."""
@@ -245,5 +282,4 @@ def _distinct(choices: Iterable[Sizes]) -> Iterable[Sizes]:
 def _how_little_it_tells(probe: Probe) -> tuple[int, bool, int]:
     """Axes of length 1 hide faults. Then the largest small one is best, or the smallest."""
     is_large = probe.elements > _SMALL_ELEMENTS
-    flat_axes = sum(shape.count(1) for shape in probe.shapes.values())
-    return flat_axes, is_large, probe.elements if is_large else -probe.elements
+    return probe.flat_axes, is_large, probe.elements if is_large else -probe.elements

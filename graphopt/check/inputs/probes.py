@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
@@ -15,12 +15,36 @@ from graphopt.ort.arrays import Feeds, Shape, Stored, fetch, is_narrow
 REAL = ("given", "captured")
 ORDINARY = (*REAL, "varied", "signed", "positive", "negative")
 EXTREME = ("tiny", "large", "wide", "offset", "huge")
+BROADCAST = "broadcast"
+"""An axis is 1, and others of its name are longer. The new side may fail here, but not differ."""
 KINDS = ("signed", "positive", "negative", *EXTREME[:-1], "ties", "holes", "zeros")
 
 # Larger arrays repeat, which is quicker than drawing them. A prime lines up with no axis.
 _DISTINCT = 16381
 _SETTING_ELEMENTS = 8
 _WORDS = np.array(["", "a", "B", "ab", "cat", "the cat", "0", "-1.5", "é"], dtype=object)
+_SEQUENCE_LENGTHS = (0, 1, 2, 5, 17, 130)
+_SIDES = (0, 1, -1)
+BOUNDARIES_IN_TURN = 4
+"""How many boundary values an input of one element visits, each in three probes."""
+
+
+class Range(NamedTuple):
+    """The least and the greatest that a value can hold, and whether it has only whole numbers."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    is_whole: bool = False
+
+    def confine(self, array: Array) -> Array:
+        if self == Range() or array.dtype.kind not in "fiu":
+            return array
+        if array.dtype.kind == "f":
+            rounded = array.round() if self.is_whole else array
+            return np.asarray(rounded.clip(self.low, self.high), array.dtype)
+        limits = np.iinfo(array.dtype)
+        low, high = (int(min(max(end, limits.min), limits.max)) for end in (self.low, self.high))
+        return np.asarray(array.clip(low, high))
 
 
 @dataclass(frozen=True)
@@ -31,6 +55,9 @@ class Domain:
     is_size: it decides sizes or trip counts, and so must stay small.
     shape_only: its elements are never read.
     boundaries: values at which something changes. An array lines up with the input's last axes.
+    keys: integers or strings that a node looks up. disputed: those on which the sides disagree.
+    rows: features that lead to one leaf of a tree, with NaN for those that may be anything.
+    range: what the nodes ahead of it can give, where nothing else is to be tried.
     mask_value: for masks, what a hidden place holds.
     like: a real value of this input.
     container: the keys of a map, or the length of a sequence.
@@ -41,6 +68,11 @@ class Domain:
     is_size: bool = False
     shape_only: bool = False
     boundaries: tuple[Array, ...] = ()
+    keys: tuple[Any, ...] = ()
+    disputed: tuple[Any, ...] = ()
+    rows: Array | None = None
+    range: Range = field(default_factory=Range)
+    is_optional: bool = False
     mask_value: float | None = None
     like: Stored = None
     container: Sequence[Any] | int | None = None
@@ -57,6 +89,7 @@ class Probe:
     carried: inputs that take an output, by its position, from the probe before.
     cautious: integers are kept to what masks, lengths and indices usually hold.
     is_miniature: it is smaller than any real run, so it can pass but not fail.
+    turn: tells apart the probes of one kind, which take turns at what does not fit into one.
     """
 
     kind: str
@@ -66,19 +99,28 @@ class Probe:
     cautious: bool = True
     is_miniature: bool = False
     seed: tuple[int, int] = (0, 0)
+    turn: int = 0
 
     @property
     def is_empty(self) -> bool:
         return any(0 in shape for shape in self.shapes.values())
 
     @property
+    def flat_axes(self) -> int:
+        return sum(shape.count(1) for shape in self.shapes.values())
+
+    @property
     def elements(self) -> int:
         return max(map(math.prod, self.shapes.values()), default=0)
 
     def feeds(self, domains: Mapping[str, Domain]) -> dict[str, Any]:
-        rng = np.random.default_rng(self.seed)
+        shared = np.random.default_rng(self.seed)
+        # In every other scaled probe, inputs of one shape are equal.
+        is_repeated = self.kind == "scaled" and self.turn % 2
         drawn = {
-            name: self._drawn(domains[name], shape, rng)
+            name: self._drawn(
+                domains[name], shape, np.random.default_rng(self.seed) if is_repeated else shared
+            )
             for name, shape in self.shapes.items()
             if name not in self.fixed and name in domains
         }
@@ -88,11 +130,18 @@ class Probe:
         return drawn | fixed
 
     def _drawn(self, domain: Domain, shape: Shape, rng: Generator) -> Any:
-        kind = self.kind if self.kind not in (*REAL, "varied") else "signed"
-        if isinstance(domain.container, int):
-            return [draw(domain, shape, kind, rng) for _ in range(domain.container)]
-        if (keys := domain.container) is not None:
+        kind = self.kind if self.kind not in (*REAL, "varied", BROADCAST) else "signed"
+        if kind == "absent" and domain.is_optional and (self.turn % 2 or rng.random() < 0.5):
+            return None
+        if isinstance(length := domain.container, int):
+            if kind == "lengths":
+                length = _SEQUENCE_LENGTHS[self.turn % len(_SEQUENCE_LENGTHS)]
+            return [draw(domain, shape, kind, rng) for _ in range(length)]
+        if isinstance(keys := domain.container, Sequence):
             return dict(zip(keys, draw(domain, (len(keys),), kind, rng).tolist(), strict=True))
+        return domain.range.confine(self._tensor(domain, shape, kind, rng))
+
+    def _tensor(self, domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
         if domain.shape_only and domain.dtype != object:
             return np.zeros(shape, domain.dtype)
         like = fetch(domain.like)
@@ -102,14 +151,14 @@ class Probe:
             return _usual_integers(domain, shape, kind, like, rng)
         if self.kind == "varied" and like is not None and domain.dtype.kind == "f":
             return _varied(domain, shape, like, rng)
-        return draw(domain, shape, kind, rng)
+        return draw(domain, shape, kind, rng, self.turn)
 
 
 Fallbacks: TypeAlias = Sequence[Probe]
 """Probes of which one is enough: the first on which the old side runs."""
 
 
-def draw(domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
+def draw(domain: Domain, shape: Shape, kind: str, rng: Generator, turn: int = 0) -> Array:
     if is_narrow(domain.dtype):
         wide = np.dtype(np.int8 if "int" in domain.dtype.name else np.float16)
         with np.errstate(all="ignore"):
@@ -121,22 +170,43 @@ def draw(domain: Domain, shape: Shape, kind: str, rng: Generator) -> Array:
         return np.where(_mask(shape, kind, rng), 0, domain.mask_value).astype(domain.dtype)
     count = min(math.prod(shape), _DISTINCT)
     if domain.dtype.kind not in "fiu":
-        return np.resize(rng.choice(_WORDS, count), shape)
+        return _with_keys(domain, kind, np.resize(rng.choice(_WORDS, count), shape), rng)
     sampler = _floats if domain.dtype.kind == "f" else _integers
     values = np.resize(sampler(domain, count, kind, rng).astype(domain.dtype), shape)
     if kind == "holes" and not domain.is_size:
         return np.asarray(values * _mask(shape, kind, rng))
-    return _on_boundaries(domain, values, rng) if kind == "ties" and count else values
+    if kind == "ties" and count:
+        values = _in_leaves(domain, _on_boundaries(domain, values, rng, turn), rng)
+    return _with_keys(domain, kind, values, rng) if kind in ("ties", "wide", "scaled") else values
 
 
-def _on_boundaries(domain: Domain, values: Array, rng: Generator) -> Array:
+def _with_keys(domain: Domain, kind: str, values: Array, rng: Generator) -> Array:
+    if not (known := (kind == "ties" and domain.disputed) or domain.keys):
+        return values
+    keys = rng.choice(np.array(known, values.dtype), values.shape)
+    return np.where(rng.random(values.shape) < 0.75, keys, values)
+
+
+def _in_leaves(domain: Domain, values: Array, rng: Generator) -> Array:
+    if domain.rows is None or not values.ndim or values.shape[-1] < domain.rows.shape[1]:
+        return values
+    rows, tested = rng.choice(domain.rows, values.shape[:-1]), values[..., : domain.rows.shape[1]]
+    tested[...] = np.where(np.isnan(rows), tested, rows)
+    return values
+
+
+def _on_boundaries(domain: Domain, values: Array, rng: Generator, turn: int) -> Array:
     """Most elements go on a boundary value, or to the next number on either side of it."""
     if not domain.boundaries:
         return values
-    choice = np.resize(rng.permutation(min(values.size, _DISTINCT)), values.shape)
-    side = rng.choice([-1, 0, 0, 0, 1], values.shape) if values.size > 1 else 0
-    turns = len(domain.boundaries) + 1
-    for turn, mark in enumerate(domain.boundaries):
+    if values.size > 1:
+        choice = np.resize(rng.permutation(min(values.size, _DISTINCT)), values.shape) + turn
+        side = rng.choice([-1, 0, 0, 0, 1], values.shape)
+        choice %= len(domain.boundaries) + 1
+    else:
+        side = np.array(_SIDES[turn % len(_SIDES)])
+        choice = np.array(turn // len(_SIDES) % min(len(domain.boundaries), BOUNDARIES_IN_TURN))
+    for number, mark in enumerate(domain.boundaries):
         fits = mark.ndim <= values.ndim and all(
             have in (1, want)
             for have, want in zip(mark.shape[::-1], values.shape[::-1])  # noqa: B905
@@ -149,7 +219,7 @@ def _on_boundaries(domain: Domain, values: Array, rng: Generator) -> Array:
             limits = np.iinfo(values.dtype)
             top = min(domain.table - 1, limits.max) if domain.table else limits.max
             near = np.clip(np.rint(on) + side, 0 if domain.table else limits.min, top)
-        values = np.where(choice % turns == turn, near.astype(values.dtype), values)
+        values = np.where(choice == number, near.astype(values.dtype), values)
     return values
 
 
@@ -159,6 +229,8 @@ def _usual_integers(
     is_mask = like is not None and like.ndim > 1 and like.max() == 1 and like.min() >= 0
     if (domain.table or 0) > 1:
         return draw(domain, shape, "signed", rng)
+    if domain.keys:
+        return np.asarray(rng.choice(np.array(domain.keys, domain.dtype), shape))
     if domain.dtype.itemsize == 1 and domain.dtype.kind != "b" and not (is_mask or domain.is_size):
         return draw(domain, shape, "large", rng)
     if like is not None and not is_mask:
@@ -228,6 +300,8 @@ def _floats(domain: Domain, count: int, kind: str, rng: Generator) -> Array:
             return np.clip(normal * 10 ** rng.uniform(2, 4.3, count), -6e4, 6e4)
         case "wide":
             return normal * np.minimum(10 ** rng.uniform(-3, 1.3, count), large)
+        case "scaled":
+            return normal * min(10 ** rng.uniform(-1.5, 2), large) + rng.choice([0, rng.normal()])
         case "offset":
             return normal + offset
         case "ties":

@@ -37,7 +37,7 @@ class Sizing:
     leading: the symbols that are batches, which can usually take any size.
     least: the size below which a symbol cannot be where these inputs are reached.
     contents: the elements of the inputs that follow from the sizes.
-    is_complete: whether the rank of every input is known.
+    is_complete: whether the rank of every input is known, and each size may be chosen.
     """
 
     axes: Mapping[str, tuple[Dim, ...]]
@@ -60,8 +60,8 @@ class Sizing:
     def free(self) -> list[str]:
         return [symbol for symbol in self.symbols if symbol not in self.leading]
 
-    def read(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
-        sizes = self.schedule((1,))
+    def read(self, shapes: Mapping[str, Shape], otherwise: Sizes | None = None) -> dict[str, int]:
+        sizes = dict(otherwise or self.schedule((1,)))
         for name, dims in self.axes.items():
             pairs = zip(dims, shapes.get(name, ()), strict=False)
             sizes.update((d.name, size) for d, size in pairs if isinstance(d, Size) and d.name)
