@@ -19,7 +19,9 @@ class Numbering(ValueTable):
         self._models = old, new
         self.namesakes: dict[ir.Value, ir.Value] = {}
         self._shared_names: set[str | None] = set()
-        self._number_inputs(old.graph, new.graph)
+        for value in (*old.graph.inputs, *new.graph.inputs, *new.graph.initializers.values()):
+            if stands_for_input(value, old.graph):
+                self[value] = "input", value.name
         self._number_nodes()
         old_values, new_values = _by_name(old), _by_name(new)
         namesakes = {new_values[n]: old_values[n] for n in new_values if n in old_values}
@@ -46,22 +48,23 @@ class Numbering(ValueTable):
             if is_computed(old)
         )
 
-    def _number_inputs(self, old: ir.Graph, new: ir.Graph) -> None:
-        """An overridable weight of the old model counts as an input even where it no longer is."""
-        defaults = {value.name: value.const_value for value in old.inputs}
-        for value in (*old.inputs, *new.inputs, *new.initializers.values()):
-            default, own = defaults.get(value.name), value.const_value
-            if value.is_graph_input() or (
-                default and own and tensor_key(default) == tensor_key(own)
-            ):
-                self[value] = "input", value.name
-
     def _number_nodes(self) -> None:
         for model in self._models:
             for node in model.graph:
                 self.add(node)
             for function in model.functions.values():
                 self.add_body(function.graph, depth=1)
+
+
+def stands_for_input(value: ir.Value, old: ir.Graph) -> bool:
+    """An overridable weight of the old model counts as an input even where it no longer is."""
+    if value.is_graph_input():
+        return True
+    weight = old.initializers.get(value.name or "")
+    if weight is None or not weight.is_graph_input():
+        return False
+    tensors = weight.const_value, value.const_value
+    return len({None if tensor is None else tensor_key(tensor) for tensor in tensors}) == 1
 
 
 def is_computed(value: ir.Value) -> bool:
