@@ -36,6 +36,7 @@ from graphopt.run.interface import Presented
 from graphopt.run.pipeline import Pipeline
 from graphopt.run.spread import Speedup
 from graphopt.run.tuning import speedup_between, tune
+from graphopt.run.verification import verify_equal
 
 _BRIEF_SECONDS = 1.0
 
@@ -136,7 +137,7 @@ def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
         reference = Reference(original, path, given, Checker(context)).explored()
         side = Side.whole(other, Shapes(other), own_file(b, other, context.scratch))
         if not settings.is_lossy:
-            comparison = reference.compare(side)
+            comparison = verify_equal(reference, side)
         else:
             comparison = verify_within(reference, side, budget)
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
