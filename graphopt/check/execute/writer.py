@@ -9,6 +9,7 @@ from graphopt.check.claim import Side, tensor_type
 from graphopt.check.definitions import Decomposition
 from graphopt.check.execute.context import Context
 from graphopt.files.normalize import names_its_ports
+from graphopt.files.walk import bodies
 from graphopt.graph.builder import Builder, detach
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import measured_for_a_resize, nested, upstream
@@ -75,7 +76,10 @@ class Writer:
         self._names: dict[ir.Value, str] = {}
         self._count = 0
         self._domains = {""}
+        # ONNX Runtime has to know the ranks of these, and cannot always infer them.
         self._ranked = set(measured_for_a_resize(nested(side.nodes)))
+        scans = (node for node in nested(side.nodes) if node.op_type == "Scan")
+        self._ranked.update(v for node in scans for body in bodies(node) for v in body.outputs)
 
     def program(self) -> Program:
         side, graph = self.side, self.proto.graph
@@ -171,7 +175,8 @@ class Writer:
         for value in values:
             name, dtype = self.read(value), self.side.shapes.dtype(value)
             is_direct = name in unclaimed or not (dtype is None or has_basic_kernels(dtype))
-            graph.output.add(name=name if is_direct else self.emit(graph, "Identity", name))
+            output = name if is_direct else self.emit(graph, "Identity", name)
+            graph.output.add(name=output, type=self._ranked_type(value))
             unclaimed.discard(name)
 
     def _nodes(self, graph: onnx.GraphProto, nodes: Iterable[ir.Node]) -> None:
