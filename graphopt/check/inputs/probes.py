@@ -301,7 +301,8 @@ def _floats(domain: Domain, count: int, kind: str, rng: Generator) -> Array:
         case "wide":
             return normal * np.minimum(10 ** rng.uniform(-3, 1.3, count), large)
         case "scaled":
-            return normal * min(10 ** rng.uniform(-1.5, 2), large) + rng.choice([0, rng.normal()])
+            shift = rng.normal() if rng.random() < 0.5 else 0.0
+            return normal * min(10 ** rng.uniform(-1.5, 2), large) + shift
         case "offset":
             return normal + offset
         case "ties":
