@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from graphopt.testing import assert_does_not_fire
 from tests.support import normal, operators, optimized, parse
 
 NORM = "y = BatchNormalization<epsilon = 0.01>(c, scale, shift, mean, variance)"
@@ -35,7 +36,7 @@ def test_folds(dims, nodes, shapes, left, dtype):
 
 def test_stays_when_the_channels_are_not_the_products_last_axis():
     before = model("(float[N,4,3] x) => (y)", "c = MatMul(x, w)", w=(3, 4))
-    assert operators(optimized(before, **ONLY))["BatchNormalization"] == 1
+    assert_does_not_fire("fold-batch-norm", before, because="one number for each channel")
 
 
 def test_stays_when_the_folded_weights_overflow():
@@ -45,8 +46,7 @@ def test_stays_when_the_folded_weights_overflow():
         scale=np.full(1, 300, np.float16),
         **{name: np.zeros(1, np.float16) for name in ("shift", "mean", "variance")},
     )
-    feeds = {"x": np.full((1, 1, 2), 1e-3, np.float16)}
-    assert operators(optimized(before, feeds, **ONLY))["BatchNormalization"] == 1
+    assert_does_not_fire("fold-batch-norm", before, because="do not fit float16")
 
 
 def test_the_conv_keeps_its_name():

@@ -56,10 +56,10 @@ FOLD_PADS = Pass(
 SHORTEN_ACTIVATIONS = Pass(
     "shorten-activations",
     [
+        activations.drop_idle_clamp,
         activations.merge_clamps,
         activations.hard_sigmoid,
-        activations.gate_scaled_last,
-        activations.gate_scaled_first,
+        activations.scaled_gate,
         activations.unit_clip,
         activations.hard_swish,
     ],

@@ -5,150 +5,149 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt import DataType, Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt import (
+    DataType,
+    Decline,
+    Node,
+    Path,
+    Replacement,
+    Rewriter,
+    Value,
+    attr,
+    exclusive,
+    extractor,
+    op,
+    rule,
+    scalar,
+    through,
+    value,
+)
 from graphopt.toolkit import FLOATS
 
-from ...common.axes import operand
-from ...common.uses import require_unshared
-from .affine import affine_of
-
-_CLAMPS = ("Clip", "Relu", "Max", "Min")
-_SCALED = op("Mul", "Div")
+from .affine import affine, factor
 
 
 class _Clamp(NamedTuple):
-    x: Value
+    node: Node
     low: float = -math.inf
     high: float = math.inf
 
 
-@rule(op(*_CLAMPS)(name="outer"))
-def merge_clamps(rw: Rewriter, outer: Node) -> Replacement:
-    second = _clamp(rw, outer)
-    if outer.op_type in ("Max", "Min") and (second.low, second.high) == (-math.inf, math.inf):
-        return second.x
-    if (inner := rw.producer(second.x, *_CLAMPS)) is None:
-        return None
-    first = _clamp(rw, inner)
-    low, high = max(first.low, second.low), min(first.high, second.high)
-    if (low, high) == (first.low, first.high):
-        return second.x
-    require_unshared(rw, inner)
-    if (low, high) == (second.low, second.high):
-        inputs = [first.x if value is second.x else value for value in outer.inputs]
-        return rw.copy(outer, *inputs).outputs
-    if low > high or rw.dtype(first.x) == DataType.DOUBLE:
-        return Decline("no one Clip does the same")
-    return rw.op.Clip(first.x, min=low, max=high)
+class _Ramp(NamedTuple):
+    """`height * HardSigmoid(x, alpha, beta)`"""
+
+    x: Value
+    alpha: float
+    beta: float
+    height: float
 
 
-def _clamp(rw: Rewriter, node: Node) -> _Clamp:
-    if rw.dtype(node.outputs[0]) not in FLOATS:
-        raise Decline("it does not clamp floats")
+_CLAMPING = op("Relu", "Clip")("x", ..., name="node") | op("Max", "Min")(
+    "x", value("bound", scalar("number")), name="node"
+)
+
+
+@extractor(value("_", _CLAMPING, dtype=FLOATS), operands=["x"])
+def _clamp(rw: Rewriter, x: Value, node: Node, bound: Value, number: float) -> _Clamp:
     if node.op_type == "Relu":
-        return _Clamp(operand(node), low=0.0)
+        return _Clamp(node, low=0.0)
     if node.op_type == "Clip":
         # Without a bound, a Clip still turns an infinity into the largest finite number.
         largest = float(np.finfo(rw.dtype(node.outputs[0]).numpy()).max)
         low, high = rw.attribute(node, "min", -largest), rw.attribute(node, "max", largest)
-        clamp = _Clamp(operand(node), np.asarray(low).item(), np.asarray(high).item())
+        clamp = _Clamp(node, np.asarray(low).item(), np.asarray(high).item())
+    elif rw.rank(bound) > rw.rank(x):
+        raise Decline("its bound adds axes")
     else:
-        clamp = _bounded_by_constant(rw, node)
+        clamp = _Clamp(node, low=number) if node.op_type == "Max" else _Clamp(node, high=number)
     if not clamp.low <= clamp.high:
         raise Decline("its bounds are not in order")
     return clamp
 
 
-def _bounded_by_constant(rw: Rewriter, node: Node) -> _Clamp:
-    if len(node.inputs) == 2:
-        for x, other in (node.inputs, node.inputs[::-1]):
-            bound = rw.tensor(other)
-            if x and bound is not None and bound.size == 1 and len(bound.shape) <= rw.rank(x):
-                number = bound.numpy().item()
-                return _Clamp(x, low=number) if node.op_type == "Max" else _Clamp(x, high=number)
-    raise Decline("its bound is not one constant")
+@rule(_clamp("clamp", "x"))
+def drop_idle_clamp(rw: Rewriter, x: Value, clamp: _Clamp) -> Replacement:
+    is_open = (clamp.low, clamp.high) == (-math.inf, math.inf)
+    return x if is_open and clamp.node.op_type != "Clip" else None
 
 
-@rule(_SCALED(op.Clip(name="clip"), "_", name="scaling"))
-def hard_sigmoid(rw: Rewriter, clip: Node, scaling: Node) -> Replacement:
-    """Clip(x + 3, 0, 6) / 6"""
-    return _gate(rw, clip, _factor(rw, scaling))
+@rule(_clamp("second", value("y", _clamp("first", "x"))))
+def merge_clamps(rw: Rewriter, x: Value, y: Value, first: _Clamp, second: _Clamp) -> Replacement:
+    low, high = max(first.low, second.low), min(first.high, second.high)
+    if (low, high) == (first.low, first.high):
+        return y
+    if rw.sole_consumer(y) is None:
+        return Decline("the first clamp is used elsewhere")
+    if (low, high) == (second.low, second.high):
+        return rw.copy(second.node, *(x if v is y else v for v in second.node.inputs)).outputs
+    if low > high or rw.dtype(x) == DataType.DOUBLE:
+        return Decline("no one Clip does the same")
+    return rw.op.Clip(x, min=low, max=high)
 
 
-@rule(_SCALED(op.Mul("y", op.Clip(name="clip"), name="product"), "_", name="scaling"))
-def gate_scaled_last(
-    rw: Rewriter, y: Value, clip: Node, product: Node, scaling: Node
-) -> Replacement:
-    """y * Clip(x + 3, 0, 6) / 6"""
-    require_unshared(rw, product)
-    return _gated(rw, y, _gate(rw, clip, _factor(rw, scaling)))
-
-
-@rule(op.Mul(_SCALED("y", "_", name="scaling"), op.Clip(name="clip")))
-def gate_scaled_first(rw: Rewriter, y: Value, clip: Node, scaling: Node) -> Replacement:
-    """y / 6 * Clip(x + 3, 0, 6)"""
-    if rw.tensor(y) is not None:
+@extractor(_clamp("clip", through(exclusive(affine("step", "previous")), "x", name="before")))
+def _ramp(rw: Rewriter, x: Value, before: Path, clip: _Clamp) -> _Ramp | None:
+    """Clip(a x + b, 0, height)"""
+    if clip.node.op_type != "Clip":
         return None
-    return _gated(rw, y, _gate(rw, clip, _factor(rw, scaling)))
+    if not clip.low == 0 < clip.high:
+        raise Decline("the Clip does not start at 0")
+    if clip.high == 1 and not before.steps:
+        raise Decline("the Clip is as short")
+    alpha, beta = 1 / clip.high, 0.0
+    for step in (found["step"] for found in reversed(before.steps)):
+        if not step.is_scalar(rw):
+            return None
+        alpha, beta = alpha * step.scale.item(), alpha * step.shift.item() + beta
+        if abs(beta) >= 16:
+            raise Decline("the offset would lose precision")
+    if not 1e-4 < abs(alpha) < 1e4:
+        raise Decline("the slope would lose precision")
+    return _Ramp(x, alpha, beta, clip.high)
 
 
-@rule(op.Clip(op("Add", "Sub", "Mul", "Div"), ..., name="clip"))
-def unit_clip(rw: Rewriter, clip: Node) -> Replacement:
+@rule(_ramp("ramp"))
+def unit_clip(rw: Rewriter, ramp: _Ramp) -> Replacement:
     """Clip(x / 6 + 0.5, 0, 1)"""
-    require_unshared(rw, *filter(None, [operand(clip).producer()]))
-    return _hard_sigmoid(rw, clip, 1.0)
+    return _gated(rw, None, ramp, 1.0)
 
 
-@rule(op.Mul("x", op.HardSigmoid("x", name="gate")))
-def hard_swish(rw: Rewriter, x: Value, gate: Node) -> Replacement:
-    require_unshared(rw, gate)
-    if not _is_swish_gate(rw, x, gate):
+_GATE = exclusive(_ramp("ramp"))
+
+
+@rule(factor("k", _GATE))
+def hard_sigmoid(rw: Rewriter, ramp: _Ramp, k: float) -> Replacement:
+    """Clip(x + 3, 0, 6) / 6"""
+    return _gated(rw, None, ramp, k)
+
+
+@rule(factor("k", exclusive(op.Mul("y", _GATE))) | op.Mul(factor("k", "y"), _GATE))
+def scaled_gate(rw: Rewriter, y: Value, ramp: _Ramp, k: float) -> Replacement:
+    """y * Clip(x + 3, 0, 6) / 6, or y / 6 * Clip(x + 3, 0, 6)"""
+    return _gated(rw, y, ramp, k)
+
+
+@rule(op.Mul("x", exclusive(op.HardSigmoid("x", alpha=attr("alpha"), beta=attr("beta")))))
+def hard_swish(rw: Rewriter, x: Value, alpha: float, beta: float) -> Replacement:
+    if not _is_swish_gate(rw, x, alpha, beta):
         return Decline("the gate is not that of a HardSwish that can be written")
     return rw.op.HardSwish(x)
 
 
-def _gated(rw: Rewriter, y: Value, gate: Value) -> Value:
-    node = gate.producer()
-    if node is not None and _is_swish_gate(rw, y, node):
-        return rw.op.HardSwish(y)
-    return rw.op.Mul(y, gate)
-
-
-def _is_swish_gate(rw: Rewriter, x: Value, gate: Node) -> bool:
-    if rw.opset < 14 or not rw.target.writes("HardSwish") or operand(gate) is not x:
-        return False
-    alpha, beta = rw.attribute(gate, "alpha"), rw.attribute(gate, "beta")
-    return _is_one(rw, x, 6 * alpha) and _is_one(rw, x, 2 * beta)
-
-
-def _gate(rw: Rewriter, clip: Node, factor: float) -> Value:
-    require_unshared(rw, clip)
-    return _hard_sigmoid(rw, clip, factor)
-
-
-def _hard_sigmoid(rw: Rewriter, clip: Node, factor: float) -> Value:
-    """Draft `factor * clip`, with the scale and shift before the Clip, as a HardSigmoid."""
-    x, low, high = _clamp(rw, clip)
-    if low != 0 or not _is_one(rw, x, factor * high):
+def _gated(rw: Rewriter, y: Value | None, ramp: _Ramp, k: float) -> Value:
+    """Draft `k * ramp` as a HardSigmoid, times `y` if there is one."""
+    x, alpha, beta, height = ramp
+    if not _is_one(rw, x, k * height):
         raise Decline("the result does not run from 0 to 1")
-    alpha, beta = 1 / high, 0.0
-    for op_types in (("Add", "Sub"), ("Mul", "Div"), ("Add", "Sub")):
-        node = rw.producer(x, *op_types) if rw.sole_consumer(x) else None
-        step = affine_of(rw, node)
-        if step is not None and step.is_scalar(rw):
-            x, alpha, beta = step.x, alpha * step.scale.item(), alpha * step.shift.item() + beta
-    if x is operand(clip) and high == 1:
-        raise Decline("the Clip is as short")
-    if not (1e-4 < abs(alpha) < 1e4 and abs(beta) < 16):
-        raise Decline("the slope or the offset would lose precision")
-    return rw.op.HardSigmoid(x, alpha=alpha, beta=beta)
+    if y is x and _is_swish_gate(rw, x, alpha, beta):
+        return rw.op.HardSwish(x)
+    gate = rw.op.HardSigmoid(x, alpha=alpha, beta=beta)
+    return gate if y is None else rw.op.Mul(y, gate)
 
 
-def _factor(rw: Rewriter, scaling: Node) -> float:
-    step = affine_of(rw, scaling)
-    if step is None or not step.is_scalar(rw):
-        raise Decline("the factor is not one constant")
-    return float(step.scale.item())
+def _is_swish_gate(rw: Rewriter, x: Value, alpha: float, beta: float) -> bool:
+    can_be_written = rw.opset >= 14 and rw.target.writes("HardSwish")
+    return can_be_written and _is_one(rw, x, 6 * alpha) and _is_one(rw, x, 2 * beta)
 
 
 def _is_one(rw: Rewriter, x: Value, number: float) -> bool:

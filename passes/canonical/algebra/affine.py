@@ -1,15 +1,25 @@
-"""Nodes that scale and shift a tensor by constants, and the arithmetic of those constants."""
+"""Patterns that scale and shift a tensor by constants, and the arithmetic of those constants."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphopt import Array, DataType, Decline, Node, Rewriter, Value
-from graphopt.toolkit import FLOATS, feeds_a_step
+from graphopt import (
+    Array,
+    DataType,
+    Decline,
+    Node,
+    Pattern,
+    Rewriter,
+    Value,
+    const,
+    extractor,
+    op,
+    value,
+)
+from graphopt.toolkit import FLOATS
 
-from ...common.axes import operand
-
-AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
+from ...common.uses import free_to_round
 
 _LARGEST_SHIFT, _LARGEST_HALF_SHIFT = 256, 8
 _ONE, _ZERO = np.ones(()), np.zeros(())
@@ -19,8 +29,9 @@ _MAX_CONSTANT_SIZE = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """`x * scale + shift`. The constants are float64, and broadcast as ONNX operands do."""
+    """`node` gives `x * scale + shift`. The constants are float64, and broadcast as in ONNX."""
 
+    node: Node
     x: Value
     scale: Array
     shift: Array
@@ -36,7 +47,9 @@ class Affine:
     def after(self, first: "Affine") -> "Affine":
         with np.errstate(all="ignore"):
             shift = first.shift * self.scale + self.shift if first.shifts else self.shift
-            return Affine(first.x, np.asarray(first.scale * self.scale), np.asarray(shift))
+            return Affine(
+                self.node, first.x, np.asarray(first.scale * self.scale), np.asarray(shift)
+            )
 
     def is_scalar(self, rw: Rewriter) -> bool:
         """Whether all elements are treated alike, and no axes are added."""
@@ -51,20 +64,77 @@ class Affine:
         )
 
 
-def affine_of(rw: Rewriter, node: Node | None) -> Affine | None:
-    """What `node` does to floats, if it only scales and shifts them by finite constants.
+@extractor(value("constant", const()))
+def _floats(rw: Rewriter, constant: Value) -> Array | None:
+    tensor = rw.tensor(constant)
+    if tensor is None or not 0 < tensor.size <= _MAX_CONSTANT_SIZE:
+        return None
+    return tensor.numpy().astype(np.float64)
 
-    None as well ahead of Floor and its kin, where another grouping would change a whole number.
-    """
-    if node is None or rw.producer(node.outputs[0], *AFFINE) is None:
-        return None
-    if rw.shapes.dtype(node.outputs[0]) not in FLOATS:
-        return None
+
+def _regroupable(step: Pattern) -> Pattern:
+    return free_to_round(value("_", step, dtype=FLOATS))
+
+
+@extractor(
+    _regroupable(op("Mul", "Div")("x", _floats("k"), name="node") | op.Neg("x", name="node")),
+    operands=["x"],
+)
+def scale(rw: Rewriter, node: Node, x: Value, k: Array | None) -> Affine:
+    if k is None:
+        return Affine(node, x, -_ONE, _ZERO)
     with np.errstate(all="ignore"):
-        found = _batch_norm(rw, node) if node.op_type == "BatchNormalization" else _step(rw, node)
-    if found is None or not (np.isfinite(found.scale).all() and np.isfinite(found.shift).all()):
-        return None
-    return None if feeds_a_step(node.outputs[0]) else found
+        return _finite(node, x, k if node.op_type == "Mul" else 1 / k, _ZERO)
+
+
+@extractor(
+    _regroupable(
+        op("Add", "Sub")("x", _floats("c"), name="node") | op.Sub(_floats("c"), "x", name="node")
+    ),
+    operands=["x"],
+)
+def shift(rw: Rewriter, node: Node, x: Value, c: Array) -> Affine:
+    if node.op_type == "Add":
+        return _finite(node, x, _ONE, c)
+    return _finite(node, x, _ONE, -c) if x is node.inputs[0] else _finite(node, x, -_ONE, c)
+
+
+_STATISTICS = [value("_", _floats(name), shape=["_"]) for name in ("gain", "bias", "mean", "var")]
+_CHANNELS_FIRST = value("x", shape=("_", "_", ...))
+
+
+@extractor(
+    _regroupable(op.BatchNormalization(_CHANNELS_FIRST, *_STATISTICS, name="norm")), operands=["x"]
+)
+def batch_norm(
+    rw: Rewriter, x: Value, norm: Node, gain: Array, bias: Array, mean: Array, var: Array
+) -> Affine:
+    """With k = gain / sqrt(var + epsilon), it is k * x + (bias - k * mean)."""
+    if rw.attribute(norm, "training_mode") or any(output.name for output in norm.outputs[1:]):
+        raise Decline("it uses the statistics of the batch")
+    per_channel = (-1, *[1] * (rw.rank(x) - 2))
+    with np.errstate(all="ignore"):
+        k = gain / np.sqrt(var + rw.attribute(norm, "epsilon"))
+        return _finite(norm, x, k.reshape(per_channel), (bias - k * mean).reshape(per_channel))
+
+
+def affine(name: str, x: Pattern | str = "_") -> Pattern:
+    """Any node that scales and shifts the floats `x` by constants. `name` binds its `Affine`."""
+    return scale(name, x) | shift(name, x) | batch_norm(name, x)
+
+
+@extractor(scale("step", "x"), operands=["x"])
+def factor(rw: Rewriter, step: Affine) -> float:
+    """A scale that is one number."""
+    if not step.is_scalar(rw):
+        raise Decline("the factor is not one number")
+    return float(step.scale.item())
+
+
+def _finite(node: Node, x: Value, scale: Array, shift: Array) -> Affine:
+    if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+        raise Decline("a constant is not finite")
+    return Affine(node, x, np.asarray(scale), np.asarray(shift))
 
 
 def stored(array: Array, dtype: DataType) -> Array:
@@ -84,47 +154,6 @@ def require_no_cancellation(shift: Array, dtype: DataType) -> None:
         _LARGEST_HALF_SHIFT if dtype.bitwidth <= 16 else _LARGEST_SHIFT
     ):
         raise Decline("a large shift would cancel after rounding, or overflow")
-
-
-def _step(rw: Rewriter, node: Node) -> Affine | None:
-    if node.op_type == "Neg":
-        return Affine(operand(node), -_ONE, _ZERO)
-    left, right = operand(node), operand(node, 1)
-    if (constant := _floats(rw, right)) is not None:
-        x, sign = left, _ONE
-    elif (constant := _floats(rw, left)) is not None and node.op_type != "Div":
-        x, sign = right, -_ONE
-    else:
-        return None
-    match node.op_type:
-        case "Add":
-            return Affine(x, _ONE, constant)
-        case "Sub":
-            return Affine(x, np.asarray(sign), np.asarray(-sign * constant))
-        case "Mul":
-            return Affine(x, constant, _ZERO)
-    return Affine(x, np.asarray(1 / constant), _ZERO)
-
-
-def _batch_norm(rw: Rewriter, node: Node) -> Affine | None:
-    """With k = scale / sqrt(variance + epsilon), it is k * x + (shift - k * mean)."""
-    if rw.attribute(node, "training_mode") or any(output.name for output in node.outputs[1:]):
-        return None
-    statistics = [_floats(rw, operand(node, position)) for position in range(1, 5)]
-    per_channel = [array for array in statistics if array is not None and array.ndim == 1]
-    shape = rw.shapes.shape(operand(node))
-    if len(per_channel) < 4 or shape is None or len(shape) < 2:
-        return None
-    scale, shift, mean, variance = (a.reshape(-1, *[1] * (len(shape) - 2)) for a in per_channel)
-    k = scale / np.sqrt(variance + rw.attribute(node, "epsilon"))
-    return Affine(operand(node), k, shift - k * mean)
-
-
-def _floats(rw: Rewriter, value: Value) -> Array | None:
-    tensor = rw.tensor(value)
-    if tensor is None or not 0 < tensor.size <= _MAX_CONSTANT_SIZE:
-        return None
-    return tensor.numpy().astype(np.float64)
 
 
 def _along(constant: Array, axis: int, size: int) -> Array:

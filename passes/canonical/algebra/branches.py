@@ -25,10 +25,10 @@ from ...common.convs import explicit_pads
 _PRODUCT = op("Conv", "MatMul")
 
 
-@rule(op.Add(_PRODUCT("x", ..., name="a"), _PRODUCT("x", ..., name="b")))
+@rule(op.Add(_PRODUCT("x", ..., name="a"), _PRODUCT("x", ..., name="b")), exclusive=True)
 def merge_summed_branches(rw: Rewriter, x: Value, a: Node, b: Node) -> Replacement:
     """A smaller kernel is the larger one with zeros around it, as in a RepVGG block."""
-    if a is b or a.op_type != b.op_type or not all(rw.sole_consumer(n.outputs[0]) for n in (a, b)):
+    if a is b or a.op_type != b.op_type:
         return None
     (first, first_bias), (second, second_bias) = _weights(rw, a), _weights(rw, b)
     if first.size < second.size:
@@ -93,8 +93,8 @@ def _side_by_side(rw: Rewriter, nodes: Sequence[Node]) -> dict[Value, Value]:
 
 
 def _weights(rw: Rewriter, node: Node) -> tuple[Array, Array | None]:
-    values = [value for value in node.inputs[1:] if value is not None]
-    weight, *bias = arrays = [rw.constant(value) for value in values]
+    values = list(filter(None, node.inputs[1:]))
+    weight, *bias = arrays = [rw.constant(each) for each in values]
     if (
         weight is None
         or any(each is None for each in arrays)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from graphopt import DataType, Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt import DataType, Decline, Node, Replacement, Rewriter, Value, op, rule, value
 from graphopt.toolkit import FLOATS
 
-from ...common.uses import require_data
+from ...common.uses import data
 
 _INTEGERS = (
     *(DataType.INT8, DataType.INT16, DataType.INT32, DataType.INT64),
@@ -14,10 +14,9 @@ _INTEGERS = (
 _PLAIN = (DataType.BOOL, *_INTEGERS, *FLOATS)
 
 
-@rule(op.Cast(op.Cast("x", name="inner"), name="outer"))
-def merge_casts(rw: Rewriter, x: Value, inner: Node, outer: Node) -> Replacement:
-    require_data(rw, outer.outputs[0])
-    source, middle, final = rw.dtype(x), rw.dtype(inner.outputs[0]), rw.dtype(outer.outputs[0])
+@rule(data(value("y", op.Cast(value("detour", op.Cast("x")), name="outer"))))
+def merge_casts(rw: Rewriter, x: Value, detour: Value, y: Value, outer: Node) -> Replacement:
+    source, middle, final = rw.dtype(x), rw.dtype(detour), rw.dtype(y)
     if not _holds(middle, source):
         return Decline("the first Cast loses information")
     if source == final:

@@ -1,41 +1,64 @@
 """Chains of constant scales and shifts, as at most one of each."""
 
+from functools import reduce
+
 import numpy as np
 
-from graphopt import Array, DataType, Decline, Node, Replacement, Rewriter, Value, const, op, rule
+from graphopt import (
+    Array,
+    DataType,
+    Decline,
+    Node,
+    Path,
+    Pattern,
+    Replacement,
+    Rewriter,
+    Value,
+    const,
+    exclusive,
+    op,
+    rule,
+    through,
+)
 
 from ...common.axes import operand
-from ...common.uses import is_free_to_change, require_data, require_unshared
-from .affine import AFFINE, Affine, require_no_cancellation, stored
-from .fused import movable_affine
+from ...common.uses import STORED_TWICE, data, is_free_to_change, own
+from .affine import Affine, affine, require_no_cancellation, stored
+from .fused import movable
 
 # Shifts that cancel by more than this round `x`, which may be their purpose: (x + 2**23) - 2**23.
 _MAX_CANCELLATION = 2
 _EPSILON = 1e-5
 
 
-@rule(op(*AFFINE)(name="last"))
-def merge_steps(rw: Rewriter, last: Node) -> Replacement:
-    if (merged := movable_affine(rw, last)) is None:
-        return None
-    nodes = [last]
-    while len(nodes) < 3 and rw.sole_consumer(merged.x):
-        node = rw.producer(merged.x)
-        if node is None or (step := movable_affine(rw, node)) is None:
-            break
-        nodes.append(node)
-        merged = _composed(step, merged, rw.dtype(step.x))
-        if norms := [node for node in nodes if node.op_type == "BatchNormalization"]:
-            result = _as_batch_norm(rw, merged, rw.dtype(operand(norms[0], 1)))
-        elif merged.scales + merged.shifts < len(nodes):
-            _require_own_constants(rw, nodes)
-            result = _as_mul_and_add(rw, merged)
-        else:
-            continue
-        if rw.shape(result) != rw.shape(last.outputs[0]):
-            return Decline("a constant is there to broadcast")
-        return result
-    return None
+_EARLIER_STEPS = through(
+    exclusive(movable(affine("step", "previous"))), name="earlier", at_least=1, nearest_first=True
+)
+
+
+@rule(movable(affine("last", _EARLIER_STEPS)))
+def merge_steps(rw: Rewriter, earlier: Path, last: Affine) -> Replacement:
+    """(a x + b) c + d = (a c) x + (b c + d)"""
+    y = last.node.outputs[0]
+    steps = [*(found["step"] for found in earlier.steps), last]
+    merged = reduce(lambda after, step: _composed(step, after, rw.dtype(y)), reversed(steps))
+    nodes = [*earlier.nodes, last.node]
+    if norms := [node for node in nodes if node.op_type == "BatchNormalization"]:
+        result = _as_batch_norm(rw, merged, rw.dtype(operand(norms[-1], 1)))
+    elif merged.scales + merged.shifts >= len(nodes):
+        return Decline("a scale and a shift are as short as it gets")
+    elif all(
+        is_free_to_change(rw, v)
+        for node in nodes
+        for v in node.inputs
+        if v and rw.tensor(v) is not None
+    ):
+        result = _as_mul_and_add(rw, merged)
+    else:
+        return Decline(STORED_TWICE)
+    return (
+        result if rw.shape(result) == rw.shape(y) else Decline("a constant is there to broadcast")
+    )
 
 
 def _as_batch_norm(rw: Rewriter, step: Affine, dtype: DataType) -> Value:
@@ -70,33 +93,21 @@ def _composed(first: Affine, second: Affine, dtype: DataType) -> Affine:
     return merged
 
 
-def _require_own_constants(rw: Rewriter, nodes: list[Node]) -> None:
-    constants = [v for node in nodes for v in node.inputs if v and rw.tensor(v) is not None]
-    if not all(is_free_to_change(rw, constant) for constant in constants):
-        raise Decline("a shared constant would have to be stored twice")
-
-
 def _as_mul_and_add(rw: Rewriter, step: Affine) -> Value:
-    value, dtype = step.x, rw.dtype(step.x)
-    if step.scales:
-        value = rw.op.Mul(value, stored(step.scale, dtype))
-    if step.shifts:
-        value = rw.op.Add(value, stored(step.shift, dtype))
-    return value
+    dtype = rw.dtype(step.x)
+    scaled = rw.op.Mul(step.x, stored(step.scale, dtype)) if step.scales else step.x
+    return rw.op.Add(scaled, stored(step.shift, dtype)) if step.shifts else scaled
 
 
-@rule(
-    op.Add(op.Add("x", const("a"), name="inner"), const("b"), name="outer")
-    | op.Mul(op.Mul("x", const("a"), name="inner"), const("b"), name="outer")
-)
-def merge_integer_steps(
-    rw: Rewriter, x: Value, a: Array, b: Array, inner: Node, outer: Node
-) -> Replacement:
+def _twice(op_type: str) -> Pattern:
+    step = op(op_type)
+    return step(exclusive(step("x", own(const("a")))), own(const("b")), name="outer")
+
+
+@rule(data(_twice("Add") | _twice("Mul")))
+def merge_integer_steps(rw: Rewriter, x: Value, a: Array, b: Array, outer: Node) -> Replacement:
     """Integers wrap around, so sums and products can be regrouped even where they overflow."""
     if a.dtype.kind not in "iu" or min(a.size, b.size) != 1:
         return None
-    require_data(rw, outer.outputs[0])
-    require_unshared(rw, inner)
-    _require_own_constants(rw, [inner, outer])
     with np.errstate(over="ignore"):
         return rw.copy(outer, x, np.asarray(a + b if outer.op_type == "Add" else a * b)).outputs

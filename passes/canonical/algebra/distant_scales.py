@@ -11,54 +11,89 @@ from graphopt import (
     DataType,
     Decline,
     Node,
+    Path,
+    Pattern,
     Replacement,
     Rewriter,
     Value,
+    const,
+    exclusive,
+    extractor,
     graph_rule,
     op,
     rule,
+    through,
 )
 from graphopt.toolkit import PRODUCTS, VIEWS
 
 from ...common.axes import operand
-from ...common.uses import is_free_to_change
-from .affine import Affine, stored
-from .fused import movable_affine
+from ...common.uses import STORED_TWICE, is_free_to_change, local, own
+from .affine import Affine, scale, shift, stored
+from .fused import movable
 from .linear import WEIGHTED, linear_of
 
 # f(k x) = k f(x), for every number k or for positive ones.
 _ANY_FACTOR = (*VIEWS, "Transpose", "Slice", "Gather", "AveragePool", "GlobalAveragePool")
 _POSITIVE_FACTOR = ("Relu", "LeakyRelu", "MaxPool", "GlobalMaxPool")
 _SUMS = ("Add", "Sub", "AveragePool", "GlobalAveragePool")
-_SCALING = ("Mul", "Div", "Neg")
-_LONGEST_PATH = 8
 
 
-class _Path(NamedTuple):
-    """Nodes that are each read only by the next, with the position of the input on the path."""
+class _Scaled(NamedTuple):
+    """A value that is computed from `step` by way of `path`."""
 
-    source: Node
-    steps: tuple[tuple[Node, int], ...]
+    step: Affine
+    path: Path
 
 
-@rule(op(*_SCALING)(name="scaling"))
-def into_earlier_weights(rw: Rewriter, scaling: Node) -> Replacement:
-    if (step := _pure_scale(rw, scaling)) is None:
+def _private(pattern: Pattern) -> Pattern:
+    return local(exclusive(pattern))
+
+
+@extractor(op.MatMul("x", "other") | op.MatMul("other", "x"), operands=["x"])
+def _times_activation(rw: Rewriter, x: Value, other: Value) -> Value | None:
+    """Not in float16, where a scale may be there to keep the product in range."""
+    is_variable = other is not x and rw.tensor(other) is None
+    return other if is_variable and rw.dtype(x) != DataType.FLOAT16 else None
+
+
+_COMMUTING = _private(
+    op(*_ANY_FACTOR, *_POSITIVE_FACTOR).outputs(1)[0]
+    | _times_activation("_", "previous")
+    | movable(shift("_", "previous"))
+)
+
+
+@extractor(movable(scale("step", "x")), operands=["x"])
+def _scaling(rw: Rewriter, step: Affine) -> Affine | None:
+    if not step.scale.all():
         return None
-    for path in _paths_to(rw, step.x):
-        if path.source.op_type in WEIGHTED and _commutes(rw, path, step):
-            weight = operand(path.source, 1)
-            if is_free_to_change(rw, weight):
-                scaled = linear_of(rw, path.source).with_outputs(step)
-                return _along(rw, path, scaled, step.scale)
-    return Decline("no weight of its own comes before it")
+    return replace(step, scale=step.scale.reshape(())) if step.is_scalar(rw) else step
 
 
-@rule(op(*PRODUCTS)("x", "weight", ..., name="product"))
-def into_later_weights(rw: Rewriter, x: Value, weight: Value, product: Node) -> Replacement:
-    if is_free_to_change(rw, weight) and (found := _without_scale(rw, x)):
-        return linear_of(rw, product).with_inputs(found)
-    return None
+@extractor(through(_COMMUTING, _private(_scaling("step")), name="path", nearest_first=True))
+def _scaled(rw: Rewriter, step: Affine, path: Path) -> _Scaled:
+    _require_commuting(rw, path, step)
+    if step.scale.ndim and rw.shape(step.x) != rw.shape(path.values[0]):
+        raise Decline("the constant broadcasts the result")
+    return _Scaled(step, path)
+
+
+_WEIGHTED = _private(op(*WEIGHTED)("_", own(const()), ..., name="source"))
+
+
+@rule(_scaling("step", through(_COMMUTING, _WEIGHTED, name="path", nearest_first=True)))
+def into_earlier_weights(rw: Rewriter, source: Node, path: Path, step: Affine) -> Replacement:
+    """k f(x W) = f(x (k W))"""
+    _require_commuting(rw, path, step)
+    return _along(rw, path, linear_of(rw, source).with_outputs(step), step.scale)
+
+
+@rule(op(*PRODUCTS)(_scaled("x"), own(const()), ..., name="product"))
+def into_later_weights(rw: Rewriter, x: _Scaled, product: Node) -> Replacement:
+    """f(k x) W = f(x) (k W)"""
+    if product.inputs[0] in product.inputs[1:]:
+        return Decline("the scaled value is also the bias")
+    return linear_of(rw, product).with_inputs(replace(x.step, x=_unscaled(rw, x)))
 
 
 @graph_rule
@@ -66,86 +101,46 @@ def scale_one_operand(rw: Rewriter) -> Iterator[Replacement]:
     """(j A)(k B) = (j k A) B. It goes first, so that one weight changes rather than two."""
     for node in [node for node in rw.graph if node.op_type == "MatMul" and not node.domain]:
         try:
-            merged = _with_one_scale(rw, operand(node), operand(node, 1))
-            yield {node.outputs[0]: merged} if merged else None
+            yield _with_one_scale(rw, node.outputs[0], operand(node), operand(node, 1))
         except Decline as reason:
             yield reason
 
 
-def _with_one_scale(rw: Rewriter, a: Value, b: Value) -> Value | None:
-    """In float16 the two factors are there to keep the range."""
-    if rw.dtype(a) == DataType.FLOAT16 or a is b or not (right := _without_scale(rw, b)):
+def _with_one_scale(rw: Rewriter, product: Value, a: Value, b: Value) -> Replacement:
+    if not _times_activation.of(rw, product) or not (right := _scaled.of(rw, b)):
         return None
-    left = _without_scale(rw, a)
-    if left is None or left.scale.ndim or right.scale.ndim:
+    if not (left := _scaled.of(rw, a)) or left.step.scale.ndim or right.step.scale.ndim:
         return None
-    factor = stored(left.scale * right.scale, rw.dtype(a))
-    return rw.op.MatMul(rw.op.Mul(left.x, factor), right.x)
+    both = stored(left.step.scale * right.step.scale, rw.dtype(a))
+    return {product: rw.op.MatMul(rw.op.Mul(_unscaled(rw, left), both), _unscaled(rw, right))}
 
 
-def _without_scale(rw: Rewriter, value: Value) -> Affine | None:
-    """`value` as a drafted value times a constant, which saves the node that scaled it."""
-    for path in _paths_to(rw, value):
-        step = _pure_scale(rw, path.source)
-        if step is not None and _commutes(rw, path, step) and _keeps_shape(rw, path.source, step):
-            return replace(step, x=_along(rw, path, step.x, 1 / step.scale))
-    return None
-
-
-def _pure_scale(rw: Rewriter, node: Node) -> Affine | None:
-    step = movable_affine(rw, node) if node.op_type in _SCALING else None
-    if step is None or not step.scale.all():
-        return None
-    return replace(step, scale=step.scale.reshape(())) if step.is_scalar(rw) else step
-
-
-def _keeps_shape(rw: Rewriter, node: Node, step: Affine) -> bool:
-    return step.scale.ndim == 0 or rw.shape(step.x) == rw.shape(node.outputs[0])
-
-
-def _paths_to(
-    rw: Rewriter, value: Value, steps: tuple[tuple[Node, int], ...] = ()
-) -> Iterator[_Path]:
-    node = rw.producer(value)
-    if node is None or node.graph is not rw.graph or len(steps) > _LONGEST_PATH:
-        return
-    is_read_once = sum(user.graph is not None for user, _ in value.uses()) == 1
-    if is_read_once and not value.is_graph_output() and len(node.outputs) == 1:
-        yield _Path(node, steps)
-        for position in _linear_inputs(rw, node):
-            yield from _paths_to(rw, operand(node, position), ((node, position), *steps))
-
-
-def _linear_inputs(rw: Rewriter, node: Node) -> list[int]:
-    if node.op_type in (*_ANY_FACTOR, *_POSITIVE_FACTOR):
-        return [0]
-    if node.op_type == "MatMul":
-        is_activation = all(rw.tensor(value) is None for value in node.inputs)
-        return [0, 1] if is_activation and rw.dtype(node.outputs[0]) != DataType.FLOAT16 else []
-    if node.op_type in ("Add", "Sub") and (step := movable_affine(rw, node)):
-        position = node.inputs.index(step.x)
-        return [position] if is_free_to_change(rw, operand(node, 1 - position)) else []
-    return []
-
-
-def _commutes(rw: Rewriter, path: _Path, step: Affine) -> bool:
-    op_types = {node.op_type for node, _ in path.steps}
+def _require_commuting(rw: Rewriter, path: Path, step: Affine) -> None:
+    op_types = {node.op_type for node in path.nodes}
     if rw.dtype(step.x) == DataType.FLOAT16 and not op_types.isdisjoint(_SUMS):
-        return False  # The scale may be what keeps the sum in range.
+        raise Decline("the scale may be what keeps a float16 sum in range")
     if step.scale.min() < 0 and not op_types.isdisjoint(_POSITIVE_FACTOR):
-        return False
-    return step.scale.ndim == 0 or op_types <= {"Add", "Sub", "Relu", "LeakyRelu"}
+        raise Decline("a negative scale does not cross a Relu or a maximum")
+    if step.scale.ndim and not op_types <= {"Add", "Sub", "Relu", "LeakyRelu"}:
+        raise Decline("only one number crosses operators that move or mix the channels")
 
 
-def _along(rw: Rewriter, path: _Path, value: Value, factor: Array) -> Value:
-    """Draft `path` on `value`, which is its source times `factor`."""
-    for node, position in path.steps:
-        inputs: list[Value | Array | None] = list(node.inputs)
-        inputs[position] = value
+def _unscaled(rw: Rewriter, scaled: _Scaled) -> Value:
+    """Draft the value without the node that scaled it."""
+    return _along(rw, scaled.path, scaled.step.x, 1 / scaled.step.scale)
+
+
+def _along(rw: Rewriter, path: Path, x: Value, factor: Array) -> Value:
+    """Draft `path` on `x`, which is its source times `factor`."""
+    for node, old in zip(path.nodes, path.values, strict=False):
+        inputs: list[Value | Array | None] = [x if each is old else each for each in node.inputs]
         if node.op_type in ("Add", "Sub"):
-            shift = np.asarray(rw.constant(node.inputs[1 - position]))
-            if (scaled := shift * factor).size > max(shift.size, factor.size):
+            position = 1 - node.inputs.index(old)
+            if not is_free_to_change(rw, operand(node, position)):
+                raise Decline(STORED_TWICE)
+            addend = np.asarray(rw.constant(node.inputs[position]))
+            if (scaled := addend * factor).size > max(addend.size, factor.size):
                 raise Decline("a constant would grow")
-            inputs[1 - position] = stored(scaled, rw.dtype(value))
-        value = rw.copy(node, *inputs).outputs[0]
-    return value
+            inputs[position] = stored(scaled, rw.dtype(x))
+        x = rw.copy(node, *inputs).outputs[0]
+    return x

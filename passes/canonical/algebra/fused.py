@@ -1,12 +1,10 @@
-"""Spelled-out operators that ONNX Runtime fuses when it loads a model.
+"""Decomposed operators that ONNX Runtime fuses when it loads a model.
 
 Where the opset has no operator for one of them, it stays as nodes. Folding its last scale or shift
 into a neighbour would save a node, hide the pattern and make the model slower.
 """
 
-from graphopt import Node, Pattern, Rewriter, const, op
-
-from .affine import Affine, affine_of
+from graphopt import Pattern, Rewriter, Value, const, constraint, op
 
 _ROOT = op.Sqrt(op.Add)
 _DIVIDED = op.Div("_", _ROOT) | op.Mul("_", op.Reciprocal(_ROOT) | op.Div(1, _ROOT))
@@ -20,7 +18,6 @@ _PARTS: Pattern = (
 )
 
 
-def movable_affine(rw: Rewriter, node: Node | None) -> Affine | None:
-    """Like `affine_of`, but None for a part of a normalization or a Gelu."""
-    step = affine_of(rw, node)
-    return step if step and node and rw.match(_PARTS, node.outputs[0]) is None else None
+@constraint("it is part of a pattern that ONNX Runtime fuses")
+def movable(rw: Rewriter, result: Value) -> bool:
+    return rw.match(_PARTS, result) is None

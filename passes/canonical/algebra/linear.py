@@ -43,17 +43,15 @@ class Linear(ABC):
 
     def with_outputs(self, step: Affine, scaled: Value | None = None) -> Value:
         """Draft `step(self)` as one node. `scaled` is its new weight, if already drafted."""
-        groups, outputs, _ = self._channels()
-        step = self._per_channel(step, groups * outputs, self.node.outputs[0])
-        weight = scaled or (
-            self._scaled(step.scale, self.outputs_first) if step.scales else self.weight
-        )
+        weight = scaled or (self.scaled_outputs(step) if step.scales else self.weight)
+        step = self._per_output(step)
         if not (step.shifts or self.bias):
             return self._draft(self.x, weight, None)
         earlier = self._bias() * step.scale
         bias = earlier + step.shift
-        # Shifts that cancel may be there to round, as in (x + 2**23) - 2**23.
-        require_no_cancellation(np.maximum(abs(earlier) - 2 * abs(bias), 0), self.tensor.dtype)
+        # Shifts that cancel may be there to round, as in (x + 2**23) - 2**23. A mean is not.
+        if step.node.op_type != "BatchNormalization":
+            require_no_cancellation(np.maximum(abs(earlier) - 2 * abs(bias), 0), self.tensor.dtype)
         return self._draft(self.x, weight, bias)
 
     def with_inputs(self, step: Affine) -> Value:
@@ -72,6 +70,14 @@ class Linear(ABC):
             require_no_cancellation(amount, self.tensor.dtype)
         response = (matrices @ shift).ravel()
         return self._draft(step.x, weight, self._bias() + self._gain() * response)
+
+    def scaled_outputs(self, step: Affine) -> Array:
+        """The weight, with the scale of a step that follows."""
+        return self._scaled(self._per_output(step).scale, self.outputs_first)
+
+    def _per_output(self, step: Affine) -> Affine:
+        groups, outputs, _ = self._channels()
+        return self._per_channel(step, groups * outputs, self.node.outputs[0])
 
     def _channels(self) -> tuple[int, int, int]:
         groups, first, second, _ = self.layout

@@ -2,18 +2,28 @@
 
 import numpy as np
 
-from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt import (
+    Decline,
+    Node,
+    Replacement,
+    Rewriter,
+    Value,
+    exclusive,
+    only_used_by,
+    op,
+    rule,
+    value,
+)
 
 from ...common.axes import operand, padding
-from ...common.uses import readers, require_unshared
+from ...common.uses import local
 
 _PAD = op.Pad("x", ..., name="pad")
-_WINDOWED = ("Conv", "AveragePool", "MaxPool")
+_WINDOWED = op("Conv", "AveragePool", "MaxPool")
 
 
-@rule(op.Pad(_PAD, ..., name="outer"))
+@rule(op.Pad(exclusive(_PAD), ..., name="outer"))
 def merge_pads(rw: Rewriter, x: Value, pad: Node, outer: Node) -> Replacement:
-    require_unshared(rw, pad)
     first, second = (np.concatenate(padding(rw, node)) for node in (pad, outer))
     if _fill(rw, pad) != _fill(rw, outer) or min(*first, *second) < 0:
         return Decline("they crop, or fill differently")
@@ -22,22 +32,17 @@ def merge_pads(rw: Rewriter, x: Value, pad: Node, outer: Node) -> Replacement:
     return rw.copy(pad, pads=(first + second).tolist()).outputs
 
 
-@rule(op(*_WINDOWED)(_PAD, ...))
-def pad_into_window(rw: Rewriter, x: Value, pad: Node) -> Replacement:
+@rule(_WINDOWED(only_used_by(local(value("y", _PAD)), _WINDOWED("y", ...), name="users"), ...))
+def pad_into_window(rw: Rewriter, pad: Node, users: list[Node]) -> Replacement:
     """All the readers of the Pad take it over, or none does."""
     before, after = padding(rw, pad)
     if any(before[:2] + after[:2]) or min(before + after) < 0:
         return Decline("it crops, or pads the batch or the channels")
-    padded = pad.outputs[0]
-    if padded.is_graph_output() or any(position for _, position in padded.uses()):
-        return Decline("the padded value is used elsewhere")
     extra = before[2:] + after[2:]
-    return {node.outputs[0]: _padding_itself(rw, node, pad, extra) for node in readers(padded)}
+    return {node.outputs[0]: _padding_itself(rw, node, pad, extra) for node in users}
 
 
 def _padding_itself(rw: Rewriter, node: Node, pad: Node, extra: list[int]) -> Value:
-    if node.graph is not rw.graph or not rw.producer(node.outputs[0], *_WINDOWED):
-        raise Decline("the padded value is used elsewhere")
     if rw.attribute(node, "auto_pad") not in ("NOTSET", "VALID"):
         raise Decline("the padding that follows depends on the size")
     own = rw.attribute(node, "pads") or [0] * len(extra)
@@ -46,7 +51,7 @@ def _padding_itself(rw: Rewriter, node: Node, pad: Node, extra: list[int]) -> Va
     if node.op_type != "Conv":
         _require_plain_windows(rw, node, pads)
     if node.op_type == "MaxPool":
-        never_wins = fill == -np.inf or (fill == 0 and rw.producer(x, "Relu"))
+        never_wins = fill == -np.inf or (fill == 0 and rw.match(op.Relu, x) is not None)
         if not never_wins or len(node.outputs) > 1:
             raise Decline("the fill could be the maximum, or the indices are used")
     elif fill != 0:

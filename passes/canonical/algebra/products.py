@@ -1,5 +1,7 @@
 """Matrix products and convolutions that take over their neighbours."""
 
+from functools import partial
+
 import numpy as np
 
 from graphopt import (
@@ -7,60 +9,69 @@ from graphopt import (
     Decline,
     Dim,
     Node,
+    Pattern,
     Replacement,
     Rewriter,
     Value,
     const,
+    constraint,
+    exclusive,
     op,
     optional,
     rule,
+    value,
 )
 from graphopt.toolkit import FLOATS, VIEWS
 
-from ...common.axes import operand
-from ...common.permutation import perm_of
-from ...common.uses import is_free_to_change, require_free_rounding, require_unshared
+from ...common.uses import free_to_round, own
 from .affine import stored
 
+_PRODUCT = op("MatMul", "Gemm")
 
-@rule(op.Add(op("MatMul", "Gemm")("a", "b", name="product"), "bias"))
-def add_into_gemm(rw: Rewriter, a: Value, b: Value, bias: Value, product: Node) -> Replacement:
-    _require_float_matrices(rw, a, b)
-    require_unshared(rw, product)
-    result = product.outputs[0]
-    require_free_rounding(result)
-    if bias is result or not _broadcasts_to(rw.shape(bias), rw.shape(result)):
+
+@constraint("runtimes know the quantized product as it is")
+def _unquantized(rw: Rewriter, x: Value) -> bool:
+    return rw.match(op.DequantizeLinear | op.Transpose(op.DequantizeLinear), x) is None
+
+
+def _matrix(name: str) -> Pattern:
+    return _unquantized(value(name, shape=("_", "_"), dtype=FLOATS))
+
+
+def _transposed(name: str) -> Pattern:
+    """The matrix `name` transposed, by a node that is bound to "flip_" and the same name."""
+    flip = partial(op.Transpose, _matrix(name), name=f"flip_{name}")
+    return flip(perm=(1, 0)) | flip(perm=None)
+
+
+_A, _B = _matrix("a"), _matrix("b")
+
+
+@rule(op.Add(exclusive(free_to_round(value("y", _PRODUCT(_A, _B, name="product")))), "bias"))
+def add_into_gemm(
+    rw: Rewriter, a: Value, b: Value, y: Value, bias: Value, product: Node
+) -> Replacement:
+    if bias is y or not _broadcasts_to(rw.shape(bias), rw.shape(y)):
         return Decline("the addend is larger than the product")
     if product.op_type == "Gemm":
         return rw.copy(product, a, b, bias, beta=None).outputs
     return rw.op.Gemm(a, b, bias)
 
 
-@rule(op("MatMul", "Gemm")("a", "b", ..., name="product"))
-def transpose_into_gemm(rw: Rewriter, a: Value, b: Value, product: Node) -> Replacement:
-    sources = {flag: _untransposed(rw, value) for flag, value in (("transA", a), ("transB", b))}
-    if not any(sources.values()):
-        return None
-    _require_float_matrices(rw, a, b)
-    inputs = (sources["transA"] or a, sources["transB"] or b)
-    flags = {flag: 1 - rw.attribute(product, flag, 0) for flag, x in sources.items() if x}
+@rule(
+    _PRODUCT(_transposed("a"), _transposed("b") | _B, ..., name="product")
+    | _PRODUCT(_A, _transposed("b"), ..., name="product")
+)
+def transpose_into_gemm(
+    rw: Rewriter, a: Value, b: Value, flip_a: Node | None, flip_b: Node | None, product: Node
+) -> Replacement:
+    flips = {"transA": flip_a, "transB": flip_b}
+    flags = {flag: 1 - rw.attribute(product, flag, 0) for flag, flip in flips.items() if flip}
     if product.op_type == "Gemm":
-        return rw.copy(product, *inputs, **flags).outputs
+        return rw.copy(product, a, b, **flags).outputs
     if rw.opset < 11:
         return Decline("before opset 11 a Gemm needs a bias")
-    return rw.op.Gemm(*inputs, **flags)
-
-
-def _untransposed(rw: Rewriter, value: Value) -> Value | None:
-    node = rw.producer(value, "Transpose")
-    return operand(node) if node is not None and perm_of(rw, node) == (1, 0) else None
-
-
-def _require_float_matrices(rw: Rewriter, a: Value, b: Value) -> None:
-    if rw.rank(a) != 2 or rw.rank(b) != 2 or rw.dtype(a) not in FLOATS:
-        raise Decline("a Gemm multiplies matrices of floats")
-    if any(rw.producer(_untransposed(rw, x) or x, "DequantizeLinear") for x in (a, b)):
-        raise Decline("runtimes know the quantized product as it is")
+    return rw.op.Gemm(a, b, **flags)
 
 
 def _broadcasts_to(shape: tuple[Dim, ...], full: tuple[Dim, ...]) -> bool:
@@ -68,77 +79,69 @@ def _broadcasts_to(shape: tuple[Dim, ...], full: tuple[Dim, ...]) -> bool:
     return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
 
 
-@rule(
-    op(*VIEWS)(
-        op("MatMul", "Gemm")(
-            op(*VIEWS)("x", ..., name="rows"), "b", optional("bias"), name="product"
-        ),
-        ...,
-        name="view",
-    )
+_ROWS = op(*VIEWS)(value("x", shape=("*leading", "last", "inner")), ...)
+_FACTORS = value("rows", _ROWS, shape=(..., "_", "inner")), value("b", shape=("_", "columns"))
+_PLAIN_PRODUCT = op.MatMul(*_FACTORS) | op.Gemm(
+    *_FACTORS, optional("bias"), alpha=1, beta=1, transA=0, transB=0
 )
+
+
+@rule(value("y", op(*VIEWS)(exclusive(_PLAIN_PRODUCT), ...), shape=("*leading", "last", "columns")))
 def multiply_without_flattening(
-    rw: Rewriter, x: Value, b: Value, bias: Value | None, rows: Node, product: Node, view: Node
+    rw: Rewriter, x: Value, rows: Value, b: Value, bias: Value | None
 ) -> Replacement:
     """MatMul takes any number of leading axes, so they need not be merged and restored."""
-    require_unshared(rw, product)
-    source, result = rw.shape(x), rw.shape(view.outputs[0])
-    if rw.rank(b) != 2 or min(len(source), rw.rank(rows.outputs[0])) < 2:
-        return None
-    if source[-1] != rw.shape(rows.outputs[0])[-1] or result != (*source[:-1], rw.shape(b)[1]):
-        return Decline("the views do more than merge and restore the leading axes")
-    plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
-    if any(rw.attribute(product, name, default) != default for name, default in plain.items()):
-        return Decline("the Gemm scales or transposes")
-    if bias is not None and (rw.rank(bias) > 1 or rw.sole_consumer(rows.outputs[0]) is None):
+    if bias is None:
+        return rw.op.MatMul(x, b)
+    if rw.rank(bias) > 1 or rw.sole_consumer(rows) is None:
         return Decline("the bias is not a vector, or no node would be saved")
-    value = rw.op.MatMul(x, b)
-    return value if bias is None else rw.op.Add(value, bias)
+    return rw.op.Add(rw.op.MatMul(x, b), bias)
+
+
+@constraint("the second Conv looks at several positions")
+def _of_one_position(rw: Rewriter, kernel: Value) -> bool:
+    return set(rw.shape(kernel)[2:]) == {1}
+
+
+_FIRST = op.Conv("x", own(const("weight")), optional(const("bias")), name="first", group=1)
+_MIXING = _of_one_position(own(const("mixing")))
 
 
 @rule(
-    op.Conv(
-        op.Conv("x", const(), optional(const("bias")), name="first", group=1),
-        const(),
-        optional(const("next_bias")),
-        name="second",
-        group=1,
+    free_to_round(
+        op.Conv(exclusive(_FIRST), _MIXING, optional(const("shift")), name="second", group=1)
     )
 )
 def merge_pointwise_conv(
-    rw: Rewriter, x: Value, bias: Array | None, next_bias: Array | None, first: Node, second: Node
+    rw: Rewriter,
+    x: Value,
+    weight: Array,
+    bias: Array | None,
+    mixing: Array,
+    shift: Array | None,
+    first: Node,
+    second: Node,
 ) -> Replacement:
     """A Conv and a 1x1 Conv are one Conv, which pays unless the channels between are few."""
-    require_unshared(rw, first)
-    require_free_rounding(second.outputs[0])
-    if not _is_pointwise(rw, second):
-        return Decline("the second Conv looks at several positions")
-    weights = [operand(first, 1), operand(second, 1)]
-    if not all(is_free_to_change(rw, weight) for weight in weights):
-        return Decline("a shared weight would have to be stored twice")
-    weight, mixing = (np.asarray(rw.constant(weight)) for weight in weights)
+    if set(rw.attribute(second, "strides", ())) - {1} or any(rw.attribute(second, "pads", ())):
+        return Decline("the second Conv strides or pads")
     if len(mixing) * weight[0].size > weight.size + mixing.size:
         return Decline("the merged weight would be larger")
     matrix, dtype = mixing.reshape(mixing.shape[:2]).astype(np.float64), rw.dtype(x)
     merged = stored(np.tensordot(matrix, weight, 1), dtype)
     if bias is None:
-        return rw.copy(first, x, merged, next_bias).outputs
-    added = matrix @ bias + (0 if next_bias is None else next_bias)
+        return rw.copy(first, x, merged, shift).outputs
+    added = matrix @ bias + (0 if shift is None else shift)
     return rw.copy(first, x, merged, stored(added, dtype)).outputs
 
 
-def _is_pointwise(rw: Rewriter, conv: Node) -> bool:
-    window = (*rw.shape(operand(conv, 1))[2:], *rw.attribute(conv, "strides", ()))
-    return set(window) == {1} and not any(rw.attribute(conv, "pads", ()))
+_REORDERED = op.Gather(value("x", shape=("_", "n", ...)), const("order", shape=["n"]), axis=1)
 
 
-@rule(op.Conv(op.Gather("x", const("order"), axis=1), const("weight"), ..., name="conv", group=1))
+@rule(op.Conv(_REORDERED, exclusive(const("weight")), ..., name="conv", group=1))
 def channel_order_into_conv(
-    rw: Rewriter, x: Value, order: Array, weight: Array, conv: Node
+    rw: Rewriter, x: Value, order: Array, n: int, weight: Array, conv: Node
 ) -> Replacement:
-    channels = weight.shape[1]
-    if order.shape != (channels,) or rw.shape(x)[1] != channels:
-        return None
-    if sorted(order % channels) != list(range(channels)) or not rw.sole_consumer(operand(conv, 1)):
-        return Decline("it does more than reorder the channels, or the weight is shared")
-    return rw.copy(conv, x, weight[:, np.argsort(order % channels)]).outputs
+    if sorted(order % n) != list(range(n)):
+        return Decline("it does more than reorder the channels")
+    return rw.copy(conv, x, weight[:, np.argsort(order % n)]).outputs

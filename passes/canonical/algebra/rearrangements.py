@@ -3,41 +3,53 @@
 import contextlib
 from collections.abc import Sequence
 
-from graphopt import Decline, Dim, Node, Replacement, Rewriter, Value, op, rule
+from graphopt import (
+    Decline,
+    Dim,
+    Node,
+    Path,
+    Replacement,
+    Rewriter,
+    Value,
+    constraint,
+    exclusive,
+    extractor,
+    op,
+    rule,
+    through,
+    used_by,
+    value,
+)
 from graphopt.toolkit import VIEWS, IndexMap
 
 from ...common.axes import operand
 from ...common.permutation import inverse, is_quick, perm_of, permute, transposed, undone
 from ...common.reshaping import viewed_as
-from ...common.uses import require_data
+from ...common.uses import data, local
 
-_REARRANGING = (*VIEWS, "Transpose")
-_LONGEST_CHAIN = 8
+_REARRANGING = op(*VIEWS, "Transpose")
 
 
-@rule(op(*_REARRANGING)(op(*_REARRANGING), ..., name="last"))
-def merge_rearrangements(rw: Rewriter, last: Node) -> Replacement:
+@extractor(through(local(exclusive(_REARRANGING)), name="path", at_least=1))
+def _chain(rw: Rewriter, path: Path) -> tuple[Node, ...]:
+    return path.nodes
+
+
+@constraint("the chain goes on")
+def _at_the_end(rw: Rewriter, result: Value) -> bool:
+    return rw.match(used_by(exclusive("_"), _REARRANGING), result) is None
+
+
+@rule(data(_at_the_end(_REARRANGING(value("before", _REARRANGING), ..., name="last"))))
+def merge_rearrangements(rw: Rewriter, before: Value, last: Node) -> Replacement:
     """Starts at the end of a chain and tries its longest parts first, as those save the most."""
-    require_data(rw, last.outputs[0])
-    following = rw.sole_consumer(last.outputs[0])
-    if following is not None and following.op_type in _REARRANGING and following.graph is rw.graph:
-        return None
-    chain = _chain_to(rw, last)
+    chain = [*(_chain.of(rw, before) or ()), last]
     for length in range(len(chain), 1, -1):
         for part in (chain[start : start + length] for start in range(len(chain) - length + 1)):
             if any(node.op_type == "Transpose" for node in part):
                 with contextlib.suppress(Decline):
                     return {part[-1].outputs[0]: _shortened(rw, part)}
     return Decline("the chain is as short as it can be")
-
-
-def _chain_to(rw: Rewriter, last: Node) -> list[Node]:
-    chain = [last]
-    while len(chain) < _LONGEST_CHAIN and rw.sole_consumer(source := operand(chain[0])):
-        if (node := rw.producer(source, *_REARRANGING)) is None or node.graph is not rw.graph:
-            break
-        chain.insert(0, node)
-    return chain
 
 
 def _shortened(rw: Rewriter, chain: list[Node]) -> Value:

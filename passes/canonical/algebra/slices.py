@@ -6,11 +6,24 @@ from typing import TypeAlias
 
 import numpy as np
 
-from graphopt import Array, Decline, Node, Replacement, Rewriter, Value, const, op, rule
+from graphopt import (
+    Array,
+    Decline,
+    Node,
+    Replacement,
+    Rewriter,
+    Value,
+    attr,
+    const,
+    exclusive,
+    op,
+    rule,
+    value,
+)
 from graphopt.toolkit import VIEWS
 
-from ...common.axes import axis_of, operand, sliced_axes
-from ...common.uses import is_free_to_change, require_data, require_unshared
+from ...common.axes import operand, sliced_axes
+from ...common.uses import data, own
 
 _END = 2**63 - 1
 # Exporters write the largest int32 for "to the end", and ONNX Runtime reads it so.
@@ -60,9 +73,8 @@ def single_window(rw: Rewriter, node: Node) -> tuple[int, range]:
     raise Decline("it does not take one known run of one axis")
 
 
-@rule(op.Slice(op.Slice("x", ..., name="inner"), ..., name="outer"))
+@rule(data(op.Slice(op.Slice("x", ..., name="inner"), ..., name="outer")))
 def merge_slices(rw: Rewriter, x: Value, inner: Node, outer: Node) -> Replacement:
-    require_data(rw, outer.outputs[0])
     taken = dict(windows(rw, inner))
     for axis, window in windows(rw, outer).items():
         taken[axis] = _within(taken[axis], window) if axis in taken else window
@@ -87,34 +99,27 @@ def _within(first: range, second: range) -> range:
     return range(start, stop, step)
 
 
-@rule(op(*VIEWS)(op.Slice("x", ..., name="piece"), ..., name="view"))
+@rule(data(op(*VIEWS)(exclusive(op.Slice("x", ..., name="piece")), ..., name="view")))
 def squeezed_slice_to_gather(rw: Rewriter, x: Value, piece: Node, view: Node) -> Replacement:
-    require_data(rw, view.outputs[0])
-    require_unshared(rw, piece)
-    axis, index = _picked_index(rw, piece, view)
-    return rw.op.Gather(x, np.int64(index), axis=axis)
-
-
-def _picked_index(rw: Rewriter, piece: Node, view: Node) -> tuple[int, int]:
-    """The axis and index, if the Slice `piece` takes one index and `view` drops its axis."""
     taken, shape = windows(rw, piece), rw.shape(piece.outputs[0])
     for axis, window in taken.items():
         takes_one = window.stop == (_END if window.start == -1 else window.start + 1)
         is_there = shape[axis] == 1 or view.op_type == "Squeeze"
         drops_it = rw.shape(view.outputs[0]) == (*shape[:axis], *shape[axis + 1 :])
         if len(taken) == 1 and window.step == 1 and takes_one and is_there and drops_it:
-            return axis, window.start
-    raise Decline("it does not pick one index")
+            return rw.op.Gather(x, np.int64(window.start), axis=axis)
+    return Decline("it does not pick one index and drop its axis")
 
 
-@rule(op(*VIEWS)(op.Gather("x", const("index"), name="gather"), ..., name="view"))
-def view_into_gather(rw: Rewriter, x: Value, index: Array, gather: Node, view: Node) -> Replacement:
+_GATHERED = exclusive(op.Gather("x", own(const("index")), name="gather", axis=attr("axis")))
+
+
+@rule(data(value("y", op(*VIEWS)(_GATHERED, ...))))
+def view_into_gather(
+    rw: Rewriter, x: Value, index: Array, axis: int, gather: Node, y: Value
+) -> Replacement:
     """The indices of a Gather can have any shape, and give it to the result."""
-    require_data(rw, view.outputs[0])
-    require_unshared(rw, gather)
-    if not is_free_to_change(rw, operand(gather, 1)):
-        return Decline("the indices are shared")
-    axis, source, shape = axis_of(rw, gather), rw.shape(x), rw.shape(view.outputs[0])
+    source, shape = rw.shape(x), rw.shape(y)
     end = len(shape) - len(source[axis + 1 :])
     if end < axis or (shape[:axis], shape[end:]) != (source[:axis], source[axis + 1 :]):
         return Decline("the view changes other axes")
@@ -124,11 +129,10 @@ def view_into_gather(rw: Rewriter, x: Value, index: Array, gather: Node, view: N
     return rw.copy(gather, x, index.reshape(sizes)).outputs
 
 
-@rule(op.Slice(op.Concat(name="concat"), ..., name="piece"))
-def slice_of_concat(rw: Rewriter, concat: Node, piece: Node) -> Replacement:
+@rule(data(op.Slice(op.Concat(name="concat", axis=attr("axis")), ..., name="piece")))
+def slice_of_concat(rw: Rewriter, concat: Node, axis: int, piece: Node) -> Replacement:
     """A window that lies inside one part of a Concat reads that part."""
-    require_data(rw, piece.outputs[0])
-    axis, taken = axis_of(rw, concat), dict(windows(rw, piece))
+    taken = dict(windows(rw, piece))
     window = taken.pop(axis, _WHOLE)
     offset = 0
     for part in filter(None, concat.inputs):

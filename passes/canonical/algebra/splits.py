@@ -1,33 +1,58 @@
 """Sibling Slices and Gathers that between them take all of an axis, as one Split."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphopt import Decline, Node, Replacement, Rewriter, Value, graph_rule
+from graphopt import (
+    Array,
+    Decline,
+    Node,
+    Replacement,
+    Rewriter,
+    Value,
+    attr,
+    const,
+    extractor,
+    graph_rule,
+    op,
+)
 from graphopt.toolkit import VIEWS
 
-from ...common.axes import axis_of, operand
-from ...common.uses import require_data
+from ...common.axes import operand
+from ...common.uses import data
 from .slices import single_window
 
 
 class _Piece(NamedTuple):
     node: Node
+    axis: int
     window: range
     drops_axis: bool = False
+
+
+@extractor(op.Slice(data("_"), ..., name="node"))
+def _slice(rw: Rewriter, node: Node) -> _Piece:
+    return _Piece(node, *single_window(rw, node))
+
+
+@extractor(op.Gather(data("x"), const("indices"), name="node", axis=attr("axis")))
+def _gather(rw: Rewriter, x: Value, indices: Array, axis: int, node: Node) -> _Piece | None:
+    """Of one run of indices, on an axis of known size."""
+    if indices.ndim > 1 or not indices.size or not isinstance(size := rw.shape(x)[axis], int):
+        return None
+    taken = [index + size if index < 0 else index for index in indices.ravel().tolist()]
+    window = range(taken[0], taken[0] + len(taken))
+    return _Piece(node, axis, window, indices.ndim == 0) if taken == list(window) else None
 
 
 @graph_rule
 def siblings_to_split(rw: Rewriter) -> Iterator[Replacement]:
     families: dict[tuple[Value, int], list[_Piece]] = defaultdict(list)
-    for node in rw.graph:
-        if node.op_type in ("Slice", "Gather") and not node.domain:
-            with contextlib.suppress(Decline):
-                require_data(rw, operand(node))
-                axis, piece = _slice(rw, node) if node.op_type == "Slice" else _gather(rw, node)
-                families[operand(node), axis].append(piece)
+    for result in (node.outputs[0] for node in rw.graph if node.op_type in ("Slice", "Gather")):
+        if piece := _slice.of(rw, result) or _gather.of(rw, result):
+            families[operand(piece.node), piece.axis].append(piece)
+    yield None  # What was read so far belongs to no one proposal.
     for (_, axis), pieces in families.items():
         try:
             yield _split(rw, axis, pieces)
@@ -35,30 +60,12 @@ def siblings_to_split(rw: Rewriter) -> Iterator[Replacement]:
             yield reason
 
 
-def _slice(rw: Rewriter, node: Node) -> tuple[int, _Piece]:
-    axis, window = single_window(rw, node)
-    return axis, _Piece(node, window)
-
-
-def _gather(rw: Rewriter, node: Node) -> tuple[int, _Piece]:
-    axis, indices = axis_of(rw, node), rw.tensor(node.inputs[1])
-    if indices is None or len(indices.shape) > 1 or not indices.size:
-        raise Decline("its indices are not a constant list")
-    if not isinstance(size := rw.shape(operand(node))[axis], int):
-        raise Decline("the size of its axis is not known")
-    taken = [index + size if index < 0 else index for index in indices.numpy().ravel().tolist()]
-    window = range(taken[0], taken[0] + len(taken))
-    if taken != list(window):
-        raise Decline("its indices are not one run")
-    return axis, _Piece(node, window, drops_axis=len(indices.shape) == 0)
-
-
 def _split(rw: Rewriter, axis: int, pieces: list[_Piece]) -> Replacement:
     # An earlier Split may have taken the place of the source, so it is read only now.
     x = operand(pieces[0].node)
     tiling = _tiling(pieces)
     if len(tiling) < 2 or tiling[-1].window.stop != rw.shape(x)[axis]:
-        return None
+        return Decline("the pieces do not take all of the axis once")
     if sum(_goes_for_good(rw, piece) for piece in tiling) < 2:
         return Decline("the Split and its Squeezes would be no fewer nodes")
     sizes = [len(piece.window) for piece in tiling]

@@ -2,36 +2,43 @@
 
 import numpy as np
 
-from graphopt import Array, DataType, Decline, Node, Replacement, Rewriter, Value, const, op, rule
+from graphopt import (
+    Array,
+    DataType,
+    Decline,
+    Node,
+    Replacement,
+    Rewriter,
+    Value,
+    const,
+    op,
+    rule,
+    value,
+)
 from graphopt.toolkit import BROADCASTING, UNARY
 
 from ...common.axes import operand
-from ...common.uses import is_free_to_change, readers, require_unshared
+from ...common.uses import own, readers
 
 _ELEMENTWISE = tuple(name for name in (*UNARY, *BROADCASTING) if name != "Cast")
 _MAX_TABLE_BYTES = 1 << 20
 
 
-@rule(
-    op.MatMul(
-        op.Cast(op.Equal("x", const("classes"), name="equal"), name="cast"),
-        const("table"),
-        name="product",
-    )
-)
+_INDEX = value("x", shape=(..., 1), dtype=(DataType.INT32, DataType.INT64))
+_ONE_HOT = op.Cast(op.Equal(_INDEX, const("classes", shape=(..., "count"))))
+
+
+@rule(op.MatMul(_ONE_HOT, own(const("table", shape=("count", "_")))), exclusive=True)
 def one_hot_product_to_gather(
-    rw: Rewriter, x: Value, classes: Array, table: Array, equal: Node, cast: Node, product: Node
+    rw: Rewriter, x: Value, classes: Array, count: int, table: Array
 ) -> Replacement:
     """An index outside the table matches no class. It is clipped to a last row of zeros."""
-    require_unshared(rw, equal, cast)
-    count = len(table)
-    if rw.opset < 12 or rw.dtype(x) not in (DataType.INT32, DataType.INT64) or table.ndim != 2:
-        return None
-    is_count_up = classes.shape[-1:] == (count,) and classes.ravel().tolist() == list(range(count))
-    if not is_count_up or rw.shape(x)[-1:] != (1,) or classes.ndim > rw.rank(x):
+    if rw.opset < 12:
+        return Decline("before opset 12, Clip takes no integers")
+    if classes.ravel().tolist() != list(range(count)) or classes.ndim > rw.rank(x):
         return Decline("it is not a one-hot encoding")
-    if not (is_free_to_change(rw, operand(product, 1)) and np.isfinite(table).all()):
-        return Decline("the table is shared, or a row that is not picked would still give NaN")
+    if not np.isfinite(table).all():
+        return Decline("a row that is not picked would still give NaN")
     index = rw.op.Squeeze(x, axes=[-1])
     if rw.dtype(x) == DataType.INT32:
         index = rw.op.Clip(index, min=-1, max=count)
@@ -41,29 +48,31 @@ def one_hot_product_to_gather(
     return rw.op.Gather(np.pad(table, [(0, 1), (0, 0)]), index)
 
 
-@rule(op.Gather("table", "index", name="gather", axis=0))
+@rule(op.Gather(value("table", own(const())), "index", name="gather", axis=0))
 def apply_to_table(rw: Rewriter, table: Value, index: Value, gather: Node) -> Replacement:
     """Elementwise work on the rows of a small table is done once, on the table."""
     tensor = rw.tensor(table)
-    if tensor is None or tensor.nbytes > _MAX_TABLE_BYTES or not is_free_to_change(rw, table):
+    if tensor is None or tensor.nbytes > _MAX_TABLE_BYTES:
         return None
     if rw.tensor(index) is not None or not tensor.dtype.is_floating_point():
         return None
-    twins = {gather.outputs[0]: table}
+    on_tables = {gather.outputs[0]: table}
     pending = readers(gather.outputs[0])
     while pending:
         node = pending.pop()
-        if node.outputs[0] not in twins and (twin := _on_table(rw, node, twins, gather)):
-            twins[node.outputs[0]] = twin
+        if node.outputs[0] not in on_tables and (copy := _on_table(rw, node, on_tables, gather)):
+            on_tables[node.outputs[0]] = copy
             pending += readers(node.outputs[0])
-    results = [value for value in twins if _is_read_outside(value, twins)]
+    results = [each for each in on_tables if _is_read_outside(each, on_tables)]
     if len(results) != 1 or results[0] is gather.outputs[0]:
         return Decline("more than one table would be needed")
-    (new_table,) = rw.evaluate([twins[results[0]]])
+    (new_table,) = rw.evaluate([on_tables[results[0]]])
     return {results[0]: rw.op.Gather(new_table, index)}
 
 
-def _on_table(rw: Rewriter, node: Node, twins: dict[Value, Value], gather: Node) -> Value | None:
+def _on_table(
+    rw: Rewriter, node: Node, on_tables: dict[Value, Value], gather: Node
+) -> Value | None:
     """Draft `node` on tables, if its other operands are constants that treat all rows alike."""
     if node.graph is not rw.graph or not rw.producer(node.outputs[0], *_ELEMENTWISE):
         return None
@@ -71,11 +80,11 @@ def _on_table(rw: Rewriter, node: Node, twins: dict[Value, Value], gather: Node)
         return None
     row_rank = rw.rank(operand(gather)) - 1
     inputs: list[Value | Array | None] = []
-    for value in node.inputs:
-        if value is None or value in twins:
-            inputs.append(None if value is None else twins[value])
+    for each in node.inputs:
+        if each is None or each in on_tables:
+            inputs.append(None if each is None else on_tables[each])
             continue
-        if (tensor := rw.tensor(value)) is None:
+        if (tensor := rw.tensor(each)) is None:
             return None
         shape = tensor.shape.numpy()
         row_shape = shape[max(len(shape) - row_rank, 0) :]
@@ -85,5 +94,5 @@ def _on_table(rw: Rewriter, node: Node, twins: dict[Value, Value], gather: Node)
     return rw.copy(node, *inputs).outputs[0]
 
 
-def _is_read_outside(value: Value, twins: dict[Value, Value]) -> bool:
-    return value.is_graph_output() or any(node.outputs[0] not in twins for node in readers(value))
+def _is_read_outside(x: Value, on_tables: dict[Value, Value]) -> bool:
+    return x.is_graph_output() or any(node.outputs[0] not in on_tables for node in readers(x))

@@ -16,6 +16,7 @@ from graphopt import (
     graph_rule,
     op,
     rule,
+    value,
 )
 
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
@@ -74,7 +75,7 @@ def _items(rw: Rewriter, sequence: Value, before: list[Value]) -> list[Value]:
     node = rw.producer(sequence, "SequenceEmpty", "SequenceConstruct", "SplitToSequence", *_EDITS)
     if node is None:
         raise Decline("the sequence is made at run time")
-    inputs = [value for value in node.inputs if value is not None]
+    inputs = list(filter(None, node.inputs))
     if node.op_type == "SplitToSequence":
         return _split(rw, node, *inputs)
     if node.op_type == "SequenceInsert":
@@ -124,16 +125,15 @@ def _parts(rw: Rewriter, x: Value, axis: int, lengths: list[int]) -> list[Value]
     return list(rw.node("Split", x, split=lengths, axis=axis, outputs=len(lengths)).outputs)
 
 
-@rule(op("SequenceAt", "SequenceLength")(op.SplitToSequence("x", name="split"), ..., name="node"))
-def index_split(rw: Rewriter, node: Node, split: Node, x: Value) -> Replacement:
+_ROWS = op.SplitToSequence("x", name="split")
+
+
+@rule(op.SequenceLength(_ROWS) | op.SequenceAt(_ROWS, value("position", shape=())))
+def index_split(rw: Rewriter, x: Value, split: Node, position: Value | None) -> Replacement:
     """A split into single rows is the tensor itself, however many rows it has."""
     axis = rw.attribute(split, "axis")
-    if node.op_type == "SequenceLength":
+    if position is None:
         return rw.op.Gather(rw.op.Shape(x), np.int64(axis))
-    position = node.inputs[1]
-    assert position is not None
-    if rw.shape(position):
-        return Decline("the position is not a scalar")
     if rw.attribute(split, "keepdims"):
         position = rw.op.Unsqueeze(position, axes=[0])
     return rw.op.Gather(x, position, axis=axis)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.algebra.cases import graph, left_of, stays
+from tests.passes.algebra.cases import assert_stays, graph, left_of
 
 X = "float[41] x"
 FEEDS = {"x": np.linspace(-10, 10, 41, dtype=np.float32)}
@@ -55,14 +55,18 @@ def test_other_clamps(body, left):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "reason"),
     [
-        f"{GATE}; m = Mul(x, g); y = Div(m, 6.001)",
-        f"{GATE}; m = Mul(x, g); y = Div(6.0, m); y1 = Abs(g)",
-        "a = Add(x, 3.0); g = Clip(a, 1.0, 6.0); y = Div(g, 6.0)",
-        "g = HardSigmoid(x); y = Mul(x, g)",
-        "a = Max(x, 2.0); y = Min(a, 1.0)",
+        (f"{GATE}; m = Mul(x, g); y = Div(m, 6.001)", "does not run from 0 to 1"),
+        (f"{GATE}; m = Mul(x, g); y = Div(m, 6.0); y1 = Abs(g)", "used elsewhere"),
+        (
+            "a = Add(x, 12582912.0); b = Sub(a, 12582912.0); y = Clip(b, 0.0, 1.0)",
+            "offset would lose precision",
+        ),
+        ("a = Add(x, 3.0); g = Clip(a, 1.0, 6.0); y = Div(g, 6.0)", "does not start at 0"),
+        ("g = HardSigmoid(x); y = Mul(x, g)", "not that of a HardSwish"),
+        ("a = Max(x, 2.0); y = Min(a, 1.0)", "no one Clip"),
     ],
 )
-def test_near_misses_stay(body):
-    assert stays(graph(X, body), FEEDS)
+def test_near_misses_stay(body, reason):
+    assert_stays(graph(X, body), "shorten-activations", reason, FEEDS)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.passes.algebra.cases import graph, left_of, stays
+from tests.passes.algebra.cases import assert_stays, graph, left_of
 
 X, XZ = "float[N,4] x", "float[N,4] x, float[N,4] z"
 NORM = "w4, w4, w4, [0.5,1.0,2.0,3.0]"
@@ -45,28 +45,51 @@ def test_arithmetic_shortens(inputs, body, left):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "body"),
+    ("inputs", "body", "reason"),
     [
-        (X, "a = Add(x, 12582912.0); y = Sub(a, 12582912.0)"),
-        (X, "a = Add(x, 3.0); y = Sub(a, 3.0)"),
-        ("float[3,4] x", "a = Mul(x, w3x1); y = Mul(a, w4)"),
-        (X, "y1 = Mul(x, 2.0); y = Mul(y1, 3.0)"),
-        ("int64[N,4] x", "a = Mul(x, 7); y = Div(a, 2)"),
-        ("float[N,1] x, float[N,1] z", "e = Expand(z, [1,4]); y = Sub(x, e)"),
-        (X, "s = ReduceSum(x, [1]); y = Div(s, 3.0)"),
-        ("int64[N,4] x, int64[4,3] z", "m = MatMul(x, z); y = Add(m, [1,2,3])"),
-        ("float[1,4] x, float[N,3] z", "m = MatMul(x, w4x3); y = Add(m, z)"),
-        ("float[N,2,4] x", "m = MatMul(x, w4x3); y = Add(m, w3)"),
-        ("float[N,8,5,5] x", "a = Conv(x, w1x8x1x1); y = Conv(a, w8x1x1x1)"),
-        ("float[N,2,5,5] x", "a = Conv(x, w4x2x1x1, w4); y = Conv<pads=[1,1,1,1]>(a, w3x4x1x1)"),
+        (X, "a = Add(x, 12582912.0); y = Sub(a, 12582912.0)", "two shifts cancel"),
+        (X, "a = Add(x, 3.0); y = Sub(a, 3.0)", "two shifts cancel"),
+        ("float[3,4] x", "a = Mul(x, w3x1); y = Mul(a, w4)", "would be larger"),
+        (X, "y1 = Mul(x, 2.0); y = Mul(y1, 3.0)", "used elsewhere"),
+        ("int64[N,4] x", "a = Mul(x, 7); y = Div(a, 2)", "is not float"),
+        (
+            "float[N,1] x, float[N,1] z",
+            "e = Expand(z, [1,4]); y = Sub(x, e)",
+            "no other operand has",
+        ),
+        (X, "s = ReduceSum(x, [1]); y = Div(s, 3.0)", "not one over the count"),
     ],
 )
-def test_near_misses_stay(inputs, body):
-    assert stays(graph(inputs, body))
+def test_near_misses_stay(inputs, body, reason):
+    assert_stays(graph(inputs, body), "simplify-arithmetic", reason)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "reason"),
+    [
+        ("int64[N,4] x, int64[4,3] z", "m = MatMul(x, z); y = Add(m, [1,2,3])", "a is not float"),
+        ("float[1,4] x, float[N,3] z", "m = MatMul(x, w4x3); y = Add(m, z)", "addend is larger"),
+        (
+            "float[N,2,4] x",
+            "m = MatMul(x, w4x3); y = Add(m, w3)",
+            "a is not known to have the shape",
+        ),
+        ("float[N,8,5,5] x", "a = Conv(x, w1x8x1x1); y = Conv(a, w8x1x1x1)", "would be larger"),
+        (
+            "float[N,2,5,5] x",
+            "a = Conv(x, w4x2x1x1, w4); y = Conv<pads=[1,1,1,1]>(a, w3x4x1x1)",
+            "strides or pads",
+        ),
+    ],
+)
+def test_products_that_stay(inputs, body, reason):
+    assert_stays(graph(inputs, body), "merge-products", reason)
 
 
 def test_a_gemm_needs_a_bias_before_opset_11():
-    assert stays(graph(XZ, "t = Transpose(z); y = MatMul(x, t)", 9))
+    assert_stays(
+        graph(XZ, "t = Transpose(z); y = MatMul(x, t)", 9), "merge-products", "needs a bias"
+    )
 
 
 def test_integer_steps_merge_even_where_they_wrap_around():
@@ -89,13 +112,25 @@ def test_a_one_hot_product_is_a_look_up_that_gives_zeros_outside_the_table():
 
 
 def test_a_table_is_not_stored_twice():
-    assert stays(graph("int64[N] x", "y1 = Gather(w3x4, x); y = Tanh(y1)"))
-    assert stays(graph("int64[2] x", "g = Gather(w3x4, x); y = Mul(g, w2x4)"))
+    assert_stays(
+        graph("int64[N] x", "y1 = Gather(w3x4, x); y = Tanh(y1)"),
+        "simplify-arithmetic",
+        "more than one table",
+    )
+    assert_stays(
+        graph("int64[2] x", "g = Gather(w3x4, x); y = Mul(g, w2x4)"),
+        "simplify-arithmetic",
+        "more than one table",
+    )
 
 
 def test_zeros_that_add_an_axis_are_not_merged_away():
     body = f"a = Add(x, zero); y = BatchNormalization(a, {NORM})"
-    assert stays(graph("float[4,4] x", body, zero=np.zeros((1, 1, 1), np.float32)))
+    assert_stays(
+        graph("float[4,4] x", body, zero=np.zeros((1, 1, 1), np.float32)),
+        "simplify-arithmetic",
+        "neither a scalar",
+    )
 
 
 def test_a_difference_that_is_meant_to_cancel_stays():

@@ -1,5 +1,6 @@
 import pytest
 
+from graphopt.testing import assert_does_not_fire
 from tests.support import normal, operators, optimized, parse
 
 KERNELS = {
@@ -22,16 +23,22 @@ def branches(body):
         ("Conv(x, small, b)", f"{PADDED} (x, big, b)", {"Conv": 1}),
         ("Conv(x, big)", "Conv(x, other)", {"Conv": 1}),
         ("MatMul(x, m)", "MatMul(x, n)", {"MatMul": 1}),
-        ("Conv <pads = [2, 2, 0, 0]> (x, big)", f"{PADDED} (x, other)", {"Conv": 2, "Add": 1}),
-        (
-            "Conv <pads = [2, 2, 2, 2], dilations = [2, 2]> (x, big)",
-            f"{PADDED} (x, other)",
-            {"Conv": 2, "Add": 1},
-        ),
     ],
 )
 def test_summed_branches_are_one_if_one_kernel_lies_within_the_other(first, second, left):
     assert operators(optimized(branches(f"p = {first} q = {second} y = Add(p, q)"))) == left
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ("pads = [2, 2, 0, 0]", "does not lie within the other"),
+        ("pads = [2, 2, 2, 2], dilations = [2, 2]", "step differently"),
+    ],
+)
+def test_other_summed_branches_stay(settings, reason):
+    model = branches(f"p = Conv <{settings}> (x, big) q = {PADDED} (x, other) y = Add(p, q)")
+    assert_does_not_fire("merge-products", model, because=reason)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.passes.algebra.cases import graph, left_of, stays
+from tests.passes.algebra.cases import assert_stays, graph, left_of
 
 IMAGE = "float[N,2,6,7] x"
 PAD = "p = Pad(x, [0,0,1,0,0,0,1,2])"
@@ -41,7 +41,8 @@ def test_a_lossless_detour_goes(source, middle, final, left):
 def test_a_lossy_detour_stays(source, middle, final):
     dtype = np.float32 if source == "float" else source
     extreme = 2.5 if source == "float" else np.iinfo(dtype).max // 2
-    assert stays(casts(source, middle, final), {"x": np.array([-3, 0, 1, extreme], dtype)})
+    feeds = {"x": np.array([-3, 0, 1, extreme], dtype)}
+    assert_stays(casts(source, middle, final), "merge-chains", "loses information", feeds)
 
 
 @pytest.mark.parametrize(
@@ -66,19 +67,29 @@ def test_pads_fold(body, left, opset):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "reason"),
     [
-        'p = Pad<mode="reflect">(x, [0,0,1,1,0,0,1,1]); y = Conv(p, w3x2x3x3)',
-        "p = Pad(x, [0,0,1,1,0,0,1,1], 0.5); y = Conv(p, w3x2x3x3)",
-        "p = Pad(x, [0,1,0,0,0,0,0,0]); y = Conv(p, w3x3x3x3)",
-        f'{PAD}; y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(p, w3x2x3x3)',
-        f"{PAD}; y = Conv(p, w3x2x3x3); y1 = Abs(p)",
-        f"{PAD}; y = AveragePool<kernel_shape=[3,3], pads=[1,0,0,0]>(p)",
-        f"{PAD}; y = AveragePool<kernel_shape=[2,2]>(p)",
-        f"{PAD}; y = MaxPool<kernel_shape=[3,3]>(p)",
-        f"{PAD}; y = Pad(p, [0,0,1,0,0,0,0,0], 1.0)",
-        "p = Pad(x, [0,0,-1,0,0,0,0,0]); y = Pad(p, [0,0,1,0,0,0,0,0])",
+        (
+            'p = Pad<mode="reflect">(x, [0,0,1,1,0,0,1,1]); y = Conv(p, w3x2x3x3)',
+            "copies of the data",
+        ),
+        ("p = Pad(x, [0,0,1,1,0,0,1,1], 0.5); y = Conv(p, w3x2x3x3)", "fill is not zero"),
+        ("p = Pad(x, [0,1,0,0,0,0,0,0]); y = Conv(p, w3x3x3x3)", "pads the batch or the channels"),
+        (
+            f'{PAD}; y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(p, w3x2x3x3)',
+            "depends on the size",
+        ),
+        (f"{PAD}; y = Conv(p, w3x2x3x3); y1 = Abs(p)", "used elsewhere"),
+        (
+            f"{PAD}; y = AveragePool<kernel_shape=[3,3], pads=[1,0,0,0]>(p)",
+            "only some of the padding",
+        ),
+        (f"{PAD}; y = AveragePool<kernel_shape=[2,2]>(p)", "smaller than its window"),
+        (f"{PAD}; y = MaxPool<kernel_shape=[3,3]>(p)", "could be the maximum"),
+        (f"{PAD}; y = Pad(p, [0,0,1,0,0,0,0,0], 1.0)", "fill differently"),
+        ("p = Pad(x, [0,0,-1,0,0,0,0,0]); y = Pad(p, [0,0,1,0,0,0,0,0])", "they crop"),
     ],
 )
-def test_pads_that_no_neighbour_can_do_stay(body):
-    assert stays(graph(IMAGE, body))
+def test_pads_that_no_neighbour_can_do_stay(body, reason):
+    subject = "merge-chains" if body.count("Pad") == 2 else "fold-pads"
+    assert_stays(graph(IMAGE, body), subject, reason)

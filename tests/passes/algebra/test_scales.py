@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.passes.algebra.cases import graph, left_of, stays
+from tests.passes.algebra.cases import assert_stays, graph, left_of
 
 IMAGE, ROWS, TOKENS = "float[N,4,5,5] x", "float[N,4] x", "float[N,T,4] x"
 NORM = "w4, w4, w4, [0.5,1.0,2.0,3.0]"
@@ -50,6 +50,11 @@ PADDED = "Conv<pads=[1,1,1,1]>"
         ),
         (
             "float[N,4] x, float[4,M] z",
+            "m = MatMul(x, w4x4); r = Relu(m); p = MatMul(r, z); y = Mul(p, 0.5)",
+            "MatMul MatMul Relu",
+        ),
+        (
+            "float[N,4] x, float[4,M] z",
             "a = Mul(x, 0.5); b = Div(z, 3.0); y = MatMul(a, b)",
             "MatMul Mul",
         ),
@@ -60,28 +65,48 @@ def test_scales_and_shifts_fold(inputs, body, left):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "body"),
+    ("inputs", "body", "reason"),
     [
-        (IMAGE, f"a = Add(x, 0.5); y = {PADDED}(a, w2x4x3x3)"),
-        (IMAGE, 'a = Add(x, 0.5); y = Conv<auto_pad="SAME_UPPER">(a, w2x4x3x3)'),
-        (IMAGE, "a = Add(x, 0.5); y = ConvTranspose(a, w4x2x2x2)"),
-        (IMAGE, "c = Conv(x, w5x4x1x1); y = Mul(c, w5)"),
-        (IMAGE, "c = Conv(x, w5x4x1x5); s = Squeeze(c, [3]); y = Add(s, w5)"),
-        ("float[N,4,T] x", "a = InstanceNormalization(x, w4, w4); y = Mul(a, w4x1)"),
-        ("float[N,4,T] x", "a = InstanceNormalization(x, w4, [0.,0.,0.,0.]); y = Add(a, w4x1)"),
-        (IMAGE, "c = Conv(x, w1x4x1x1); y = Mul(c, w3x1x1)"),
-        (IMAGE, "c = Conv(x, w2x4x1x1); y = Mul(c, w1x1x2x1x1)"),
-        (IMAGE, "c = Conv(x, w2x4x1x1); y = Div(2.0, c)"),
-        (IMAGE, "y1 = Conv(x, w2x4x1x1); y = Mul(y1, 2.0)"),
-        (IMAGE, "c = Conv(x, w2x4x1x1); r = Relu(c); y = Mul(r, -3.0)"),
-        ("float[N,1,5,5] x", "a = Mul(x, w3x1x1); y = Conv(a, w2x3x1x1)"),
-        ("float[4,4] x", "a = Mul(x, w4); y = Gemm<transA=1>(a, w4x3)"),
-        ("float[N,4,4] x", f"m = MatMul(x, w4x4); y = BatchNormalization(m, {NORM})"),
-        ("float[4] x", "m = MatMul(x, w4x3); y = Mul(m, w1x3)"),
+        (IMAGE, f"a = Add(x, 0.5); y = {PADDED}(a, w2x4x3x3)", "reach the padding"),
+        (
+            IMAGE,
+            'a = Add(x, 0.5); y = Conv<auto_pad="SAME_UPPER">(a, w2x4x3x3)',
+            "reach the padding",
+        ),
+        (IMAGE, "a = Add(x, 0.5); y = ConvTranspose(a, w4x2x2x2)", "reach the padding"),
+        (IMAGE, "c = Conv(x, w5x4x1x1); y = Mul(c, w5)", "neither a scalar nor one number"),
+        (
+            IMAGE,
+            "c = Conv(x, w5x4x1x5); s = Squeeze(c, [3]); y = Add(s, w5)",
+            "varies along another axis",
+        ),
+        (
+            "float[N,4,T] x",
+            "a = InstanceNormalization(x, w4, w4); y = Mul(a, w4x1)",
+            "loses a bias to rounding",
+        ),
+        (
+            "float[N,4,T] x",
+            "a = InstanceNormalization(x, w4, [0.,0.,0.,0.]); y = Add(a, w4x1)",
+            "loses a bias to rounding",
+        ),
+        (IMAGE, "c = Conv(x, w1x4x1x1); y = Mul(c, w3x1x1)", "neither a scalar nor one number"),
+        (IMAGE, "c = Conv(x, w2x4x1x1); y = Mul(c, w1x1x2x1x1)", "adds axes"),
+        (IMAGE, "c = Conv(x, w2x4x1x1); y = Div(2.0, c)", "nothing matches"),
+        (IMAGE, "y1 = Conv(x, w2x4x1x1); y = Mul(y1, 2.0)", "used elsewhere"),
+        (IMAGE, "c = Conv(x, w2x4x1x1); r = Relu(c); y = Mul(r, -3.0)", "negative scale"),
+        ("float[N,1,5,5] x", "a = Mul(x, w3x1x1); y = Conv(a, w2x3x1x1)", "may add channels"),
+        ("float[4,4] x", "a = Mul(x, w4); y = Gemm<transA=1>(a, w4x3)", "are its rows"),
+        (
+            "float[N,4,4] x",
+            f"m = MatMul(x, w4x4); y = BatchNormalization(m, {NORM})",
+            "neither a scalar nor one number",
+        ),
+        ("float[4] x", "m = MatMul(x, w4x3); y = Mul(m, w1x3)", "adds axes"),
     ],
 )
-def test_near_misses_stay(inputs, body):
-    assert stays(graph(inputs, body))
+def test_near_misses_stay(inputs, body, reason):
+    assert_stays(graph(inputs, body), "fold-scales", reason)
 
 
 @pytest.mark.parametrize("factor", [1e5, 1e-5])
@@ -90,7 +115,9 @@ def test_float16_weights_are_not_scaled_out_of_range(factor):
     scale = np.float16(4 if factor > 1 else 1e-4)
     model = graph("float16[N,4] x", "m = MatMul(x, w); y = Mul(m, k)", w=weight, k=scale)
     magnitude = 1e-2 if factor > 1 else 1e4
-    assert stays(model, {"x": np.full((2, 4), magnitude, np.float16)})
+    assert_stays(
+        model, "fold-scales", "do not fit float16", {"x": np.full((2, 4), magnitude, np.float16)}
+    )
 
 
 def test_reading_the_shape_does_not_stand_in_the_way():
@@ -101,7 +128,7 @@ def test_reading_the_shape_does_not_stand_in_the_way():
 def test_a_large_shared_weight_changes_only_if_all_scale_it_alike():
     body = "a = MatMul(x, w32x32); y1 = Mul(a, 2.0); b = MatMul(z, w32x32); y2 = Mul(b, {})"
     inputs = "float[N,32] x, float[M,32] z"
-    assert stays(graph(inputs, body.format(3.0)))
+    assert_stays(graph(inputs, body.format(3.0)), "fold-scales", "stored twice")
     result = support.optimized(graph(inputs, body.format(2.0)))
     assert support.operators(result) == {"MatMul": 2}
     assert len(result.graph.initializer) == 1
@@ -117,4 +144,6 @@ def test_a_large_shared_weight_changes_only_if_all_scale_it_alike():
     ],
 )
 def test_patterns_that_the_runtime_fuses_keep_their_constants(body):
-    assert stays(graph(TOKENS, f"{body}; y = MatMul(r, w4x3)", 13))
+    assert_stays(
+        graph(TOKENS, f"{body}; y = MatMul(r, w4x3)", 13), "fold-scales", "ONNX Runtime fuses"
+    )

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tests import support
-from tests.passes.algebra.cases import END, graph, left_of, stays
+from tests.passes.algebra.cases import END, assert_stays, graph, left_of
 
 X = "float[N,6,M] x"
 
@@ -42,7 +42,9 @@ def test_gathers_of_single_indices_become_a_split_only_if_that_is_shorter():
     gathers = "a = Gather(x, 0); b = Gather(x, 1)"
     reshaped = f"{gathers}; y1 = Reshape(a, [-1,2]); y2 = Reshape(b, [-1,3])"
     assert left_of(graph("float[2,N,6] x", reshaped)) == "Reshape Reshape Split"
-    assert stays(graph("float[2,N,6] x", f"{gathers}; y = Sub(a, b)"))
+    assert_stays(
+        graph("float[2,N,6] x", f"{gathers}; y = Sub(a, b)"), "slices-to-split", "no fewer nodes"
+    )
 
 
 def test_two_windows_of_a_dynamic_axis_are_right_at_every_size():
@@ -59,20 +61,36 @@ def test_two_windows_of_a_dynamic_axis_are_right_at_every_size():
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "reason"),
     [
-        "a = Slice(x, [0], [3], [2]); y = Slice(a, [-2], [END], [2])",
-        "a = Abs(x); b = Concat<axis=1>(a, x); y = Slice(b, [5], [7], [1])",
-        "a = Abs(x); b = Concat<axis=1>(a, x); y = Concat<axis=2>(b, b)",
-        "a, b = Split<axis=1>(x, [2,4]); y = Concat<axis=1>(b, a)",
-        "a, b = Split<axis=1>(x, [3,3]); y = Concat<axis=2>(a, b)",
-        "y1 = Slice(x, [0], [3], [1]); y2 = Slice(x, [2], [6], [1])",
-        "y1 = Slice(x, [0], [2], [1]); y2 = Slice(x, [2], [5], [1])",
-        "y1 = Slice(x, [0], [1], [2]); y2 = Slice(x, [1], [END], [2])",
+        (
+            "a = Slice(x, [0], [3], [2]); y = Slice(a, [-2], [END], [2])",
+            "counted from an unknown end",
+        ),
+        (
+            "a = Abs(x); b = Concat<axis=1>(a, x); y = Slice(b, [5], [7], [1])",
+            "spans several parts",
+        ),
+        (
+            "a = Abs(x); b = Concat<axis=1>(a, x); y = Concat<axis=2>(b, b)",
+            "no part is a Concat along its axis",
+        ),
+        ("a, b = Split<axis=1>(x, [2,4]); y = Concat<axis=1>(b, a)", "pieces in order"),
+        ("a, b = Split<axis=1>(x, [3,3]); y = Concat<axis=2>(a, b)", "its Split has axis=1"),
+        (
+            "y1 = Slice(x, [0], [3], [1]); y2 = Slice(x, [2], [6], [1])",
+            "do not take all of the axis",
+        ),
+        (
+            "y1 = Slice(x, [0], [2], [1]); y2 = Slice(x, [2], [5], [1])",
+            "do not take all of the axis",
+        ),
+        ("y1 = Slice(x, [0], [1], [2]); y2 = Slice(x, [1], [END], [2])", "nothing matches"),
     ],
 )
-def test_near_misses_stay(body):
-    assert stays(graph(X, body))
+def test_near_misses_stay(body, reason):
+    subject = "slices-to-split" if "y2" in body else "merge-chains"
+    assert_stays(graph(X, body), subject, reason)
 
 
 def test_slices_merge_where_bounds_are_attributes():

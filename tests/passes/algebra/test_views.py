@@ -1,6 +1,6 @@
 import pytest
 
-from tests.passes.algebra.cases import graph, left_of, stays
+from tests.passes.algebra.cases import assert_stays, graph, left_of
 from tests.support import normal
 
 
@@ -46,17 +46,38 @@ def test_views_merge_where_axes_are_attributes():
 
 
 @pytest.mark.parametrize(
-    ("inputs", "body"),
+    ("inputs", "body", "reason"),
     [
-        ("float[N,M,4] x", "a = Unsqueeze(x, [0]); y = Reshape(a, [1,0,0,2,2])"),
-        ("float[N,2,3] x", "a = Transpose<perm=[0,2,1]>(x); y = Flatten(a)"),
-        ("float[N,3,3] x", "a = ReduceMax<axes=[1], keepdims=0>(x); y = Unsqueeze(a, [2])"),
-        ("float[N,6] x", "a = Reshape(x, [-1,2,3]); b = Mul(a, w3); y = Flatten(b)"),
-        ("float[N,8] x", "a = Unsqueeze(x, [1]); b = Pad(a, [0,1,0,0,0,0]); y = Flatten(b)"),
+        (
+            "float[N,M,4] x",
+            "a = Unsqueeze(x, [0]); y = Reshape(a, [1,0,0,2,2])",
+            "may copy another size",
+        ),
+        (
+            "float[N,2,3] x",
+            "a = Transpose<perm=[0,2,1]>(x); y = Flatten(a)",
+            "reorders the elements",
+        ),
+        (
+            "float[N,3,3] x",
+            "a = ReduceMax<axes=[1], keepdims=0>(x); y = Unsqueeze(a, [2])",
+            "more than keep or drop",
+        ),
+        (
+            "float[N,6] x",
+            "a = Reshape(x, [-1,2,3]); b = Mul(a, w3); y = Flatten(b)",
+            "combines tensors",
+        ),
+        (
+            "float[N,8] x",
+            "a = Unsqueeze(x, [1]); b = Pad(a, [0,1,0,0,0,0]); y = Flatten(b)",
+            "not axes of the source",
+        ),
     ],
 )
-def test_views_that_do_something_stay(inputs, body):
-    assert stays(graph(inputs, body))
+def test_views_that_do_something_stay(inputs, body, reason):
+    subject = "cancel-transposes" if "b = " in body else "merge-chains"
+    assert_stays(graph(inputs, body), subject, reason)
 
 
 @pytest.mark.parametrize(("axis", "goes"), [(-1, True), (1, False)])
