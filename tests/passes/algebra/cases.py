@@ -5,7 +5,6 @@ import re
 import numpy as np
 import onnx
 
-from graphopt.testing import assert_does_not_fire
 from tests import support
 
 END = 2**63 - 1
@@ -47,12 +46,6 @@ def left_of(model, feeds=None):
 
 def stays(model, feeds=None):
     return left_of(model, feeds) == _spelled(model)
-
-
-def assert_stays(model, subject, reason, feeds=None):
-    """No pass changes the operators, and `subject` declines for this reason."""
-    assert stays(model, feeds)
-    assert_does_not_fire(subject, model, because=reason)
 
 
 def _spelled(model):

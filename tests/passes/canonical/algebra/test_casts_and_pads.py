@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.passes.algebra.cases import assert_stays, graph, left_of
+from tests.passes.canonical.algebra.cases import assert_stays, graph, left_of
 
 IMAGE = "float[N,2,6,7] x"
 PAD = "p = Pad(x, [0,0,1,0,0,0,1,2])"

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tests import support
-from tests.passes.algebra.cases import END, assert_stays, graph, left_of
+from tests.passes.canonical.algebra.cases import END, assert_stays, graph, left_of
 
 X = "float[N,6,M] x"
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.passes.algebra.cases import assert_stays, graph, left_of
+from tests.passes.canonical.algebra.cases import assert_stays, graph, left_of
 
 IMAGE, ROWS, TOKENS = "float[N,4,5,5] x", "float[N,4] x", "float[N,T,4] x"
 NORM = "w4, w4, w4, [0.5,1.0,2.0,3.0]"

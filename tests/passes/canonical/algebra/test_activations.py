@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.algebra.cases import assert_stays, graph, left_of
+from tests.passes.canonical.algebra.cases import assert_stays, graph, left_of
 
 X = "float[41] x"
 FEEDS = {"x": np.linspace(-10, 10, 41, dtype=np.float32)}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.passes.algebra.cases import assert_stays, graph, left_of
+from tests.passes.canonical.algebra.cases import assert_stays, graph, left_of
 from tests.support import normal
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.passes.algebra.cases import assert_stays, graph, left_of
+from tests.passes.canonical.algebra.cases import assert_stays, graph, left_of
 
 X, XZ = "float[N,4] x", "float[N,4] x, float[N,4] z"
 NORM = "w4, w4, w4, [0.5,1.0,2.0,3.0]"
