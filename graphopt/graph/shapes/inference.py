@@ -58,8 +58,8 @@ class Shapes:
         return self._scope.symbols.minimums.get(symbol, 0)
 
     def is_of_inputs(self, symbol: str) -> bool:
-        """Whether `symbol` is the length of an input's axis, and not one that a run finds out."""
-        return symbol in self._scope.symbols.minimums
+        """Whether `symbol` follows from the sizes of the inputs, and not from any data."""
+        return self._scope.symbols.owe_nothing_to_data([symbol])
 
     def expect(self, inputs: Mapping[str, Sequence[int]]) -> None:
         """Note the shapes of a sample that the user has given."""
@@ -72,13 +72,17 @@ class Shapes:
         )
 
     def may_be_empty(self, dim: Dim) -> bool:
-        """Whether `dim` can be 0 in ordinary use: by the data, or on a sample that was given."""
+        """Whether `dim` can be 0 in ordinary use: by the data, on the shortest inputs that are not
+        empty, or on a sample that was given."""
         if isinstance(dim, int) or at_least(dim, 1):
             return dim == 0
         if not all(map(self.is_of_inputs, dim.symbols)):
             return True
+        if not dim.symbols <= self._scope.symbols.minimums.keys():
+            return any(0 in sizes.values() for sizes in self._given)
+        shortest = {name: max(self.minimum(name), 1) for name in dim.symbols}
         given = (sizes for sizes in self._given if dim.symbols <= sizes.keys())
-        return any(_is_zero(dim, sizes) for sizes in given)
+        return any(_is_zero(dim, sizes) for sizes in (shortest, *given))
 
     def failure_after(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node] | None:
         """Whether the model is certain to fail once the If `node` takes `branch`.

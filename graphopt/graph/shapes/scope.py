@@ -9,6 +9,9 @@ import onnx_ir as ir
 
 from graphopt.files.walk import bodies
 from graphopt.graph.dataflow import reads
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import is_deterministic, reads_shape_only, upstream
+from graphopt.graph.size_operands import size_operands
 from graphopt.graph.shapes import nesting
 from graphopt.graph.shapes.facts import UNKNOWN, Facts, combined, of_constant
 from graphopt.graph.shapes.operators import RULES, Call, Underivable, infer_with_onnx
@@ -140,6 +143,25 @@ class Scope:
         except (Underivable, *_MALFORMED):
             outputs = []
         self._record(node.outputs, outputs)
+        symbols = self.symbols
+        names = _symbols_in(outputs)
+        if not symbols.owe_nothing_to_data(names) and self._is_sized_by_sizes(node):
+            symbols.of_sizes.update(names - symbols.minimums.keys())
+
+    def _is_sized_by_sizes(self, node: ir.Node) -> bool:
+        """Whether the sizes of the outputs are sure to depend on no data, but only on shapes."""
+        if (node.domain, node.op_type) not in RULES or bodies(node):
+            return False
+        nodes, leaves = upstream(
+            filter(None, size_operands(node)),
+            lambda value: not reads_shape_only(value.producer() or node),
+        )
+        measuring = [leaf.producer() for leaf in leaves if constant_tensor(leaf) is None]
+        if not all(measuring) or not all(map(is_deterministic, nodes)):
+            return False
+        sources = [self.facts(v) for each in (node, *measuring) if each for v in each.inputs if v]
+        is_known = all(facts.shape is not None for facts in sources)
+        return is_known and self.symbols.owe_nothing_to_data(_symbols_in(sources))
 
     def _apply(self, call: Call) -> Sequence[Facts]:
         node = call.node
@@ -158,6 +180,11 @@ class Scope:
         if inferred is not None:
             return inferred
         return [Facts(_annotated_dtype(value)) for value in node.outputs]
+
+
+def _symbols_in(described: Sequence[Facts]) -> set[str]:
+    sizes = (dim for facts in described for dim in facts.shape or () if isinstance(dim, Size))
+    return {name for size in sizes for name in size.symbols}
 
 
 def _annotated_dtype(value: ir.Value) -> ir.DataType | None:

@@ -1,6 +1,6 @@
 """The symbols of one model, and the least value that each can take."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 
 import onnx_ir as ir
@@ -21,12 +21,17 @@ class Symbols:
         self._aliases = aliases
         # The least value of each size of the model's inputs.
         self.minimums: dict[str, int] = {}
+        # Sizes that have no formula, but are known to follow from the inputs' sizes alone.
+        self.of_sizes: set[str] = set()
         self._numbers = count(1)
         self._unnamed: dict[tuple[ir.Value, int], int] = {}
 
     def fresh(self) -> Size:
         number = next(self._numbers)
         return Size.symbol(f"?{number}", age=number)
+
+    def owe_nothing_to_data(self, names: Iterable[str]) -> bool:
+        return all(name in self.minimums or name in self.of_sizes for name in names)
 
     def declared(self, value: ir.Value) -> Facts:
         """The facts of an input of the model. Sizes are related only if they share a name."""
