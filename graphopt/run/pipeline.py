@@ -78,15 +78,7 @@ class Pipeline:
         self, lossy: LossyStage, exact: Attempt, comparison: Evidence
     ) -> tuple[Path, Report]:
         log.info("running the lossy passes")
-        self.staging.discard(exact.path)
-        attempt = replace(exact, path=self.staging.file(".onnx"))
-        accuracy = lossy.run(
-            attempt.driver,
-            attempt.checks,
-            self._attempts.passes,
-            self._attempts.reference,
-            attempt.path,
-        )
+        attempt, accuracy = lossy.finish(exact, self._attempts, self.staging)
         report = self._report(attempt, comparison)
         report.problems += lossy.problems
         return attempt.path, replace(report, accuracy=accuracy)

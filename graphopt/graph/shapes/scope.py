@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphopt.files.walk import bodies
-from graphopt.graph.dataflow import reads
 from graphopt.graph.constants import constant_tensor
-from graphopt.graph.dataflow import is_deterministic, reads_shape_only, upstream
-from graphopt.graph.size_operands import size_operands
+from graphopt.graph.dataflow import is_deterministic, reads, reads_shape_only, upstream
 from graphopt.graph.shapes import nesting
 from graphopt.graph.shapes.facts import UNKNOWN, Facts, combined, of_constant
 from graphopt.graph.shapes.operators import RULES, Call, Underivable, infer_with_onnx
 from graphopt.graph.shapes.size import Dim, Size
 from graphopt.graph.shapes.symbols import Symbols
+from graphopt.graph.size_operands import size_operands
 
 # A longer formula helps no rewrite, and may double in length with every node.
 _MAX_FORMULA_LENGTH = 400
