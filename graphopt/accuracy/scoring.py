@@ -113,8 +113,6 @@ class Score:
             found.append([max(self._mean_error(), 0) / (self._scorer.budget.max_metric or 1e-30)])
         return np.asarray(np.nan_to_num(np.concatenate(found), nan=HOPELESS).clip(max=HOPELESS))
 
-    strains = shares
-
     def noise(self) -> float:
         """The power of the worst output's error, as a share of its own."""
         return max(float(meter.noise()[0]) for meter in self._meters)

@@ -169,3 +169,23 @@ def test_gates_on_labels(gate, said, tmp_path, capsys):
     )
     assert cli.run(["build", "--config", str(config)]) == bool(said)
     assert said in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("form", [{"float16": True}, {"int8": "dynamic"}])
+def test_arithmetic_on_floats_of_unknown_range_needs_real_samples(form):
+    dense = parse("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    with pytest.raises(graphopt.UncheckedError, match="range of the input 'x'"):
+        graphopt.optimize(dense, **form)
+    report = graphopt.optimize(dense, allow_unchecked=True, **form).report
+    assert {each.verdict for each in report.rewrites if each.pass_name in form} == {"unchecked"}
+
+
+def test_token_ids_have_a_known_range_and_are_still_not_real_data():
+    embedded = parse(
+        "g (int64[N] ids) => (float[N,64] y) { e = Gather(table, ids) y = MatMul(e, w) }",
+        table=normal(32, 64),
+        w=normal(64, 64),
+    )
+    accuracy = graphopt.optimize(embedded, float16=True, strict=True).report.accuracy
+    assert "float16" in [layer.form for layer in accuracy.layers]
+    assert "not measured on real data" in accuracy_sentence(accuracy)
