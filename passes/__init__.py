@@ -11,9 +11,9 @@ from .canonical.onnxsim import ONNXSIM
 from .canonical.shapes import DROP_INDEX_GRIDS, FOLD_SHAPES, SHARE_SIZES
 from .fuse import FUSIONS
 from .layout import CHANNELS_LAST
-from .precision import INT8
 from .precision.float16 import FLOAT16
 from .precision.int4 import INT4
+from .precision.int8 import INT8
 from .targets import TARGETS
 from .targets.cpu import CPU_PASSES
 from .targets.cuda.biases import BIASES, SPLIT_CONV_BIAS

@@ -119,6 +119,16 @@ class Layer:
         return np.ascontiguousarray(np.moveaxis(filters.reshape(-1, *rest), 0, self.filter_axis))
 
 
+def as_stored(rw: Rewriter, layer: Layer, rows: Value) -> Value:
+    """A weight in its own shape, from the table that it was seen as."""
+    assert layer.stored is not None
+    shape, axis = layer.stored
+    moved = [*shape[:axis], *shape[axis + 1 :], shape[axis]]
+    weight = rows if len(shape) == 2 else rw.op.Reshape(rows, moved)
+    perm = [*range(axis), len(shape) - 1, *range(axis, len(shape) - 1)]
+    return weight if axis == len(shape) - 1 else rw.op.Transpose(weight, perm=perm)
+
+
 def find_layers(rw: Rewriter) -> tuple[list[Layer], dict[Node, str]]:
     """The layers of the model in order, and why other nodes with weights are none."""
     layers, reasons = [], {}

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphopt import Array
 
-from ..rounding import compensated
+from ..compensation import compensated
 
 BLOCK = 32
 _DAMPING = 0.05

@@ -10,8 +10,7 @@ from graphopt.toolkit import ORT_DOMAIN
 
 from ...common.axes import operand
 from ..dialect import Dialect
-from ..drafting import as_stored
-from ..layers import Layer
+from ..layers import Layer, as_stored
 from .blocks import BLOCK, Blocks, packed
 from .matrices import Matrix, Width
 

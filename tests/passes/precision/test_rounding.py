@@ -1,7 +1,7 @@
 import numpy as np
-from graphopt_passes.precision.rounding import round_for_inputs, round_to_nearest
-from graphopt_passes.precision.saturation import Levels
-from graphopt_passes.precision.statistics import Moments, Parts
+from graphopt_passes.precision.int8.rounding import round_for_inputs, round_to_nearest
+from graphopt_passes.precision.int8.saturation import Levels
+from graphopt_passes.precision.int8.statistics import Moments, Parts
 
 from tests.support import normal
 

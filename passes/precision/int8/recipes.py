@@ -9,10 +9,10 @@ import numpy as np
 
 from graphopt import Array, DataType, Rewriter, Value
 
+from ..dialect import Scheme
+from ..layers import Layer, Site
 from .chains import Stage
-from .dialect import Scheme
 from .grids import Grid
-from .layers import Layer, Site
 from .rounding import Rounded, round_for_inputs, round_to_nearest
 from .saturation import Levels
 from .statistics import Statistics

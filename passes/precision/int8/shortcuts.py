@@ -7,7 +7,7 @@ import numpy as np
 from graphopt import Node, Rewriter, Value
 from graphopt.toolkit import Candidate, Form
 
-from ..common.axes import operand
+from ...common.axes import operand
 
 _HEADROOM = 1.1
 

@@ -1,18 +1,16 @@
 """Rounding a layer's weights so that its output moves least."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphopt import Array
 
+from ..compensation import compensated
 from .saturation import Levels
 from .statistics import Moments, Parts, in_blocks
 
 _DAMPING = 0.1
-# Columns are rounded one by one, but the errors of earlier batches reach them in one product.
-_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -72,31 +70,3 @@ def _means(moments: Moments, scaling: Array) -> tuple[Array, Array]:
     column = scaling.swapaxes(2, 3)
     mean = moments.sums[..., None] * column / moments.count
     return mean, moments.products * (scaling / moments.count) * column
-
-
-def compensated(
-    exact: Array, products: Array, nearest: Callable[[int, Array], Array], damping: float
-) -> Array:
-    """Round each weight so as to cancel the errors of those rounded before it, as GPTQ does.
-
-    With products = L L', the output's error is |(exact - rounded) L|. L is triangular, so going
-    from the last column to the first, each column has one term of that sum to itself. `nearest`
-    rounds the wanted values of a column. Both arrays may have leading axes.
-    """
-    size = exact.shape[-1]
-    ridge = damping * np.trace(products, axis1=-2, axis2=-1, dtype=np.float64) / size
-    damped = products + (ridge + np.finfo(np.float32).tiny)[..., None, None] * np.eye(size)
-    lower = np.linalg.cholesky(damped)
-    feedback = (lower / np.diagonal(lower, axis1=-2, axis2=-1)[..., None, :]).astype(np.float32)
-    feedback = np.ascontiguousarray(feedback.swapaxes(-2, -1))
-    columns = np.array(exact.swapaxes(-2, -1), order="C")
-    errors = np.zeros_like(columns)
-    for end in range(size, 0, -_BATCH):
-        start = max(end - _BATCH, 0)
-        wanted = columns[..., start:end, :] + feedback[..., start:end, end:] @ errors[..., end:, :]
-        for at in reversed(range(start, end)):
-            recent = feedback[..., at : at + 1, at + 1 : end] @ errors[..., at + 1 : end, :]
-            rounded = nearest(at, wanted[..., at - start, :] + recent[..., 0, :])
-            errors[..., at, :] = columns[..., at, :] - rounded
-            columns[..., at, :] = rounded
-    return columns.swapaxes(-2, -1)

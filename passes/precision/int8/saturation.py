@@ -12,7 +12,7 @@ import numpy as np
 
 from graphopt import Array, Options
 
-from .layers import Layer
+from ..layers import Layer
 
 _FULL_RANGE, _REDUCED_RANGE, _LARGEST_PAIR = 127, 64, 128
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from graphopt import Array, Rewriter
 
+from ..dialect import Dialect, Scheme
+from ..layers import Layer, Site
 from .chains import Chains
-from .dialect import Dialect, Scheme
-from .layers import Layer, Site
 from .statistics import Ranges, Statistics
 
 # The profiles tried are reach ** a / weight ** b for each (a, b), the mildest first. A bolder one

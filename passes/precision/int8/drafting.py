@@ -7,11 +7,11 @@ import numpy as np
 from graphopt import Array, DataType, Node, Rewriter, Value
 from graphopt.toolkit import ORT_DOMAIN, PRODUCTS, VIEWS
 
-from ..common.uses import readers
+from ...common.uses import readers
+from ..dialect import PER_AXIS_OPSET, Dialect, Scheme
+from ..layers import Layer, Site, as_stored
 from .chains import Stage
-from .dialect import PER_AXIS_OPSET, Dialect, Scheme
 from .grids import Grid
-from .layers import Layer, Site
 from .recipes import Recipe
 
 _PASSING_INTEGERS = (*VIEWS, "MaxPool", "Slice", "Transpose")
@@ -199,16 +199,6 @@ class Drafter:
 def integer_nodes(steps: Sequence[Recipe | Stage]) -> set[Node]:
     links = {step.node for step in steps if isinstance(step, Stage)}
     return links | {it.layer.node for it in steps if isinstance(it, Recipe) and it.source}
-
-
-def as_stored(rw: Rewriter, layer: Layer, rows: Value) -> Value:
-    """A weight in its own shape, from the table that it was seen as."""
-    assert layer.stored is not None
-    shape, axis = layer.stored
-    moved = [*shape[:axis], *shape[axis + 1 :], shape[axis]]
-    weight = rows if len(shape) == 2 else rw.op.Reshape(rows, moved)
-    perm = [*range(axis), len(shape) - 1, *range(axis, len(shape) - 1)]
-    return weight if axis == len(shape) - 1 else rw.op.Transpose(weight, perm=perm)
 
 
 def in_type_of(rw: Rewriter, layer: Layer, value: Value) -> Value:

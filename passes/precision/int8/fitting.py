@@ -9,12 +9,12 @@ from typing import Self
 
 from graphopt import DataType, Node, Rewriter, Value
 
+from ..dialect import Dialect, Scheme
+from ..layers import Layer, find_layers, frees_weight
 from .chains import Chains, Stage
 from .cost import SLOWER, CostModel, Load, float_time
-from .dialect import Dialect, Scheme
 from .drafting import Drafter, integer_nodes
 from .grids import Family, GridChooser
-from .layers import Layer, find_layers, frees_weight
 from .recipes import Fitter, Recipe
 from .statistics import Statistics
 

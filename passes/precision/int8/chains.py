@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from graphopt import Decline, Node, Rewriter, Value
 
-from ..common.uses import readers
-from .layers import Layer, follower
+from ...common.uses import readers
+from ..layers import Layer, follower
 
 _UINT8_MAX_POOL_OPSET = 12
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from graphopt import Rewriter, Value
 
-from ..common.uses import readers
+from ...common.uses import readers
+from ..dialect import Dialect
+from ..layers import Layer
 from .chains import Chains
-from .dialect import Dialect
-from .layers import Layer
 
 SLOWER = "integer arithmetic would be slower here than float"
 

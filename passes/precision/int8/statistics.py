@@ -13,7 +13,7 @@ import numpy as np
 
 from graphopt import Array, Rewriter, Value
 
-from .layers import Layer, Site
+from ..layers import Layer, Site
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from itertools import accumulate
 from graphopt import Rewriter
 from graphopt.toolkit import Search
 
-from .candidates import Fitting
+from ..layers import Layer
 from .cost import float_time, rescaling_time
+from .fitting import Fitting
 from .grids import Family
-from .layers import Layer
 
 _TRIALS = 3
 # A Mul buys much accuracy for little time, so this stops 1 dB short of the budget.

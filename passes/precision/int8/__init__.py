@@ -1,17 +1,28 @@
-"""The form: every layer fitted, and the chosen ones proposed one by one."""
+"""int8, for weights and, where that is faster, for arithmetic.
+
+chains              what can hand integers on
+statistics          one pass over the samples
+grids               the levels of activations
+saturation          the levels that weights may take
+rounding, recipes   one layer's numbers, and the error that they predict
+cost, fitting       the scheme that each layer could take
+drafting            the nodes that the target takes
+trimming            which profiles are worth their time
+shortcuts           the residual inputs that TensorRT wants in int8
+"""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from graphopt import Node, Replacement, Rewrite, Rewriter, Value
-from graphopt.toolkit import Candidate, Form, Search
+from graphopt import Node, Pass, Replacement, Rewrite, Rewriter, Value
+from graphopt.toolkit import Candidate, Form, Search, form_rule
 
-from .candidates import Fitting
-from .dialect import Dialect, least_opset
+from ..dialect import Dialect, least_opset
+from ..layers import Layer, Site
+from ..reporting import is_quantized_already, require_opset, warn_of_no_layers
 from .drafting import Drafter, integer_nodes
-from .layers import Layer, Site
+from .fitting import Fitting
 from .recipes import Recipe, link_error
-from .reporting import is_quantized_already, require_opset, warn_of_no_layers
 from .shortcuts import Shortcuts
 from .trimming import trim_profiles
 
@@ -95,3 +106,12 @@ def _nodes_between(first: Value, last: Value) -> list[Node]:
         nodes.append(node)
         value = node.inputs[0]
     return nodes
+
+
+INT8 = Pass(
+    "int8",
+    [form_rule(quantize, then_exact=True)],
+    description="Quantize to int8 within the accuracy budget, if --int8 asks for it",
+    needs=least_opset,
+    lossy=True,
+)
