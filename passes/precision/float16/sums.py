@@ -36,8 +36,10 @@ def terms_of(rw: Rewriter, node: Node, shares: Mapping[Value, int]) -> float:
     kind = node.op_type
     if kind not in SUMMING or (kind in _SCATTERS and not _accumulates(rw, node)):
         return 1
-    if kind in PRODUCTS and any(map(rw.tensor, node.inputs[:2])):
-        return 1  # The samples show what a trained weight makes of its fixed number of terms.
+    # The samples show what a trained weight makes of its fixed number of terms.
+    has_weight = kind in PRODUCTS and any(map(rw.tensor, node.inputs[:2]))
+    if has_weight and kind != "Einsum":
+        return 1
     if (crossing := crossing_of(rw, node)) is None:
         return math.inf
     lengths: dict[Axis, set[object]] = defaultdict(set)
@@ -45,7 +47,8 @@ def terms_of(rw: Rewriter, node: Node, shares: Mapping[Value, int]) -> float:
         for at, axis in enumerate(axes):
             if axis.way is Way.ACROSS:
                 lengths[axis].add(None if shares.get(value) == at else rw.shape(value)[at])
-    return math.prod(_count(each) for each in lengths.values() if None not in each)
+    terms = math.prod(_count(each) for each in lengths.values() if None not in each)
+    return 1 if has_weight and terms < math.inf else terms
 
 
 def _count(lengths: set[object]) -> float:

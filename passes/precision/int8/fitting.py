@@ -10,6 +10,7 @@ from typing import Self
 from graphopt import DataType, Node, Rewriter, Value
 
 from ..dialect import Dialect, Scheme
+from ..float16.ranges import Ranges
 from ..layers import Layer, find_layers, frees_weight
 from .chains import Chains, Stage
 from .cost import SLOWER, CostModel, Load, float_time
@@ -30,6 +31,7 @@ class Fitting:
 
     def __init__(self, rw: Rewriter) -> None:
         self._rw, self._dialect = rw, Dialect.of(rw.target)
+        self._growth = Ranges(rw).growth
         layers, reasons = find_layers(rw)
         self.reasons: dict[Node, str] = reasons
         schemes = {layer: self._wanted_scheme(layer) for layer in layers}
@@ -110,6 +112,11 @@ class Fitting:
         if mode == "auto" and not has_data and layer.node.graph is not self._rw.model.graph:
             # A body is most often a decoder's step, where unseen outliers change the tokens.
             self.reasons[layer.node] = "integer arithmetic in a body needs real samples"
+            return Scheme.WEIGHTS
+        if self._growth[layer.x] > 0:
+            if layer.is_product and not self._dialect.symmetric:
+                return Scheme.DYNAMIC
+            self.reasons[layer.node] = "its input grows with a dynamic size, past any fixed range"
             return Scheme.WEIGHTS
         if layer.is_product:
             # Ranges found at run time cost ONNX Runtime no time to speak of, and never clip.

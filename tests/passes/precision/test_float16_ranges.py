@@ -48,6 +48,7 @@ SUMS = {
     "Gemm": "t = Transpose(m) s = Gemm <transA = 1> (t, r)",
     "Einsum": 's = Einsum <equation = "bs,sd->bd"> (m, r)',
     "implicit Einsum": 's = Einsum <equation = "bs,sd"> (m, r)',
+    "Einsum with a weight": 'e = Einsum <equation = "sd,dk->k"> (r, w) s = Reshape(e, row)',
     "Conv": """t = Transpose(r) a = Unsqueeze(t, one) k = Unsqueeze(m, one) c = Conv(a, k)
         s = Reshape(c, row)""",
     "ReduceSum": "s = ReduceSum(r, zero)",

@@ -346,3 +346,15 @@ def test_static_ranges_may_come_from_the_inputs():
     model = onnx.parser.parse_model(stem.with_suffix(".onnxtxt").read_text())
     result = graphopt.optimize(model, int8="static", inputs=stem.with_suffix(".npz"), strict=True)
     assert set(forms(result)) == {"static"}
+
+
+@pytest.mark.parametrize(("target", "form"), [("portable", "dynamic"), ("tensorrt", "weights")])
+def test_a_sum_over_a_dynamic_axis_gets_no_fixed_range(target, form):
+    model = parse(
+        """net (float[N,T,32] x) => (float[N,1,8] y) <int64[1] time = {1}> {
+            r = Relu(x) s = ReduceSum(r, time) y = MatMul(s, w) }""",
+        w=normal(32, 8),
+    )
+    result = quantized(model, target=target)
+    assert forms(result) == [form]
+    assert sqnr(model, result.model, [{"x": normal(2, 500, 32)}]) > 30
