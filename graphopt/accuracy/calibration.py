@@ -53,6 +53,8 @@ class Calibration:
         self._editor, self._context, self._scorer = editor, context, scorer
         self._samples, self._outputs = split.samples, editor.model.graph.outputs
         self._closest: tuple[float, str] = math.inf, ""
+        self._replaced = 0
+        editor.on_replace.append(self._count_replacement)
         with self.trial(list(self._outputs)) as trial:
             kept = dict.fromkeys([*split.held_out, *chain(*split.reserves)])
             self._exact = {at: self._recorded(trial, at) for at in kept}
@@ -106,6 +108,8 @@ class Calibration:
 
         The held-out samples decide in the end. They are few, so the others must agree.
         """
+        if not (replace or self._replaced):
+            return 0.0
         try:
             scores = self._scores(replace, self.held_out, [*self.held_out, *self._judged])
         except SampleError:
@@ -126,7 +130,11 @@ class Calibration:
             if self._scores(replace, list(chain(*self.split.reserves)))[0].shares().max() <= 1:
                 return True
         self.split, self.caution = wiser, self.caution * _SHARE_AFTER_A_MISS
+        self._closest = math.inf, ""
         return False
+
+    def _count_replacement(self, *_: ir.Value) -> None:
+        self._replaced += 1
 
     def _scores(self, replace: Mapping[ir.Value, ir.Value], *parts: Sequence[int]) -> list[Score]:
         """One for each part of the samples."""

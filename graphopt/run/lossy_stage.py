@@ -3,9 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -51,17 +48,6 @@ class LossyStage:
         self.samples = original.samples(options.calibration, by_item=True)
         require_numbers(self.samples)
         self._options, self._original = options, original
-
-    def run(self, driver: Any, checks: Any, passes: Any, reference: Any, path: Path) -> Accuracy:
-        """`finish` with no second start, for a caller that has only the parts of an attempt."""
-
-        def settled(_: object) -> None:
-            raise CheckError("the result misses the budget, so no model was written; loosen it")
-
-        attempts: Any = SimpleNamespace(reference=reference, passes=passes, settled=settled)
-        staging: Any = SimpleNamespace(discard=lambda _: None, file=lambda _: path)
-        exact = Attempt(driver.editor.model, driver.editor.model, path, driver, checks)
-        return self.finish(exact, attempts, staging)[1]
 
     def finish(
         self, exact: Attempt, attempts: Attempts, staging: Scratch

@@ -8,6 +8,7 @@ import pytest
 
 import graphopt
 from graphopt import Pass, op, rule
+from graphopt.toolkit import Candidate, Form, form_rule
 from tests.support import normal, operators, parse, run
 
 COUNT = 12
@@ -55,6 +56,33 @@ def test_after_a_miss_on_unseen_samples_more_stays_in_float():
     result = optimize(lanes(), Pass("drop", [drop_abs], lossy=True), samples)
     assert operators(result.model)["Abs"] == 1
     assert (result.report.accuracy.source, result.report.accuracy.samples) == ("held-out", 1)
+
+
+class Louder(Form):
+    """It builds with twice the error of its drafts, as if the file were rounded otherwise."""
+
+    def __init__(self, rw):
+        super().__init__(rw, "louder")
+        self.candidates = {n: Candidate("louder", [n]) for n in rw.graph if n.op_type == "Abs"}
+        self.factor = 1.04
+
+    def draft(self, items):
+        return {node.outputs[0]: self.rw.op.Mul(node.inputs[0], self.factor) for node in items}
+
+    def build(self, items):
+        self.factor = 1.08
+        return super().build(items)
+
+
+def test_a_file_that_misses_the_budget_is_made_again():
+    @form_rule
+    def louder(rw):
+        yield Louder(rw)
+
+    ones = {"x": np.ones((1, COUNT), np.float32)}
+    result = optimize(lanes(), Pass("louder", [louder], lossy=True), [ones] * 4)
+    assert operators(result.model)["Mul"] == result.report.count("verified") > 0
+    assert len(result.report.accuracy.layers) == COUNT
 
 
 def test_a_plugin_that_changes_arithmetic_needs_real_samples():
