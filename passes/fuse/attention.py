@@ -1,5 +1,6 @@
 """Attention, with as much of the head split, head merge and key-value cache as it can take in."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -167,18 +168,25 @@ def _plans(rw: Rewriter, core: Core) -> Iterator[_Plan]:
     queries = [h for h in find_heads(rw, core.query, leading, heads) if h.sizes[1] == heads]
     keys = find_heads(rw, core.key, leading, heads)
     values = find_heads(rw, core.value, core.output.shape(rw)[:-2], heads)
+
+    @functools.cache
+    def operands(form: Form, dtype: DataType) -> list[tuple[Heads, _Keys, _Keys, int]]:
+        typed = [h for h in queries if rw.dtype(h.ancestor.value) == dtype]
+        if not typed or not _computes_in(rw, core, dtype):
+            return []
+        query = min(typed, key=lambda h: h.cost(rw, form))
+        cost = query.cost(rw, form)
+        pairs = itertools.product(_keys(rw, keys, form, dtype), _keys(rw, values, form, dtype))
+        return [
+            (query, k, v, cost + k.cost + v.cost)
+            for k, v in pairs
+            if _belong_together(k, v) and not (zeroing.keys and k.cache)
+        ]
+
     for form in (PACKED, SPLIT):
         for result, absorbed in _results(rw, core, form, heads):
-            dtype = rw.dtype(result)
-            typed = [h for h in queries if rw.dtype(h.ancestor.value) == dtype]
-            if not typed or not _computes_in(rw, core, dtype):
-                continue
-            query = min(typed, key=lambda h: h.cost(rw, form))
-            options = [list(_keys(rw, found, form, dtype)) for found in (keys, values)]
-            for pair in itertools.product(options[0], options[1]):
-                if _belong_together(*pair) and not (zeroing.keys and pair[0].cache):
-                    cost = query.cost(rw, form) + sum(each.cost for each in pair) - absorbed
-                    yield _Plan(form, query, *pair, result, cost, zeroing)
+            for query, k, v, cost in operands(form, rw.dtype(result)):
+                yield _Plan(form, query, k, v, result, cost - absorbed, zeroing)
 
 
 def _head_count(rw: Rewriter, core: Core) -> int:

@@ -1,5 +1,6 @@
 """Tensors of batch, heads, length and depth, traced back past the nodes that split the heads."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -87,15 +88,21 @@ class Heads:
         return len(list(itertools.takewhile(lambda output: data_readers(output) == 1, outputs)))
 
     def lies_as(self, order: Form) -> bool:
-        return tuple(axis for axis in order if axis in self.nesting) == self.nesting
+        return order in _orders_with(self.nesting)
 
     def _sizes_in(self, order: Form) -> Shape:
         return tuple(self.sizes[axis] for axis in order)
 
     def _stored_order(self, rw: Rewriter) -> Form:
         """All four axes as they lie; those of size 1 where the ancestor has them, if it does."""
-        orders = filter(self.lies_as, itertools.permutations(SPLIT))
+        orders = _orders_with(self.nesting)
         return min(orders, key=lambda o: self._sizes_in(o) != rw.shape(self.ancestor.value))
+
+
+@functools.cache
+def _orders_with(nesting: tuple[int, ...]) -> list[Form]:
+    orders = itertools.permutations(SPLIT)
+    return [order for order in orders if tuple(a for a in order if a in nesting) == nesting]
 
 
 def shape_in(form: Form, sizes: Shape) -> Shape:

@@ -64,6 +64,8 @@ class _Route:
         self, reader: Reader, start: ir.Value, so_far: Match
     ) -> Iterator[tuple[Path, tuple[ir.Node, ...]]]:
         """One path to each value in reach, with all the nodes that its steps matched."""
+        if not self.downstream and not self.step.may_match(start):
+            return iter([] if self.at_least else [(Path((start,)), ())])
         found = self._breadth_first(reader, start, Match(so_far.bound, so_far.constants))
         ordered = found if self.nearest_first else reversed(list(found))
         return (each for each in ordered if len(each[0].nodes) >= self.at_least)

@@ -108,6 +108,7 @@ X = given("x", "B", 2, "S", 4)
         batch=attention_over(*[chosen(X, 0)] * 2),
         queries=attention_over(chosen(X, 2), X),
         keys=attention_over(X, chosen(X, 2)),
+        all_but_the_first=attention_over(X, op.Slice(X, [1], [1 << 62], [2])),
         a_count=attention_over(X, op.Slice(X, [0], given("n", 1, dtype=INT64), [2])),
     ),
 )
@@ -128,6 +129,27 @@ def test_a_gelu_gate_on_rows_that_may_be_empty():
         gate = Gelu(right) y = Mul(gate, left) }"""
     before = parse(graph, 20, bias=normal(2560))
     assert_does_not_fire("fuse-split-gelu", before, because="fails on an empty tensor", **CUDA)
+
+
+def test_the_last_rows_of_a_position_bias_in_both_branches():
+    """As in a merged T5 decoder. For no tokens bias[-n:] would be all rows, but Reshape fails."""
+    branch = """() => (float[1,N,4] y{0}) {{
+        q{0} = Reshape(x, rows) kt{0} = Transpose<perm=[0,2,1]>(k) s{0} = MatMul(q{0}, kt{0})
+        last{0} = Slice(bias, back, end, zero) t{0} = Add(s{0}, last{0})
+        p{0} = Softmax(t{0}) y{0} = MatMul(p{0}, k) }}"""
+    before = parse(
+        f"""g (float[1,N,4] x, float[1,P,4] past, bool c) => (float[1,N,4] y)
+        <int64[1] zero = {{0}}, int64[1] open = {{-1}}, int64[1] four = {{4}},
+         int64[1] end = {{9223372036854775807}}> {{
+            n = Shape<start=1, end=2>(x) back = Neg(n) rows = Concat<axis=0>(open, n, four)
+            k = Concat<axis=1>(past, x) flat = ReduceSum<keepdims=0>(k, zero)
+            turned = Transpose(flat) bias = MatMul(flat, turned)
+            y = If(c) <then_branch = a {branch.format(1)},
+                       else_branch = b {branch.format(2)}> }}""",
+        23,
+    )
+    feeds = sized_feeds(before, N=2, P=3)
+    assert operators(optimized_rightly(before, feeds))["Attention"] == 2
 
 
 def bias_of(after, feeds):
