@@ -323,7 +323,7 @@ class Driver:
         extra = {"declined_by": found.name, "reason": decline.reason}
         log.debug("%s: %s", place, decline.reason, extra=extra)
         if decline.hint:
-            self.journal.hint(found.name, decline.reason, at, decline.opset)
+            self.journal.hint(found.name, decline.reason, at, decline.opset, decline.flags)
 
 
 def _operators_in(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.OperatorIdentifier]:

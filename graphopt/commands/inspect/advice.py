@@ -1,6 +1,5 @@
 """What could be improved, with the flag for it."""
 
-import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -24,8 +23,6 @@ from graphopt.plugins.registry import Registry, load_registry
 from graphopt.report.data import Summary
 from graphopt.rewrite.driver import Driver, Restrictions
 from graphopt.rewrite.rewriter import Rewriter
-
-_QUOTED_FLAG = re.compile(r"`(--[^`]+)`")
 
 
 @dataclass(frozen=True)
@@ -59,8 +56,7 @@ def _rehearsal(model: ir.Model, registry: Registry) -> Iterator[Advice]:
         proposals = counted(counts.total(), "rewrite")
         yield Advice("", f"{before:,} nodes become {after:,} if {proposals} check out: {passes}")
     for hint in driver.journal.hints:
-        flag = _QUOTED_FLAG.search(hint.message)
-        yield Advice(flag[1] if flag else "", hint.message)
+        yield Advice(hint.flags, hint.message)
 
 
 def _open_sizes(model: ir.Model) -> Iterator[Advice]:
