@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import assert_same_outputs, normal, operators, optimized, parse
 
-TRAPS = Path(__file__).parent.parent / "traps"
+TRAPS = Path(__file__).parents[2] / "traps"
 
 
 def branching(condition, then="p = Tanh(x)", otherwise="q = Neg(x)", after="y = Abs(h)", **weights):

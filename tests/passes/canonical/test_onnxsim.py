@@ -11,7 +11,7 @@ from graphopt.testing import assert_fires, assert_same_outputs, operators, parse
 
 pytestmark = pytest.mark.skipif(not find_spec("onnxsim"), reason="needs the onnxsim extra")
 
-TRAPS = sorted((Path(__file__).parents[1] / "traps").glob("*.onnxtxt"))
+TRAPS = sorted((Path(__file__).parents[2] / "traps").glob("*.onnxtxt"))
 # What must survive although its loss would not show in the numbers of one run.
 SURVIVORS = ("DequantizeLinear", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
