@@ -47,6 +47,14 @@ def test_classical_operators_follow_the_asked_opset_where_they_can(second_key, v
     onnx.checker.check_model(after, full_check=True)
 
 
+def test_a_function_with_annotations_survives_a_lower_ir_version():
+    model = model_of("y = local.f(x)", functions=function("f"))
+    model.functions[0].value_info.append(onnx.helper.make_tensor_value_info("r", 1, [2]))
+    after = graphopt.optimize(model, strict=True).model
+    assert (after.ir_version, len(after.functions)) == (8, 1)
+    onnx.checker.check_model(after, full_check=True)
+
+
 def test_metadata_does_not_hold_the_ir_version_up():
     model = model_of("y = Relu(x)", 18)
     model.graph.node[0].metadata_props.add(key="scope", value="block")

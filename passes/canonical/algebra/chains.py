@@ -29,6 +29,8 @@ from .fused import movable
 # Shifts that cancel by more than this round `x`, which may be their purpose: (x + 2**23) - 2**23.
 _MAX_CANCELLATION = 2
 _EPSILON = 1e-5
+# A scale beyond these makes a mask, and may overflow where the merged one would not.
+_LARGEST_SCALE, _LARGEST_HALF_SCALE = 2.0**64, 2.0**12
 
 
 _EARLIER_STEPS = through(
@@ -84,6 +86,10 @@ def _composed(first: Affine, second: Affine, dtype: DataType) -> Affine:
     if size > max(constant.size for constant in constants):
         raise Decline("the merged constants would be larger")
     if second.scales:
+        if abs(first.scale).max() > (
+            _LARGEST_HALF_SCALE if dtype.bitwidth <= 16 else _LARGEST_SCALE
+        ):
+            raise Decline("the first scale may overflow")
         require_no_cancellation(first.shift * second.scale, dtype)
     merged = second.after(first)
     if abs(second.shift).max() > _MAX_CANCELLATION * abs(merged.shift).max():

@@ -49,6 +49,7 @@ def test_arithmetic_shortens(inputs, body, left):
     [
         (X, "a = Add(x, 12582912.0); y = Sub(a, 12582912.0)", "two shifts cancel"),
         (X, "a = Add(x, 3.0); y = Sub(a, 3.0)", "two shifts cancel"),
+        (X, "a = Mul(x, -3.4028235e38); y = Mul(a, 0.5)", "may overflow"),
         ("float[3,4] x", "a = Mul(x, w3x1); y = Mul(a, w4)", "would be larger"),
         (X, "y1 = Mul(x, 2.0); y = Mul(y1, 3.0)", "used elsewhere"),
         ("int64[N,4] x", "a = Mul(x, 7); y = Div(a, 2)", "is not float"),
