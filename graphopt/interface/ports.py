@@ -1,7 +1,6 @@
 """A model's inputs and outputs: comparing them, and the changes that a user may ask for."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import onnx_ir as ir
@@ -11,40 +10,6 @@ from graphopt.base.spelling import unknown
 from graphopt.files.ports import describe, fits, name_of, required_inputs
 
 _MAX_SIZE = 2**63 - 1
-
-
-def parse_dims(arguments: Iterable[str]) -> dict[str, int]:
-    """Read `--dim` arguments: `NAME=N`, or several of them with commas between."""
-    dims: dict[str, int] = {}
-    for argument in arguments:
-        for part in re.split(r"(?<=\d)\s*,(?=[^=]+=)", argument):
-            name, _, size = (text.strip() for text in part.rpartition("="))
-            if not name or not re.fullmatch(r"[0-9]{1,19}", size):
-                raise InputError(f"cannot read --dim {argument}; write NAME=N, as in batch=1")
-            if dims.setdefault(name, int(size)) != int(size):
-                raise InputError(f"--dim gives '{name}' two sizes; keep one")
-    return dims
-
-
-def parse_shapes(arguments: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """Read `--shape` arguments: `INPUT=1,3,224,224` or `INPUT=1x3x224x224`.
-
-    Sizes given without a name are filed under "", which stands for the model's only input.
-    """
-    shapes: dict[str, tuple[int, ...]] = {}
-    for argument in arguments:
-        name, _, text = argument.rpartition("=" if "=" in argument else ":")
-        text = text.strip().lstrip("[(").rstrip(",)]").strip()
-        parts = re.split(r"\s*[,xX\u00d7*]\s*|\s+", text) if text else []
-        if not all(re.fullmatch(r"[0-9]{1,19}", part) for part in parts):
-            raise InputError(
-                f"cannot read --shape {argument}; write INPUT=1,3,224,224 with a number for every "
-                "size, or fix single sizes with --dim"
-            )
-        sizes = tuple(map(int, parts))
-        if shapes.setdefault(name.strip(), sizes) != sizes:
-            raise InputError(f"--shape gives '{name}' two shapes; keep one")
-    return shapes
 
 
 def fix_sizes(

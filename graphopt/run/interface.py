@@ -13,7 +13,7 @@ import onnx_ir as ir
 from graphopt.accuracy.trial import Trial
 from graphopt.base.errors import CheckError, InputError, UncheckedError
 from graphopt.base.faults import describe_fault
-from graphopt.base.options import Options, Samples
+from graphopt.base.options import Options, Role, Samples
 from graphopt.base.spelling import unknown
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side
@@ -43,10 +43,6 @@ from graphopt.plugins.edit import Edit
 from graphopt.plugins.registry import Registry
 from graphopt.run.opset_choice import at_requested_opset
 
-OPTIONS = (
-    *("dim", "shape", "outputs", "start_at", "dynamic"),
-    *("take_pixels", "io_layout", "io_type", "rename"),
-)
 _SCAN_OPSET = 11
 
 
@@ -58,7 +54,7 @@ class Presented:
     ) -> None:
         edits = registry.edits_for(options)
         self.model, self.notes = model, list[str]()
-        self.is_edited = bool(edits) or any(getattr(options, name) for name in OPTIONS)
+        self.is_edited = bool(edits or options.given(Role.INTERFACE))
         self._options, self._registry, self._context = options, registry, context
         self._form = PictureForm.of(options)
         self._front: ir.Model | None = None

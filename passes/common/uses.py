@@ -1,6 +1,6 @@
 """Constraints on who reads a value, which decide whether a rewrite gains anything."""
 
-from graphopt import Decline, Node, Rewriter, Value, constraint
+from graphopt import Node, Rewriter, Value, constraint
 from graphopt.toolkit import feeds_a_step
 
 _SMALL_CONSTANT_BYTES = 1024
@@ -9,18 +9,6 @@ _SMALL_CONSTANT_BYTES = 1024
 def readers(value: Value) -> list[Node]:
     """The nodes that read `value`, drafts aside."""
     return [node for node in value.consumers() if node.graph is not None]
-
-
-def require_unshared(rw: Rewriter, *nodes: Node) -> None:
-    """Decline unless each of `nodes` goes with the one node that reads it."""
-    if any(rw.sole_consumer(node.outputs[0]) is None for node in nodes):
-        raise Decline("an intermediate value is used elsewhere")
-
-
-def require_data(rw: Rewriter, value: Value) -> None:
-    """Decline arithmetic on sizes, which the shape passes rebuild as a whole."""
-    if rw.shapes.contents(value) is not None:
-        raise Decline("it computes sizes")
 
 
 @constraint("it computes sizes")

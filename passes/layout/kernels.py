@@ -4,7 +4,8 @@ from graphopt import DataType, Decline, Node, Rewriter, Value, op
 from graphopt.toolkit import ORT_DOMAIN
 
 from ..common.axes import operand
-from .steps import Step, to_last
+from ..common.permutation import Step
+from .steps import channels_last_step, to_last
 
 _WITHOUT_KERNEL = ("AveragePool", "ConvTranspose", "InstanceNormalization", "LpPool", "MaxPool")
 _SILU = (
@@ -44,7 +45,7 @@ class Kernels:
             weight = self._permuted_weight(operand(conv, 1))
             return [rw.domain(ORT_DOMAIN).NhwcConv(x, weight, *conv.inputs[2:], **attributes)]
 
-        return Step([conv], draft)
+        return channels_last_step(rw, [conv], draft)
 
     def _permuted_weight(self, weight: Value) -> Value:
         earlier = self._permuted.get(weight)
@@ -83,7 +84,7 @@ def _group_norm(rw: Rewriter, norm: Node) -> Step:
             return [rw.op.Squeeze(normalize(rw.op.Unsqueeze(x, axes=added)), axes=added)]
         return [normalize(x)]
 
-    return Step([norm, *silu], draft)
+    return channels_last_step(rw, [norm, *silu], draft)
 
 
 def _silu_of(rw: Rewriter, y: Value) -> list[Node]:

@@ -1,104 +1,78 @@
-"""How standard operators work on values whose channels, axis 1, have been moved to the end."""
+"""How standard operators work on values whose channels, axis 1, have been moved to the end.
 
-import operator
+Most only get other settings. Those listed here become what CUDA has a sound kernel for.
+"""
+
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
 from graphopt import DataType, Decline, Node, Rewriter, Value
+from graphopt.toolkit import crossing_of
 
 from ..common.axes import from_front, operand, reduced_axes
-from ..common.permutation import Perm, inverse, is_identity, passage, perm_of, permute, transposed
+from ..common.permutation import Perm, Step, inverse, is_identity, permute, step_through
 
 _TERMS_IN_A_SHORT_SUM = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """A way to compute the outputs of the last of `nodes` with the channels last.
-
-    draft: takes the inputs of the first node at the positions `data`, with their channels last.
-    restores: whether the results are the old outputs as they were, not with their channels last.
-    long_sum: whether it adds so many terms in another order that the rounding may show.
-    """
-
-    nodes: Sequence[Node]
-    draft: Callable[..., Sequence[Value]]
-    data: Sequence[int] = (0,)
-    restores: bool = False
-    long_sum: bool = False
-
-    @property
-    def inputs(self) -> list[Value]:
-        return [operand(self.nodes[0], position) for position in self.data]
-
-    @property
-    def outputs(self) -> Sequence[Value]:
-        return self.nodes[-1].outputs
 
 
 def to_last(rank: int) -> Perm:
     return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
 
 
-def to_first(rank: int) -> Perm:
-    return inverse(to_last(rank))
+def channels_last_step(
+    rw: Rewriter, nodes: list[Node], draft: Callable[..., Sequence[Value]], long_sum: bool = False
+) -> Step:
+    """`draft` takes the first input, and gives the results, with their channels last."""
+    ends = operand(nodes[0]), nodes[-1].outputs[0]
+    perm, outgoing = (to_last(rw.rank(value)) for value in ends)
+    return Step(nodes, draft, perm, outgoing, long_sum=long_sum)
 
 
-def step_for(rw: Rewriter, node: Node) -> Step | None:
+def step_for(rw: Rewriter, node: Node, _: Perm) -> Step | None:
     """How `node` can do its work with the channels last, or None."""
-    if node.domain or rw.is_kept(node):
-        return None
     try:
-        return _SPECIAL.get(node.op_type, _by_passage)(rw, node)
+        return None if node.domain else _SPECIAL.get(node.op_type, _as_it_is)(rw, node)
     except Decline:
         return None
 
 
-def _by_passage(rw: Rewriter, node: Node) -> Step | None:
+def _as_it_is(rw: Rewriter, node: Node) -> Step | None:
     rank = max((rw.rank(value) for value in node.inputs if value is not None), default=0)
-    if (way := passage(rw, node, to_last(rank))) is None:
+    crossing = crossing_of(rw, node)
+    if crossing is None or (step := step_through(rw, node, crossing, to_last(rank))) is None:
         return None
-    if all(rw.rank(operand(node, position)) < rank for position in way.data):
-        return None  # A single number adds axes in front, and the channels become another axis.
-    restores = is_identity(way.outgoing)
-    if not restores and way.outgoing != to_last(len(way.outgoing)):
-        return None
-    return Step([node], lambda *data: way.draft(rw, data).outputs, way.data, restores)
-
-
-def _transpose(rw: Rewriter, node: Node) -> Step:
-    perm = perm_of(rw, node)
-    merged = permute(to_first(len(perm)), perm)
-    return Step([node], lambda x: [transposed(rw, x, merged)], restores=True)
+    is_layout = is_identity(step.outgoing) or step.outgoing == to_last(len(step.outgoing))
+    return step if is_layout else None
 
 
 def _shape(rw: Rewriter, node: Node) -> Step:
     start, end = rw.attribute(node, "start"), rw.attribute(node, "end")
-    axes = np.array(to_first(rw.rank(operand(node)))[start:end], np.int64)
-    return Step([node], lambda x: [rw.op.Gather(rw.op.Shape(x), rw.value(axes))], restores=True)
+    axes = np.array(inverse(to_last(rw.rank(operand(node))))[start:end], np.int64)
+    return channels_last_step(rw, [node], lambda x: [rw.op.Gather(rw.op.Shape(x), rw.value(axes))])
 
 
 def _global_pool(rw: Rewriter, node: Node) -> Step:
     axes = range(2, rw.rank(operand(node)))
     if node.op_type == "GlobalAveragePool":
         return _sum_by_axis(rw, node, "ReduceMean", axes)
-    return Step([node], lambda x: [rw.op.ReduceMax(x, axes=[axis - 1 for axis in axes])])
+    return channels_last_step(
+        rw, [node], lambda x: [rw.op.ReduceMax(x, axes=[axis - 1 for axis in axes])]
+    )
 
 
 def _sum(rw: Rewriter, node: Node) -> Step | None:
     axes = reduced_axes(rw, node)
     if len(axes) < 2 or min(axes) < 2 or not rw.dtype(operand(node)).is_floating_point():
-        return _by_passage(rw, node)
+        return _as_it_is(rw, node)
     return _sum_by_axis(rw, node, node.op_type, axes)
 
 
 def _sum_by_axis(rw: Rewriter, node: Node, op_type: str, axes: Sequence[int]) -> Step:
     """Ahead of the channels, terms may be added one by one, and a long sum would lose digits."""
     shape, keepdims = rw.shape(operand(node)), rw.attribute(node, "keepdims", 1)
-    terms = reduce(operator.mul, (shape[axis] for axis in axes))
+    terms = math.prod(shape[axis] for axis in axes)
     moved = sorted(axis - 1 for axis in axes)
     is_short = isinstance(terms, int) and terms <= _TERMS_IN_A_SHORT_SUM
 
@@ -112,7 +86,7 @@ def _sum_by_axis(rw: Rewriter, node: Node, op_type: str, axes: Sequence[int]) ->
             x = rw.node(op_type, x, axes=group, keepdims=keepdims).outputs[0]
         return [rw.op.Cast(x, to=dtype) if is_widened else x]
 
-    return Step([node], draft, restores=rw.rank(node.outputs[0]) < 3, long_sum=not is_short)
+    return channels_last_step(rw, [node], draft, long_sum=not is_short)
 
 
 def _batch_norm(rw: Rewriter, node: Node) -> Step | None:
@@ -127,17 +101,16 @@ def _batch_norm(rw: Rewriter, node: Node) -> Step | None:
         stored = np.array([factor, shift - mean * factor]).astype(dtype)
     if not np.isfinite(stored).all():
         return None
-    return Step([node], lambda x: [rw.op.Add(rw.op.Mul(x, stored[0]), stored[1])])
+    return channels_last_step(rw, [node], lambda x: [rw.op.Add(rw.op.Mul(x, stored[0]), stored[1])])
 
 
-def _spatial_squeeze(rw: Rewriter, node: Node) -> Step | None:
-    """A Squeeze or Unsqueeze that leaves the batch and the channels where they are."""
-    wider = operand(node) if node.op_type == "Squeeze" else node.outputs[0]
-    axes = from_front(rw, rw.attribute(node, "axes", ()), wider)
-    if not axes or min(axes) < 2:
-        return _by_passage(rw, node)
+def _spatial_unsqueeze(rw: Rewriter, node: Node) -> Step | None:
+    """New axes of positions go ahead of the channels."""
+    axes = from_front(rw, rw.attribute(node, "axes"), node.outputs[0])
+    if min(axes, default=0) < 2:
+        return _as_it_is(rw, node)
     moved = [axis - 1 for axis in axes]
-    return Step([node], lambda x: rw.copy(node, x, axes=moved).outputs)
+    return channels_last_step(rw, [node], lambda x: rw.copy(node, x, axes=moved).outputs)
 
 
 def _spatial_reshape(rw: Rewriter, node: Node) -> Step | None:
@@ -148,12 +121,14 @@ def _spatial_reshape(rw: Rewriter, node: Node) -> Step | None:
     perm = to_last(len(after))
     sizes = [size if isinstance(size, int) else -1 for size in permute(after, perm)[1:]]
     if sizes.count(-1) <= 1 and 0 not in sizes:
-        return Step([node], lambda x: [rw.op.Reshape(x, [0, *sizes])])
+        return channels_last_step(rw, [node], lambda x: [rw.op.Reshape(x, [0, *sizes])])
     # A 0 copies the size at its own position, which is another one afterwards.
     asked = rw.shapes.contents(operand(node, 1))
     if asked is None or 0 in asked[1:]:
         return None
-    return Step([node], lambda x: rw.copy(node, x, _reordered(rw, operand(node, 1), perm)).outputs)
+    return channels_last_step(
+        rw, [node], lambda x: rw.copy(node, x, _reordered(rw, operand(node, 1), perm)).outputs
+    )
 
 
 def _resize(rw: Rewriter, node: Node) -> Step | None:
@@ -177,7 +152,7 @@ def _resize(rw: Rewriter, node: Node) -> Step | None:
             order = tuple(rank + axes.index(a) if a in axes else at for at, a in enumerate(perm))
         return rw.copy(node, x, axes=None, **{name: _reordered(rw, given, order)}).outputs
 
-    return Step([node], draft)
+    return channels_last_step(rw, [node], draft)
 
 
 def _reordered(rw: Rewriter, vector: Value, order: Sequence[int]) -> Value:
@@ -195,7 +170,6 @@ _SPECIAL: Mapping[str, Callable[[Rewriter, Node], Step | None]] = {
     "Reshape": _spatial_reshape,
     "Resize": _resize,
     "Shape": _shape,
-    "Squeeze": _spatial_squeeze,
-    "Transpose": _transpose,
-    "Unsqueeze": _spatial_squeeze,
+    "Upsample": lambda *_: None,
+    "Unsqueeze": _spatial_unsqueeze,
 }

@@ -107,5 +107,5 @@ def test_a_model_without_images_is_refused():
 
 
 def test_an_unknown_layout_is_refused():
-    with pytest.raises(graphopt.InputError, match="choose nhwc or nchw"):
+    with pytest.raises(graphopt.InputError, match="nhwc or nchw"):
         graphopt.optimize(conv_model(), io_layout="hwc")

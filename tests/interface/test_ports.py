@@ -2,15 +2,16 @@ import onnx
 import pytest
 
 from graphopt.base.errors import InputError
+from graphopt.base.options import FLAGS
 from graphopt.files.load import load
 from graphopt.files.ports import describe
 from graphopt.interface.cutting import keep_outputs
 from graphopt.interface.ports import (
     fix_sizes,
     interface_differences,
-    parse_dims,
-    parse_shapes,
 )
+
+parse_dims, parse_shapes = FLAGS["dim"].parse, FLAGS["shape"].parse
 
 TEXT = """<ir_version: 8, opset_import: ["" : 17]>
     g (float[batch,3,?] "x:0", float[batch,length] m, bool c) => (float[batch,3,?] y, float[?,?] z) {

@@ -240,7 +240,8 @@ def _resize(rw: Reader, node: Node) -> Crossing:
     if rw.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         return _pinned(_along(rw, node, every, Way.WINDOW))
     listed = from_front(rw, rw.attribute(node, "axes", every), operand(node))
-    changed, has_sizes = _resized(rw, node), len(node.inputs) == 4 and node.inputs[3] is not None
+    changed = _resized(rw, node)
+    has_sizes = any(sizes and rw.shapes.shape(sizes) != (0,) for sizes in node.inputs[3:])
     with suppress(Decline):
         scales = rw.attribute(node, "scales") or ()
         changed += [at for at, scale in zip(listed, scales, strict=False) if scale != 1]

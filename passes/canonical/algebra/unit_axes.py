@@ -3,61 +3,44 @@
 Attention with a single head is exported so.
 """
 
+from functools import partial
+
 import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
-from graphopt.toolkit import BROADCASTING, UNARY, VIEWS
+from graphopt.toolkit import VIEWS
 
-from ...common.axes import axis_of, operand
-from ...common.permutation import perm_of, transposed
+from ...common.axes import operand
+from ...common.cone import Member, cone, redraft
 from ...common.reshaping import viewed_as
-from ...common.uses import is_free_to_change, require_data, require_unshared
-
-_INDIFFERENT = (*UNARY, *BROADCASTING, "MatMul", "Softmax", "Transpose")
-_DEEPEST = 8
+from ...common.uses import data, is_free_to_change
 
 
-@rule(op.Squeeze(op(*_INDIFFERENT), ..., name="squeeze"))
-def drop_unit_axis(rw: Rewriter, squeeze: Node) -> Replacement:
-    require_data(rw, squeeze.outputs[0])
-    x, axes = operand(squeeze), rw.attribute(squeeze, "axes", ())
+@rule(data(op.Squeeze("x", ..., name="squeeze")))
+def drop_unit_axis(rw: Rewriter, x: Value, squeeze: Node) -> Replacement:
+    axes = rw.attribute(squeeze, "axes", ())
     if len(axes) != 1 or rw.shape(x)[axes[0]] != 1:
         return None
-    return _without_axis(rw, x, axes[0] % rw.rank(x) - rw.rank(x), _DEEPEST)
+    members = cone(rw, squeeze, axes[0] % rw.rank(x), _does_without)
+    return redraft(rw, members, partial(_without_axis, rw), drops_axis=True) if members else None
 
 
-def _without_axis(rw: Rewriter, value: Value, axis: int, depth: int) -> Value:
-    """Draft `value` without a unit axis, counted from the end, in no more nodes than it has."""
-    shape = list(rw.shape(value))
-    if len(shape) < -axis:
-        return value
-    del shape[axis]
+def _does_without(member: Member) -> bool:
+    node, crossing, axis, _ = member
+    if node.op_type == "Transpose":
+        return True
+    is_named = any(
+        crossing.inputs[0][at] is axis for each in crossing.named.values() for at in each
+    )
+    is_of_a_matrix = node.op_type == "MatMul" and axis in crossing.outputs[0][-2:]
+    return axis.group is not None and not (is_named or is_of_a_matrix or node.op_type in VIEWS)
+
+
+def _without_axis(rw: Rewriter, value: Value, axis: int) -> Value:
+    """Draft `value` without a unit axis, in no more nodes than it has."""
     if is_free_to_change(rw, value):
         return rw.value(np.squeeze(np.asarray(rw.constant(value)), axis))
-    if depth == 0 or (node := rw.producer(value, *VIEWS, *_INDIFFERENT)) is None:
-        raise Decline("the axis does not come from a view")
-    require_unshared(rw, node)
-    if node.op_type in VIEWS:
-        return viewed_as(rw, operand(node), tuple(shape))
-    if node.op_type == "Transpose":
-        perm = list(perm_of(rw, node))
-        dropped = perm.pop(axis)
-        source = _without_axis(rw, operand(node), dropped - len(perm) - 1, depth - 1)
-        return transposed(rw, source, tuple(other - (other > dropped) for other in perm))
-    if len(set(node.inputs)) < len(node.inputs):
-        raise Decline("an operand is used twice")
-    if node.op_type == "MatMul" and (
-        axis >= -2 or min(rw.rank(operand(node, at)) for at in (0, 1)) < 2
-    ):
-        raise Decline("it is not an axis of the batch")
-    changes = {"axis": _softmax_axis(rw, node, axis)} if node.op_type == "Softmax" else {}
-    count = 1 if node.op_type in UNARY else len(node.inputs)
-    inputs = [_without_axis(rw, operand(node, at), axis, depth - 1) for at in range(count)]
-    return rw.copy(node, *inputs, **changes).outputs[0]
-
-
-def _softmax_axis(rw: Rewriter, softmax: Node, dropped: int) -> int:
-    own, position = axis_of(rw, softmax), dropped + rw.rank(operand(softmax))
-    if own == position:
-        raise Decline("the Softmax is over the unit axis")
-    return own - (own > position)
+    if (view := rw.producer(value, *VIEWS)) is None or rw.sole_consumer(value) is None:
+        raise Decline("the axis does not come from a view of its own")
+    shape = rw.shape(value)
+    return viewed_as(rw, operand(view), shape[:axis] + shape[axis + 1 :])

@@ -4,12 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from graphopt import Decline, Node, Replacement, Rewrite, Rewriter, Value
-from graphopt.toolkit import UNARY
-
-from ...common.axes import operand
-
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-_LONGEST_ACTIVATION = 6
+from graphopt.toolkit import crossing_of, upstream
 
 
 class Moved(NamedTuple):
@@ -41,27 +36,25 @@ class Region:
                 if rewrite.committed:
                     self._twins[moved.new] = moved.twin
 
-    def twin(self, value: Value, depth: int = _LONGEST_ACTIVATION) -> Value | None:
+    def twin(self, value: Value) -> Value | None:
         """`value` in the 4-D form, if only an activation lies between it and moved nodes."""
-        rw = self._rw
-        if value in self._twins:
-            rw.producer(value)
-            return self._twins[value]
-        node = rw.producer(value, *UNARY, *_ARITHMETIC) if depth else None
-        if node is None or rw.sole_consumer(value) is None:
-            return None
-        inputs = []
-        for position in range(len(node.inputs) if node.op_type in _ARITHMETIC else 1):
-            if (twin := self._operand_twin(node, operand(node, position), depth - 1)) is None:
-                return None
-            inputs.append(twin)
-        if all(rw.tensor(each) is not None for each in inputs):
-            return None
-        return rw.copy(node, *inputs).outputs[0]
+        rw, shape = self._rw, self._rw.shapes.shape(value)
 
-    def _operand_twin(self, node: Node, value: Value, depth: int) -> Value | None:
-        if (tensor := self._rw.tensor(value)) is not None:
-            return value if tensor.size == 1 and len(tensor.shape) <= 4 else None
-        shape = self._rw.shapes.shape(value)
-        broadcasts = shape is None or shape != self._rw.shapes.shape(node.outputs[0])
-        return None if broadcasts else self.twin(value, depth)
+        def is_activation(each: Value) -> bool:
+            node = rw.producer(each)
+            if node is None or each in self._twins or rw.sole_consumer(each) is None:
+                return False
+            crossing = crossing_of(rw, node) if rw.shapes.shape(each) == shape else None
+            return crossing is not None and crossing.is_elementwise
+
+        nodes, leaves = upstream([value], is_activation)
+        twins = {v: self._twins[v] for v in leaves if v in self._twins and rw.shape(v) == shape}
+        others = (rw.tensor(leaf) for leaf in leaves if leaf not in twins)
+        if not twins or not all(
+            t is not None and t.size == 1 and len(t.shape) <= 4 for t in others
+        ):
+            return None
+        for node in nodes:
+            inputs = (each and twins.get(each, each) for each in node.inputs)
+            twins[node.outputs[0]] = rw.copy(node, *inputs).outputs[0]
+        return twins[value]

@@ -31,8 +31,8 @@ def without_sizes(model):
 
 @pytest.mark.parametrize(
     "name",
-    """declared_but_baked inplace_scatter multihead_attention scaler_mlp slice_last_step
-    squeeze_all tree_regressor""".split(),
+    """declared_but_baked inplace_scatter keras_loop multihead_attention scaler_mlp
+    slice_last_step squeeze_all tree_regressor""".split(),
 )
 def test_the_batch_of_an_export_becomes_dynamic(name):
     model, flags = case(name)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.algebra.cases import graph, left_of, stays
+from tests.passes.canonical.algebra.cases import graph, left_of, stays
 
 IMAGE = "float[N,4,6,2] x"
 TO_FIRST = "t = Transpose<perm=[0,3,1,2]>(x)"
@@ -27,6 +27,8 @@ TO_LAST = "y = Transpose<perm=[0,2,3,1]>(r)"
         ("r = Softmax<axis=1>(t)", "Softmax", 11),
         ("r = ReduceSum(t, [1,2])", "ReduceSum", 17),
         ("r = ArgMin<axis=1>(t)", "ArgMin", 17),
+        ("r = CumSum(t, 2)", "CumSum", 17),
+        ("r = LpNormalization<axis=1>(t)", "LpNormalization", 17),
     ],
 )
 def test_transposes_cancel_across(between, left, opset):
@@ -75,6 +77,12 @@ def test_resize_is_given_its_images_planar(mode):
 )
 def test_transposes_merge(inputs, body, left):
     assert left_of(graph(inputs, body)) == left
+
+
+def test_a_transpose_that_stays_anyway_serves_the_region_too():
+    body = f"""t = Transpose<perm=[0,2,3,1]>(z); y1 = Conv(t, w2x4x1x1);
+               u = Transpose<perm=[0,3,1,2]>(x); r = Add(u, z); {TO_LAST}"""
+    assert left_of(graph(f"{IMAGE}, float[N,2,4,6] z", body)) == "Add Conv Transpose"
 
 
 def test_a_reduction_over_all_axes_is_not_computed_twice():
