@@ -2,7 +2,7 @@
 
 ports       which operands and results of a node can be float16
 sums        how long the sums of a node are
-ranges      the values whose range no sample shows
+unbounded   the values whose range no sample shows
 hazards     which nodes must stay float32, whatever the samples show
 attention   masks for the fused kernels
 drafting    a graph with some of its nodes in float16, at the fewest Casts
@@ -17,7 +17,7 @@ from ...common.uses import readers
 from ..reporting import note_functions
 from .drafting import Drafter, weight_bytes
 from .hazards import Hazards
-from .ranges import LARGEST, peak
+from .unbounded import LARGEST, peak
 
 # From here on, a LayerNorm is one node, whose kernel squares and sums in float32.
 _FUSED_NORM_OPSET = 17

@@ -10,9 +10,8 @@ from functools import cache
 import numpy as np
 
 from graphopt import DataType, Node, Rewriter, Value
-from graphopt.toolkit import ORT_DOMAIN
+from graphopt.toolkit import ORT_DOMAIN, operand
 
-from ...common.axes import operand
 from ...common.naming import operator_of
 
 _STANDARD, _PACKED = "Attention", f"{ORT_DOMAIN}::Attention"

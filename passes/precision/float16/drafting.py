@@ -10,7 +10,7 @@ from ...common.cut import Link, Side, cheapest_inside
 from ...common.uses import readers
 from .attention import MaskedAttention, mask_of
 from .hazards import Hazards
-from .ranges import LARGEST
+from .unbounded import LARGEST
 
 _HALF = DataType.FLOAT16
 _HEAVY = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "MultiHeadAttention")
@@ -78,7 +78,7 @@ class Drafter:
             attention = MaskedAttention(self._rw)
             for node in inside:
                 ports, mask = self._hazards.ports[node], mask_of(node)
-                mask = mask if self._hazards.ranges.is_unbounded(mask) else None
+                mask = mask if mask in self._hazards.unbounded else None
                 inputs = [
                     self._half(value, halves)
                     if value and at in ports.inputs and value is not mask

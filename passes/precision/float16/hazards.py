@@ -1,6 +1,7 @@
 """The nodes that float16 would break on inputs unlike the samples, and so must stay float32."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from graphopt.toolkit import REARRANGEMENTS, feeds_a_step
 from ...common.cuda_kernels import missing_kernel
 from ...common.cuda_placement import EXPANDED, place
 from ...common.uses import readers
+from ..observing import peaks_of
 from .attention import mask_of, takes_any_mask
 from .ports import Ports, ports_of
-from .ranges import BOUNDING, LARGEST, Ranges, peak
 from .sums import PRODUCTS, REDUCING
+from .unbounded import BOUNDING, LARGEST, Unbounded, peak
 
 # Samples may show a quarter of the range, so that louder inputs still fit.
 _LOUDEST = LARGEST / 4
@@ -33,11 +35,12 @@ class Hazards:
     def __init__(self, rw: Rewriter) -> None:
         self.ports: dict[Node, Ports] = {}
         self.reasons: dict[Node, str] = {}
-        self.ranges = Ranges(rw)
+        self.unbounded = Unbounded(rw)
         self._rw, self._on_host = rw, place(rw).on_host
         nodes = list(rw.model.graph.all_nodes()) if rw.target.computes_in_half else []
         candidates = {node: ports for node in nodes if (ports := ports_of(rw, node))}
-        self._peaks = _peaks(rw, candidates)
+        values = (value for node, at in candidates.items() for value in chain(*at.of(node)))
+        self._peaks = peaks_of(rw, (value for value in values if rw.tensor(value) is None))
         for node, ports in candidates.items():
             if node.op_type not in ("Shape", "Size") and (reason := self._reason(node, ports)):
                 self.reasons[node] = reason
@@ -57,14 +60,13 @@ class Hazards:
 
     def needs_exact_weights(self, node: Node) -> bool:
         """Whether a rounded constant would grow with a position, or move a whole number."""
-        is_counting = not self.ranges.counts.isdisjoint(node.outputs)
+        is_counting = not self.unbounded.counts.isdisjoint(node.outputs)
         return is_counting or self._rw.is_kept(node) or any(map(feeds_a_step, node.outputs))
 
     def _reason(self, node: Node, ports: Ports) -> str | None:
-        rw, ranges = self._rw, self.ranges
-        inputs = [value for at in ports.inputs if (value := node.inputs[at])]
-        outputs = [node.outputs[at] for at in ports.outputs]
-        if ranges.is_unbounded(mask := mask_of(node)) and takes_any_mask(rw, node):
+        rw, unbounded = self._rw, self.unbounded
+        inputs, outputs = ports.of(node)
+        if (mask := mask_of(node)) in unbounded and takes_any_mask(rw, node):
             inputs = [value for value in inputs if value is not mask]
         if node.op_type in BOUNDING:
             inputs = [value for value in inputs if peak(rw, value) <= LARGEST]
@@ -79,13 +81,13 @@ class Hazards:
             return missing
         if not self._on_host.isdisjoint(node.outputs) or not self._on_host.isdisjoint(inputs):
             return "it computes with sizes"
-        if not ranges.masks.isdisjoint(values):
+        if not unbounded.masks.isdisjoint(values):
             return "it computes with a mask, or with a constant beyond the range of float16"
-        if not ranges.counts.isdisjoint(
+        if not unbounded.counts.isdisjoint(
             values if node.op_type in ("Sin", "Cos", "Cast") else outputs
         ):
             return "it computes with positions or counts, which float16 holds only to 2,048"
-        if any(map(ranges.is_unbounded, values)):
+        if any(value in unbounded for value in values):
             return "its values grow with a dynamic size, or with the rounds of a loop"
         if any(0 < peak(rw, value) < _SMALLEST_NORMAL for value in inputs):
             return "it has a constant that float16 would round away"
@@ -99,7 +101,7 @@ class Hazards:
 
     def _is_short_sum(self, node: Node, inputs: Sequence[Value]) -> bool:
         """CUDA's reductions sum in float16, and its products in float32."""
-        terms, peaks = self.ranges.terms[node], [self._peaks.get(value, 1) for value in inputs]
+        terms, peaks = self.unbounded.terms[node], [self._peaks.get(value, 1) for value in inputs]
         if node.op_type in REDUCING:
             return bool(terms * peaks[0] ** REDUCING[node.op_type] <= _LOUDEST)
         is_long = node.op_type in PRODUCTS and _SHORT_PRODUCT < terms < np.inf
@@ -113,25 +115,3 @@ def _unit(dequantize: Node) -> list[Node]:
             found = (it for it in readers(node.outputs[0]) if it.op_type not in ("Shape", "Size"))
             nodes += [reader for reader in found if reader not in nodes]
     return nodes
-
-
-def _peaks(rw: Rewriter, nodes: dict[Node, Ports]) -> dict[Value, float]:
-    """The largest magnitude of each port on the samples. It is infinite where none reaches it."""
-    peaks: dict[Value, float] = {}
-    for graph in dict.fromkeys(node.graph or rw.graph for node in nodes):
-        ports = (
-            value
-            for node, (inputs, outputs) in nodes.items()
-            if node.graph is graph
-            for value in (
-                *(node.inputs[at] for at in inputs),
-                *(node.outputs[at] for at in outputs),
-            )
-        )
-        values = [v for v in dict.fromkeys(ports) if v and rw.tensor(v) is None]
-        largest = [rw.op.ReduceMax(rw.op.Abs(value), keepdims=0) for value in values]
-        seen = list(rw.calibration.observe(graph, largest)) if values else []
-        found = np.max(seen, axis=0) if seen else np.full(len(values), np.inf)
-        for value, top in zip(values, np.nan_to_num(found, nan=np.inf, posinf=np.inf), strict=True):
-            peaks[value] = max(peaks.get(value, 0), float(top)) if seen else peaks.get(value, top)
-    return peaks

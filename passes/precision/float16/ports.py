@@ -30,6 +30,10 @@ class Ports(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
+    def of(self, node: Node) -> tuple[list[Value], list[Value]]:
+        inputs = [value for at in self.inputs if (value := node.inputs[at])]
+        return inputs, [node.outputs[at] for at in self.outputs]
+
 
 def ports_of(rw: Rewriter, node: Node) -> Ports | None:
     """None unless `node` has float32 ports that can be float16."""

@@ -6,9 +6,8 @@ from functools import cache
 import numpy as np
 
 from graphopt import DataType, Rewriter, Target, Value
-from graphopt.toolkit import ORT_DOMAIN
+from graphopt.toolkit import ORT_DOMAIN, operand
 
-from ...common.axes import operand
 from ..dialect import Dialect
 from ..layers import Layer, as_stored
 from .blocks import BLOCK, Blocks, packed

@@ -13,6 +13,7 @@ from graphopt import Array, Node, Rewriter, Value
 
 from ..dialect import Dialect
 from ..layers import Layer, frees_weight
+from ..observing import observed
 from .blocks import BLOCK, Blocks, Outliers, round_in_blocks
 
 _BYTES_OF_PRODUCTS = 512 << 20
@@ -108,11 +109,9 @@ def _batches(matrices: Sequence[Matrix]) -> Iterator[list[Matrix]]:
 def _products(rw: Rewriter, inputs: Sequence[Value]) -> dict[Value, Array]:
     """For each input that the samples reach, the sums of the products of its features."""
     totals: dict[Value, Array] = {}
-    for graph in dict.fromkeys(value.graph or rw.model.graph for value in inputs):
-        values = [value for value in dict.fromkeys(inputs) if value.graph is graph]
-        for found in rw.calibration.observe(graph, values):
-            for value, x in zip(values, found, strict=True):
-                rows = np.asarray(x, np.float32).reshape(-1, x.shape[-1])
-                with np.errstate(all="ignore"):
-                    totals[value] = totals.get(value, 0) + rows.T @ rows
+    with np.errstate(all="ignore"):
+        for _, arrays in observed(rw, inputs):
+            for value, x in arrays.items():
+                rows = x.reshape(-1, x.shape[-1])
+                totals[value] = totals.get(value, 0) + rows.T @ rows
     return {value: each for value, each in totals.items() if np.isfinite(each).all() and each.any()}

@@ -10,7 +10,7 @@ from typing import Self
 from graphopt import DataType, Node, Rewriter, Value
 
 from ..dialect import Dialect, Scheme
-from ..float16.ranges import Ranges
+from ..float16.unbounded import Unbounded
 from ..layers import Layer, find_layers, frees_weight
 from .chains import Chains, Stage
 from .cost import SLOWER, CostModel, Load, float_time
@@ -31,9 +31,8 @@ class Fitting:
 
     def __init__(self, rw: Rewriter) -> None:
         self._rw, self._dialect = rw, Dialect.of(rw.target)
-        self._growth = Ranges(rw).growth
-        layers, reasons = find_layers(rw)
-        self.reasons: dict[Node, str] = reasons
+        self._growth = Unbounded(rw).growth
+        layers, self.reasons = find_layers(rw)
         schemes = {layer: self._wanted_scheme(layer) for layer in layers}
         written = [(value, 1) for value in self._chains(schemes).by_output]
         self.statistics = Statistics(rw, layers, written)
@@ -41,7 +40,7 @@ class Fitting:
         self.loads = {layer: self._load(layer) for layer in schemes}
         if rw.options.int8 == "auto":
             schemes |= dict.fromkeys(self._slower_in_integers(schemes), Scheme.WEIGHTS)
-        schemes = self._without_growth(schemes)
+        schemes = self._shrinking_the_file(schemes)
         self.chains = self._chains(schemes)
         self.cost = CostModel(rw, list(schemes), self.loads, self.chains)
         self._chooser = GridChooser(rw, schemes, self.statistics, self.chains)
@@ -153,7 +152,7 @@ class Fitting:
                 )
         return kept
 
-    def _without_growth(self, schemes: Mapping[Layer, Scheme]) -> dict[Layer, Scheme]:
+    def _shrinking_the_file(self, schemes: Mapping[Layer, Scheme]) -> dict[Layer, Scheme]:
         nodes, kept = {layer.node for layer in schemes}, {}
         for layer, scheme in schemes.items():
             if scheme is not Scheme.WEIGHTS or frees_weight(layer, nodes):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt import Node, Rewriter, Value
-from graphopt.toolkit import Candidate, Form
+from graphopt.toolkit import Candidate, Form, operand
 
-from ...common.axes import operand
+from ..observing import peaks_of
 
 _HEADROOM = 1.1
 
@@ -16,13 +16,11 @@ class Shortcuts(Form[Node]):
     def __init__(self, rw: Rewriter) -> None:
         super().__init__(rw, "int8")
         self._sides = {add: at for add in rw.graph for at in (0, 1) if _is_shortcut(rw, add, at)}
-        shortcuts = (operand(add, at) for add, at in self._sides.items())
-        peaks = [rw.op.ReduceMax(rw.op.Abs(value), keepdims=0) for value in shortcuts]
-        largest = np.max(list(rw.calibration.observe(rw.graph, peaks)), axis=0) if peaks else []
+        peaks = peaks_of(rw, (operand(add, at) for add, at in self._sides.items()))
         self._scales = {
             add: np.float32(peak * _HEADROOM / 127)
-            for add, peak in zip(self._sides, largest, strict=True)
-            if 0 < peak < np.inf
+            for add, at in self._sides.items()
+            if 0 < (peak := peaks[operand(add, at)]) < np.inf
         }
         self.candidates = {add: Candidate("static", [add], is_minor=True) for add in self._scales}
 

@@ -14,6 +14,7 @@ import numpy as np
 from graphopt import Array, Rewriter, Value
 
 from ..layers import Layer, Site
+from ..observing import observed
 
 T = TypeVar("T")
 
@@ -120,8 +121,7 @@ class Statistics:
             layer: _view(rw, layer) for layer in layers if layer.is_conv or layer.is_product
         }
         inputs = [layer.site for layer in layers if not layer.is_table]
-        self._graphs = {site: site[0].graph or rw.model.graph for site in (*inputs, *sites)}
-        self._collect(rw, list(self._graphs))
+        self._collect(rw, list(dict.fromkeys([*inputs, *sites])))
 
     def total(self, site: Site) -> Ranges:
         parts = self.ranges[site]
@@ -142,22 +142,15 @@ class Statistics:
 
     def _collect(self, rw: Rewriter, sites: Sequence[Site]) -> None:
         random = np.random.default_rng(rw.options.seed)
-        for graph in dict.fromkeys(self._graphs[site] for site in sites):
-            own = [site for site in sites if self._graphs[site] is graph]
-            values = list(dict.fromkeys(value for value, _ in own))
-            views = [view for view in dict.fromkeys(self._views.values()) if view.x in values]
-            with np.errstate(all="ignore"):
-                for position, found in enumerate(rw.calibration.observe(graph, values)):
-                    arrays = {
-                        v: np.asarray(x, np.float32) for v, x in zip(values, found, strict=True)
-                    }
-                    judges = position % _JUDGE_EVERY == 1
-                    for site in own:
-                        _add(self.ranges, site, Ranges.of(arrays[site[0]], site[1]), judges)
-                    for view in views:
-                        if arrays[view.x].size:
-                            patches = view.patches(arrays[view.x], random)
-                            _add(self._moments, view, Moments.of(patches), judges)
+        views = dict.fromkeys(self._views.values())
+        with np.errstate(all="ignore"):
+            for number, arrays in observed(rw, (value for value, _ in sites)):
+                judges = number % _JUDGE_EVERY == 1
+                for value, axis in (site for site in sites if site[0] in arrays):
+                    _add(self.ranges, (value, axis), Ranges.of(arrays[value], axis), judges)
+                for view in (it for it in views if it.x in arrays and arrays[it.x].size):
+                    patches = view.patches(arrays[view.x], random)
+                    _add(self._moments, view, Moments.of(patches), judges)
 
 
 Summand = TypeVar("Summand", Ranges, Moments)

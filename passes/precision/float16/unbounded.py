@@ -35,7 +35,7 @@ _UNMASKING = (
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 
 
-class Ranges:
+class Unbounded:
     """
     growth: the power of a dynamic size with which a value may grow, as a sum over that size does.
     masks: values that may hold a huge number, which leaves an element out.
@@ -53,7 +53,7 @@ class Ranges:
         self.masks.update(value for value in inputs if _is_used_as_mask(rw, value))
         self._trace(rw.model.graph)
 
-    def is_unbounded(self, value: Value | None) -> bool:
+    def __contains__(self, value: Value | None) -> bool:
         return value is not None and (value in self.masks or self.growth[value] > 0)
 
     def _trace(self, graph: Graph) -> None:
