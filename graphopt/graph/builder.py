@@ -72,7 +72,7 @@ class Builder(Reader):
     def copy(self, node: ir.Node, /, *inputs: Input, **changes: Any) -> ir.Node:
         """Draft a node like `node`, with other leading inputs and the given attributes changed."""
         attributes = {name: self._cloned(attr, {}) for name, attr in node.attributes.items()}
-        twin = self.node(
+        copy = self.node(
             node.op_type,
             *inputs,
             *node.inputs[len(inputs) :],
@@ -80,9 +80,9 @@ class Builder(Reader):
             outputs=len(node.outputs),
             **(attributes | changes),
         )
-        twin.overload = node.overload
-        _omit_like(node, twin)
-        return twin
+        copy.overload = node.overload
+        _omit_like(node, copy)
+        return copy
 
     def inline(
         self,
@@ -94,9 +94,9 @@ class Builder(Reader):
 
         For a function's graph, `attributes` are those of the call.
         """
-        twins: dict[ir.Value, Any] = dict.fromkeys(graph.inputs)
-        twins.update(zip(graph.inputs, inputs, strict=False))
-        nodes = [self._draft(node) for node in self._cloned_nodes(graph, twins)]
+        copies: dict[ir.Value, Any] = dict.fromkeys(graph.inputs)
+        copies.update(zip(graph.inputs, inputs, strict=False))
+        nodes = [self._draft(node) for node in self._cloned_nodes(graph, copies)]
         if attributes is not None:
             _bind_references(nodes, attributes)
         # The editor decides whether a constant is an initializer or a node in its new place.
@@ -108,7 +108,7 @@ class Builder(Reader):
         }
         for value, constant in constants.items():
             value.replace_all_uses_with(constant)
-        outputs = (twins.get(output, output) for output in graph.outputs)
+        outputs = (copies.get(output, output) for output in graph.outputs)
         return [constants.get(output, output) for output in outputs]
 
     def value(self, data: Input | ir.TensorProtocol) -> ir.Value:
@@ -139,42 +139,42 @@ class Builder(Reader):
         self._drafts.append(node)
         return node
 
-    def _cloned_nodes(self, graph: ir.Graph, twins: dict[ir.Value, Any]) -> list[ir.Node]:
+    def _cloned_nodes(self, graph: ir.Graph, copies: dict[ir.Value, Any]) -> list[ir.Node]:
         for weight in graph.initializers.values():
-            twins.setdefault(weight, ir.Value(const_value=weight.const_value))
+            copies.setdefault(weight, ir.Value(const_value=weight.const_value))
         nodes = []
         for node in graph:
-            twin = ir.Node(
+            copy = ir.Node(
                 node.domain,
                 node.op_type,
-                [None if value is None else twins.get(value, value) for value in node.inputs],
-                [self._cloned(attribute, twins) for attribute in node.attributes.values()],
+                [None if value is None else copies.get(value, value) for value in node.inputs],
+                [self._cloned(attribute, copies) for attribute in node.attributes.values()],
                 overload=node.overload,
                 num_outputs=len(node.outputs),
                 name=node.name,
                 doc_string=node.doc_string,
                 metadata_props=dict(node.metadata_props),
             )
-            _omit_like(node, twin)
-            twins.update(zip(node.outputs, twin.outputs, strict=True))
-            nodes.append(twin)
+            _omit_like(node, copy)
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+            nodes.append(copy)
         return nodes
 
-    def _cloned(self, attribute: ir.Attr, twins: dict[ir.Value, Any]) -> ir.Attr:
+    def _cloned(self, attribute: ir.Attr, copies: dict[ir.Value, Any]) -> ir.Attr:
         if attribute.type is not ir.AttributeType.GRAPH or attribute.is_ref():
             return attribute
         body = attribute.as_graph()
         inputs = [ir.Value(type=value.type, shape=value.shape) for value in body.inputs]
-        twins.update(zip(body.inputs, inputs, strict=True))
-        nodes = self._cloned_nodes(body, twins)
-        outputs = [twins[value] for value in body.outputs]
-        for value, twin in zip(body.outputs, outputs, strict=True):
-            twin.type, twin.shape = value.type, value.shape
-        weights = [twins[value] for value in body.initializers.values()]
+        copies.update(zip(body.inputs, inputs, strict=True))
+        nodes = self._cloned_nodes(body, copies)
+        outputs = [copies[value] for value in body.outputs]
+        for value, copy in zip(body.outputs, outputs, strict=True):
+            copy.type, copy.shape = value.type, value.shape
+        weights = [copies[value] for value in body.initializers.values()]
         for name, weight in zip(body.initializers, weights, strict=True):
             weight.name = name
-        twin_body = ir.Graph(inputs, outputs, nodes=nodes, initializers=weights, name=body.name)
-        return ir.AttrGraph(attribute.name, twin_body)
+        new_body = ir.Graph(inputs, outputs, nodes=nodes, initializers=weights, name=body.name)
+        return ir.AttrGraph(attribute.name, new_body)
 
 
 def detach(nodes: Sequence[ir.Node]) -> None:
@@ -194,10 +194,10 @@ def _bind_references(nodes: Sequence[ir.Node], attributes: Mapping[str, ir.Attr]
                 node.attributes[name] = ir.Attr(name, given.type, given.value)
 
 
-def _omit_like(node: ir.Node, twin: ir.Node) -> None:
-    for output, twin_output in zip(node.outputs, twin.outputs, strict=True):
+def _omit_like(node: ir.Node, copy: ir.Node) -> None:
+    for output, copied in zip(node.outputs, copy.outputs, strict=True):
         if output.name == "":
-            twin_output.name = ""
+            copied.name = ""
 
 
 def _default_array(data: Any) -> Array:

@@ -1,4 +1,4 @@
-"""Spelled-out mathematics replaced by the standard operator that means the same."""
+"""Decomposed mathematics replaced by the standard operator that means the same."""
 
 from .activations import ACTIVATIONS
 from .attention import ATTENTION

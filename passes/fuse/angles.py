@@ -27,8 +27,8 @@ def _half(rw: Rewriter, table: Value, node: Node | None, interleaved: bool) -> V
         return table
     if (array := rw.constant(table)) is not None:
         size = array.shape[-1]
-        end, step, twin = (size, 2, 1) if interleaved else (size // 2, 1, size // 2)
-        is_doubled = np.array_equal(array[..., :end:step], array[..., twin::step])
+        end, step, second = (size, 2, 1) if interleaved else (size // 2, 1, size // 2)
+        is_doubled = np.array_equal(array[..., :end:step], array[..., second::step])
         return rw.op.Slice(table, [0], [end], [-1], [step]) if is_doubled else None
     if node is None:
         return None

@@ -94,10 +94,10 @@ def _fits(array: Array, shape: tuple[int, ...]) -> bool:
 LAYER_NORM = Pass(
     "fuse-layer-norm",
     [layer_norm],
-    description="Write LayerNormalization for its spelled-out forms (opset 17)",
+    description="Write LayerNormalization for its decompositions (opset 17)",
 )
 RMS_NORM = Pass(
     "fuse-rms-norm",
     [rms_norm],
-    description="Write RMSNormalization for its spelled-out forms (opset 23)",
+    description="Write RMSNormalization for its decompositions (opset 23)",
 )

@@ -1,4 +1,4 @@
-"""Recognizing a spelled-out normalization, from the square root at its centre.
+"""Recognizing a decomposed normalization, from the square root at its centre.
 
 Every reduction of x is read in terms of two moments, E[x] and E[x^2]. So the variance is the same
 polynomial whether it was written as E[(x - E[x])^2] or as E[x^2] - E[x]^2, with means or with sums.

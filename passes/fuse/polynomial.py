@@ -1,4 +1,4 @@
-"""Elementwise arithmetic read as a polynomial, in which all spellings of a formula are equal.
+"""Elementwise arithmetic read as a polynomial, in which all forms of a formula are equal.
 
 `x * x` and `Pow(x, 2)`, `Div` and a reciprocal, and every order of operands give the same terms.
 """

@@ -24,6 +24,7 @@ from graphopt import (
 from graphopt.toolkit import VIEWS
 
 from ..common.reshaping import Shape
+from ..common.uses import free_to_round
 from .cores import data_readers, scaled
 from .heads import Operand
 from .products import query_and_key, value_and_output
@@ -121,7 +122,7 @@ _SCORES = through(
 )
 # Zeros in rows that are wholly masked, which Attention gives too.
 _WITHOUT_NAN = op.Where(exclusive(op.IsNaN("previous")), 0, _read_twice("previous"))
-_WEIGHTED = used_by(_read_once("_"), _PRODUCT(name="weighting"))
+_WEIGHTED = used_by(_read_once("_"), free_to_round(_PRODUCT(name="weighting")))
 
 
 @extractor(

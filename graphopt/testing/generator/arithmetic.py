@@ -73,14 +73,16 @@ def reduce(s: Sketch, x: Tensor) -> Tensor:
     axis, keeps = s.axis(x), x.rank == 1 or s.either()
     shape = replaced(x.shape, axis, *[ONE] * keeps)
     op_type = s.pick(["ReduceMean", "ReduceSum", "ReduceMax"])
-    result = s.node(op_type, x, axes=[s.spelled(axis, x.rank)], keepdims=int(keeps), to_shape=shape)
+    result = s.node(
+        op_type, x, axes=[s.from_either_end(axis, x.rank)], keepdims=int(keeps), to_shape=shape
+    )
     if op_type == "ReduceSum" and s.either():
         return s.node("Div", result, float(x.shape[axis][0]))
     return s.node("Sub", x, result) if keeps and s.either() else result
 
 
 def softmax(s: Sketch, x: Tensor) -> Tensor:
-    return s.node(s.pick(["Softmax", "LogSoftmax"]), x, axis=s.spelled(s.axis(x), x.rank))
+    return s.node(s.pick(["Softmax", "LogSoftmax"]), x, axis=s.from_either_end(s.axis(x), x.rank))
 
 
 def scale_by_size(s: Sketch, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Steps that spell out what could be one operator, at times with a flaw that forbids that."""
+"""Steps that decompose what could be one operator, at times with a flaw that forbids that."""
 
 import math
 

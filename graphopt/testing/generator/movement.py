@@ -25,7 +25,7 @@ def size_of(s: Sketch, x: Tensor, axis: int) -> str:
     shape = s.raw("Shape", x)
     if s.either():
         return s.raw("Slice", shape, starts=[axis], ends=[axis + 1])
-    return s.raw("Unsqueeze", s.raw("Gather", shape, s.spelled(axis, x.rank)), axes=[0])
+    return s.raw("Unsqueeze", s.raw("Gather", shape, s.from_either_end(axis, x.rank)), axes=[0])
 
 
 def reshaped(s: Sketch, x: Tensor, shape: Shape, like: Tensor | None = None) -> Tensor:
@@ -90,11 +90,11 @@ def unit_axis(s: Sketch, x: Tensor) -> Tensor:
     if ONE in x.shape and x.rank > 1 and not s.rarely(3):
         axis = s.pick([axis for axis, length in enumerate(x.shape) if length == ONE])
         return s.node(
-            "Squeeze", x, axes=[s.spelled(axis, x.rank)], to_shape=replaced(x.shape, axis)
+            "Squeeze", x, axes=[s.from_either_end(axis, x.rank)], to_shape=replaced(x.shape, axis)
         )
     axis = s.between(0, x.rank)
     shape = (*x.shape[:axis], ONE, *x.shape[axis:])
-    return s.node("Unsqueeze", x, axes=[s.spelled(axis, x.rank + 1)], to_shape=shape)
+    return s.node("Unsqueeze", x, axes=[s.from_either_end(axis, x.rank + 1)], to_shape=shape)
 
 
 def _window(s: Sketch, x: Tensor, axis: int, start: int, end: int, step: int = 1) -> Tensor | None:
@@ -103,7 +103,7 @@ def _window(s: Sketch, x: Tensor, axis: int, start: int, end: int, step: int = 1
         return None
     bounds = {"starts": [start], "ends": [end], "steps": None if step == 1 else [step]}
     shape = replaced(x.shape, axis, length)
-    return s.node("Slice", x, axes=[s.spelled(axis, x.rank)], to_shape=shape, **bounds)
+    return s.node("Slice", x, axes=[s.from_either_end(axis, x.rank)], to_shape=shape, **bounds)
 
 
 def window(s: Sketch, x: Tensor) -> Tensor | None:
@@ -135,7 +135,7 @@ def gather(s: Sketch, x: Tensor) -> Tensor:
     shape = s.pick([(), (1,), (2,), (1, 2)][x.rank == 1 :])
     indices = np.resize([s.between(-least * (s.opset >= 11), least - 1) for _ in range(2)], shape)
     result = replaced(x.shape, axis, *map(fixed, shape))
-    return s.node("Gather", x, indices, axis=s.spelled(axis, x.rank), to_shape=result)
+    return s.node("Gather", x, indices, axis=s.from_either_end(axis, x.rank), to_shape=result)
 
 
 def unbind(s: Sketch, x: Tensor) -> Tensor | None:
@@ -152,7 +152,7 @@ def unbind(s: Sketch, x: Tensor) -> Tensor | None:
 def concat(s: Sketch, x: Tensor) -> Tensor:
     axis = s.axis(x)
     shape = replaced(x.shape, axis, each(lambda n: 2 * n, x.shape[axis]))
-    return s.node("Concat", x, s.like(x), axis=s.spelled(axis, x.rank), to_shape=shape)
+    return s.node("Concat", x, s.like(x), axis=s.from_either_end(axis, x.rank), to_shape=shape)
 
 
 def pad(s: Sketch, x: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ class Sketch:
     def axis(self, x: Tensor) -> int:
         return self.between(0, x.rank - 1)
 
-    def spelled(self, axis: int, rank: int) -> int:
+    def from_either_end(self, axis: int, rank: int) -> int:
         """`axis`, sometimes counted from the end where the opset allows that."""
         return axis - rank if self.opset >= 11 and self.either() else axis
 

@@ -24,6 +24,7 @@ from graphopt import (
 )
 
 from ...common.reshaping import Shape
+from ...common.uses import free_to_round
 from .blocked import is_blocked, require_blocked_kernels
 
 _FUSED_ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish")
@@ -34,7 +35,7 @@ _X = value(
 )
 
 
-@rule(used_by(op.Add(op.Mul(_X, const("scale")) | _X, const("shift")), op.Conv))
+@rule(used_by(free_to_round(op.Add(op.Mul(_X, const("scale")) | _X, const("shift"))), op.Conv))
 def shift_as_conv(
     rw: Rewriter, x: Value, scale: Array | None, shift: Array, channels: int, image: Shape
 ) -> Replacement:

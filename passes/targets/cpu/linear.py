@@ -24,6 +24,7 @@ from graphopt import (
     used_by,
     value,
 )
+from graphopt.toolkit import feeds_a_step
 
 from ...common.axes import operand
 from .blocked import BLOCK, TO_CHANNELS_FIRST, TO_CHANNELS_LAST, bias_of, constant, weight_shape
@@ -58,6 +59,8 @@ def linear_as_conv(rw: Rewriter, *, min_weights: int = 500_000) -> Iterator[Repl
         x, layer = operand(node), _linear(rw, node, min_weights)
         if any(reader.op_type == "Split" for reader in layer.output.consumers()):
             raise Decline("ONNX Runtime would lose the widths of its parts, which Attention needs")
+        if feeds_a_step(layer.output):
+            raise Decline("its last bit can decide a whole number")
         leading = rw.shape(x)[:-1]
         if leading not in known or not all(size.graph for size in known[leading]):
             known[leading] = _count_tokens(rw, x)

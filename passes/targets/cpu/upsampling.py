@@ -10,6 +10,7 @@ from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, o
 
 from ...common.axes import operand
 from ...common.convs import explicit_pads
+from ...common.uses import free_to_round
 from .blocked import bias_of, constant, is_dense, weight_shape
 
 # Below this, interleaving the phases costs what the smaller kernels save.
@@ -18,7 +19,7 @@ _MIN_CHANNELS = 64
 # For even and odd output rows: which of the three taps fall on each of the two input rows.
 _TAPS = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], np.float32)
 
-# The ways to spell output[i] = input[i // 2].
+# The ways to write output[i] = input[i // 2].
 _REPEATING_MODES = {
     "asymmetric": ("floor", "round_prefer_floor"),
     "half_pixel": ("round_prefer_floor", "round_prefer_ceil"),
@@ -26,7 +27,7 @@ _REPEATING_MODES = {
 }
 
 
-@rule(op.Conv(op.Resize("x", ..., name="resize", mode="nearest"), ..., name="conv"))
+@rule(free_to_round(op.Conv(op.Resize("x", ..., name="resize", mode="nearest"), ..., name="conv")))
 def conv_before_upsampling(rw: Rewriter, x: Value, resize: Node, conv: Node) -> Replacement:
     _, inputs, *kernel = weight_shape(rw, conv)
     if kernel != [3, 3] or not is_dense(rw, conv) or explicit_pads(rw, conv, 2) != (1, 1, 1, 1):

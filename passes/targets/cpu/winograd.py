@@ -13,6 +13,7 @@ from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, a
 
 from ...common.axes import operand
 from ...common.convs import explicit_pads
+from ...common.uses import free_to_round
 from .blocked import BLOCK, bias_of, constant, is_dense, weight_shape
 
 # Below these, the additions and the larger weights cost what the products save.
@@ -23,7 +24,7 @@ _INPUT_ROWS = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1
 _KERNEL_ROWS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 
 
-@rule(op.Conv("x", ..., name="conv"))
+@rule(free_to_round(op.Conv("x", ..., name="conv")))
 def winograd_rows(rw: Rewriter, x: Value, conv: Node) -> Replacement:
     outputs, inputs, *kernel = weight_shape(rw, conv)
     if kernel != [3, 3] or not is_dense(rw, conv) or explicit_pads(rw, conv, 2) != (1, 1, 1, 1):

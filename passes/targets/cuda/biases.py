@@ -22,6 +22,8 @@ from graphopt import (
 )
 from graphopt.toolkit import ORT_DOMAIN
 
+from ...common.uses import free_to_round
+
 _BIAS_POSITIONS = {"SkipLayerNormalization": 4, "SkipSimplifiedLayerNormalization": 3}
 _SKIP_NORM = op(*_BIAS_POSITIONS, domain=ORT_DOMAIN)
 
@@ -49,7 +51,7 @@ def bias_into_skip_norm(
     return rw.copy(norm, x, skip, *affine, bias).outputs
 
 
-@rule(op.Gelu(_biased("bias", "x"), name="gelu"), hint="biased Gelu")
+@rule(free_to_round(op.Gelu(_biased("bias", "x"), name="gelu")), hint="biased Gelu")
 def bias_into_gelu(rw: Rewriter, x: Value, bias: Array, gelu: Node) -> Replacement:
     kernel = "FastGelu" if rw.attribute(gelu, "approximate") == "tanh" else "BiasGelu"
     return rw.node(kernel, x, bias, domain=ORT_DOMAIN).outputs

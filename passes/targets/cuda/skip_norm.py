@@ -16,6 +16,8 @@ from graphopt import (
 )
 from graphopt.toolkit import ORT_DOMAIN
 
+from ...common.uses import free_to_round
+
 _HINT = "residual normalization"
 _GROUP_NORM = op("GroupNorm", domain=ORT_DOMAIN)
 _IMAGES = ("batch", "_", "_", "channels")
@@ -54,7 +56,9 @@ _VECTOR = const(shape=["width"])
 _ROW_NORM = op("LayerNormalization", "RMSNormalization")
 
 
-@rule(_ROW_NORM(_ROW_SUM, _VECTOR, optional(_VECTOR), axis=-1, name="norm"), hint=_HINT)
+@rule(
+    free_to_round(_ROW_NORM(_ROW_SUM, _VECTOR, optional(_VECTOR), axis=-1, name="norm")), hint=_HINT
+)
 def skip_layer_norm(rw: Rewriter, x: Value, skip: Value, total: Value, norm: Node) -> Replacement:
     if len(norm.outputs) > 1 or any(rw.dtype(each) != rw.dtype(x) for each in norm.inputs if each):
         return Decline("its statistics are used, or its scale has another type than the data")

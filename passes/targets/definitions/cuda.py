@@ -1,4 +1,4 @@
-"""The operators that only ONNX Runtime's CUDA provider has, spelled in standard operators.
+"""The operators that only ONNX Runtime's CUDA provider has, written in standard operators.
 
 Each follows its kernel's source under onnxruntime/contrib_ops/cuda/diffusion/, and declines what
 that kernel refuses. Nothing here is shared with the passes that write these operators, so that a

@@ -310,6 +310,7 @@ def near_misses():
         ("used elsewhere", [merge(op.Where(op.IsNaN(weights), 1.0, weights) @ V)]),
         ("filled with -10000", [attend(op.Where(KEEP, scores, -10000.0))]),
         ("nothing matches", [attend(scores * normal(4, 1, 1))]),
+        ("it feeds Floor", [op.Floor(attend(scores))]),
         ("only scaled and masked", [attend(op.Max(scores, -5.0))]),
         ("may be broadcast", [op.Softmax(scores + given("m", "C", 1, 1, 1), axis=-1) @ V]),
     ]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from graphopt.testing import assert_does_not_fire
 from tests.support import assert_same_outputs, normal, operators, optimized, parse
 
 
@@ -11,6 +12,11 @@ def ranks_of_conv_weights(model):
 
 def on_cpu(model, name):
     return optimized(model, passes=[name])
+
+
+def fires_unless(reason, model, name):
+    """The result of the pass; or None, once it has declined for `reason`."""
+    return assert_does_not_fire(name, model, because=reason) if reason else on_cpu(model, name)
 
 
 @pytest.mark.parametrize(
@@ -57,39 +63,39 @@ def test_a_per_channel_constant_is_not_carried_into_2d():
 
 
 @pytest.mark.parametrize(
-    ("attributes", "width", "rewritten"),
+    ("attributes", "width", "reason"),
     [
-        ("strides=[4], pads=[2,2]", 8, True),
-        ("strides=[2], pads=[0,1], output_padding=[1]", 6, True),
-        ("strides=[2], pads=[3,0]", 8, True),
-        ("strides=[2], output_padding=[1]", 4, False),
-        ("strides=[2]", 5, False),
-        ("strides=[2], dilations=[2]", 4, False),
-        ('strides=[2], auto_pad="SAME_UPPER"', 4, False),
+        ("strides=[4], pads=[2,2]", 8, None),
+        ("strides=[2], pads=[0,1], output_padding=[1]", 6, None),
+        ("strides=[2], pads=[3,0]", 8, None),
+        ("strides=[2], output_padding=[1]", 4, "longer than its taps reach"),
+        ("strides=[2]", 5, "whole strides"),
+        ("strides=[2], dilations=[2]", 4, "dilated"),
+        ('strides=[2], auto_pad="SAME_UPPER"', 4, "depends on the size"),
     ],
 )
-def test_conv_transpose_1d(attributes, width, rewritten):
+def test_conv_transpose_1d(attributes, width, reason):
     graph = f"g (float[N,16,L] x) => (float[N,8,?] y) {{ y = ConvTranspose<{attributes}>(x,w,b) }}"
     model = parse(graph, w=normal(16, 8, width), b=normal(8))
-    result = on_cpu(model, "conv1d-as-2d")
-    assert_same_outputs(model, result, {"x": normal(0, 16, 5)})
-    assert ("ConvTranspose" not in operators(result)) == rewritten
+    if result := fires_unless(reason, model, "conv1d-as-2d"):
+        assert_same_outputs(model, result, {"x": normal(0, 16, 5)})
+        assert "ConvTranspose" not in operators(result)
 
 
 @pytest.mark.parametrize(
-    ("coordinates", "rounding", "scale", "rewritten"),
+    ("coordinates", "rounding", "scale", "reason"),
     [
-        ("asymmetric", "floor", 2, True),
-        ("asymmetric", "round_prefer_floor", 2, True),
-        ("half_pixel", "round_prefer_ceil", 2, True),
-        ("pytorch_half_pixel", "round_prefer_floor", 2, True),
-        ("half_pixel", "floor", 2, False),
-        ("asymmetric", "ceil", 2, False),
-        ("asymmetric", "floor", 2.2, False),
-        ("asymmetric", "floor", 3, False),
+        ("asymmetric", "floor", 2, None),
+        ("asymmetric", "round_prefer_floor", 2, None),
+        ("half_pixel", "round_prefer_ceil", 2, None),
+        ("pytorch_half_pixel", "round_prefer_floor", 2, None),
+        ("half_pixel", "floor", 2, "repeat each pixel twice"),
+        ("asymmetric", "ceil", 2, "repeat each pixel twice"),
+        ("asymmetric", "floor", 2.2, "repeat each pixel twice"),
+        ("asymmetric", "floor", 3, "repeat each pixel twice"),
     ],
 )
-def test_conv_before_upsampling(coordinates, rounding, scale, rewritten):
+def test_conv_before_upsampling(coordinates, rounding, scale, reason):
     model = parse(
         f"""g (float[N,64,4,3] x) => (float[N,4,?,?] y) {{
             big = Resize<coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}">
@@ -100,7 +106,8 @@ def test_conv_before_upsampling(coordinates, rounding, scale, rewritten):
         w=normal(4, 64, 3, 3),
         b=normal(4),
     )
-    assert ("Resize" not in operators(on_cpu(model, "conv-before-upsampling"))) == rewritten
+    if result := fires_unless(reason, model, "conv-before-upsampling"):
+        assert "Resize" not in operators(result)
 
 
 def shifted_between_convs(shift):
@@ -127,7 +134,7 @@ def test_a_shift_between_convs_becomes_a_conv(shift):
 
 @pytest.mark.parametrize("shift", [(8,), (8, 1)])
 def test_a_shift_along_the_image_stays(shift):
-    assert operators(on_cpu(shifted_between_convs(shift), "shift-as-conv"))["Add"] == 1
+    assert_does_not_fire("shift-as-conv", shifted_between_convs(shift), because="another axis")
 
 
 def test_odd_input_channels_are_padded_and_then_reach_2d():
@@ -148,14 +155,15 @@ def test_few_outputs_are_computed_for_several_pixels(outputs, width, pixels):
     assert [outputs * pixels, 16, 3, 2 + pixels] in shapes
 
 
-@pytest.mark.parametrize(("height", "convs"), [(16, 8), (17, 1), (4, 1)])
-def test_winograd_needs_an_even_height_and_a_large_image(height, convs):
+@pytest.mark.parametrize(("height", "reason"), [(16, None), (17, "even"), (4, "too small")])
+def test_winograd_needs_an_even_height_and_a_large_image(height, reason):
     graph = f"g (float[1,128,{height},16] x) => (float[] y) {{ y = Conv<pads=[1,1,1,1]>(x,w,b) }}"
     model = parse(graph, w=normal(128, 128, 3, 3), b=normal(128))
-    assert operators(on_cpu(model, "winograd-conv"))["Conv"] == convs
+    if result := fires_unless(reason, model, "winograd-conv"):
+        assert operators(result)["Conv"] == 8
 
 
 def test_other_types_than_float32_have_no_blocked_kernel():
     graph = "g (float16[N,16,L] x) => (float16[N,8,L] y) { y = Conv<pads=[1,1]>(x, w) }"
     model = parse(graph, w=normal(8, 16, 3, dtype=np.float16))
-    assert ranks_of_conv_weights(on_cpu(model, "conv1d-as-2d")) == [3]
+    assert_does_not_fire("conv1d-as-2d", model, because="not a float32 constant")

@@ -4,6 +4,7 @@ import pytest
 
 import graphopt
 from graphopt.ort.session import onnxruntime
+from graphopt.testing import assert_does_not_fire, assert_fires
 from tests.support import assert_same_outputs, normal, operators, optimized, parse
 
 SMALL_LAYERS = {"linear-as-conv.min_weights": 256}
@@ -47,23 +48,25 @@ def test_a_feed_forward_block_becomes_convs_with_one_way_in_and_out():
 
 
 def test_small_layers_stay_matrix_products():
-    assert "Conv" not in operators(optimized(gated_feed_forward(), target="ort-cpu"))
+    assert_does_not_fire("linear-as-conv", gated_feed_forward(), because="the matrix is small")
 
 
 @pytest.mark.parametrize(
-    ("attributes", "weight", "bias", "rewritten"),
+    ("attributes", "weight", "bias", "reason"),
     [
-        ("transB=1", (32, 16), (32,), True),
-        ("transB=0", (16, 32), (32,), True),
-        ("alpha=0.5", (16, 32), (32,), False),
-        ("transB=0", (16, 32), (1,), False),
+        ("transB=1", (32, 16), (32,), None),
+        ("transB=0", (16, 32), (32,), None),
+        ("alpha=0.5", (16, 32), (32,), "it scales"),
+        ("transB=0", (16, 32), (1,), "not one number for each output"),
     ],
 )
-def test_gemm(attributes, weight, bias, rewritten):
+def test_gemm(attributes, weight, bias, reason):
     graph = f"g (float[N,16] x) => (float[N,32] y) {{ y = Gemm<{attributes}>(x, w, b) }}"
     model = parse(graph, w=normal(*weight), b=normal(*bias))
-    result = optimized(model, passes=["linear-as-conv"], pass_options=SMALL_LAYERS)
-    assert ("Conv" in operators(result)) == rewritten
+    if reason:
+        assert_does_not_fire("linear-as-conv", model, because=reason, pass_options=SMALL_LAYERS)
+    else:
+        assert "Conv" in operators(assert_fires("linear-as-conv", model, pass_options=SMALL_LAYERS))
 
 
 def test_onnxruntime_writes_no_skip_layer_norm(tmp_path):
@@ -153,7 +156,7 @@ def test_a_layer_in_a_body_stays_a_product():
         w=normal(16, 32),
         v=normal(16, 32, seed=1),
     )
-    assert operators(optimized(model, target="ort-cpu", pass_options=SMALL_LAYERS))["MatMul"] == 2
+    assert_does_not_fire("linear-as-conv", model, because="in a body", pass_options=SMALL_LAYERS)
 
 
 def attention(queries, keys, settings=""):
@@ -178,10 +181,13 @@ def test_a_decoders_attention_gets_scaled_queries(queries, keys, settings):
     assert_same_outputs(model, result, {"q": normal(3, 2, 1, 16), "k": k, "v": v})
 
 
-@pytest.mark.parametrize(("queries", "keys", "scale"), [(2, "K", 0.5), (1, 8, 0.5), (1, "K", 2.0)])
-def test_other_attention_keeps_its_scale(queries, keys, scale):
+@pytest.mark.parametrize(
+    ("queries", "keys", "scale", "reason"),
+    [(2, "K", 0.5, "one query"), (1, 8, 0.5, "many keys"), (1, "K", 2.0, "might overflow")],
+)
+def test_other_attention_keeps_its_scale(queries, keys, scale, reason):
     model = attention(queries, keys, f"<scale = {scale}>")
-    assert scales(optimized(model, target="ort-cpu")) == [scale]
+    assert_does_not_fire("scale-queries", model, because=reason)
 
 
 def test_self_attention_keeps_its_scale():
@@ -189,4 +195,4 @@ def test_self_attention_keeps_its_scale():
         """<ir_version: 11, opset_import: ["" : 23]>
         g (float[B,2,S,16] x) => (float[B,2,S,16] y) { y = Attention<scale = 0.5>(x, x, x) }"""
     )
-    assert scales(optimized(model, target="ort-cpu")) == [0.5]
+    assert_does_not_fire("scale-queries", model, because="one query and many keys")
