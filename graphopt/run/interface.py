@@ -1,7 +1,6 @@
 """The original as the user wants to call it. Every result is checked against that.
 
-Most edits only put a map before or after the original, and are right as they stand. One that
-changes its nodes is first checked against the original under such a map.
+Each edit that adds or changes nodes is first checked against the original, by a route of its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from graphopt.accuracy.trial import Trial
+from graphopt.accuracy.trial import SampleError, Trial
 from graphopt.base.errors import CheckError, InputError, UncheckedError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import Options, Role, Samples
@@ -36,9 +35,10 @@ from graphopt.interface.dynamic.request import dynamic_axes, fix_open_axes
 from graphopt.interface.io_layout import set_io_layout
 from graphopt.interface.io_types import set_io_types
 from graphopt.interface.pixels import take_pixels
+from graphopt.interface.port_maps import PortMaps
 from graphopt.interface.ports import calling_differences, fix_sizes
 from graphopt.interface.wrapping import map_port, rename_ports
-from graphopt.ort.arrays import Feeds, Shape
+from graphopt.ort.arrays import Feeds, Shape, fetch
 from graphopt.plugins.edit import Edit
 from graphopt.plugins.registry import Registry
 from graphopt.run.opset_choice import at_requested_opset
@@ -77,12 +77,12 @@ class Presented:
             if self._front is not None:
                 with suppress(InputError):
                     found = read_samples(source, self._front, by_item=by_item)
-                    return read_samples(self._through(self._front, found), self.model)
+                    return read_samples(self._run(self._front, found), self.model)
             raise
 
-    def _through(self, front: ir.Model, samples: Sequence[Feeds]) -> list[Feeds]:
-        names = [value.name or "" for value in front.graph.outputs]
-        program = programs.plain(Side.whole(front, Shapes(front)), self._context)
+    def _run(self, model: ir.Model, samples: Sequence[Feeds]) -> list[Feeds]:
+        names = [value.name or "" for value in model.graph.outputs]
+        program = programs.plain(Side.whole(model, Shapes(model)), self._context)
         with Trial(self._context, program, samples, deployed=False) as trial:
             return [dict(zip(names, trial.run(at), strict=True)) for at in range(len(samples))]
 
@@ -102,20 +102,21 @@ class Presented:
     def _wrap(self) -> None:
         model, options = self.model, self._options
         self._take_pictures(model)
+        if not (options.take_pixels or options.io_layout or options.io_type or options.rename):
+            return
+        original, pixels, transposed = load(model), list[str](), list[str]()
         if options.take_pixels:
-            names = ", ".join(take_pixels(model, options.take_pixels, self._form))
+            pixels = take_pixels(model, options.take_pixels, self._form)
             mean, std = (
                 ",".join(f"{n:g}" for n in each) for each in (self._form.mean, self._form.std)
             )
             self.notes.append(
                 f"changed to uint8 {options.take_pixels.upper()} pixels, channels last, with mean "
-                f"{mean} and std {std}: {names}"
+                f"{mean} and std {std}: {', '.join(pixels)}"
             )
         if options.io_layout:
-            names, layout = (
-                ", ".join(set_io_layout(model, options.io_layout)),
-                options.io_layout.upper(),
-            )
+            transposed = set_io_layout(model, options.io_layout)
+            names, layout = ", ".join(transposed), options.io_layout.upper()
             self.notes.append(
                 f"changed to {layout}: {names}" if names else f"the images were {layout} already"
             )
@@ -123,6 +124,23 @@ class Presented:
             set_io_types(model, options.io_type)
         if options.rename:
             rename_ports(model, options.rename)
+        self._check_ports(PortMaps(original, options, pixels, transposed))
+
+    def _check_ports(self, maps: PortMaps) -> None:
+        """If the model runs on no sample, the check of the result reports that."""
+        samples = self.samples(self._options.inputs or None)[:1]
+        for feeds in samples or self._explored(self.model).samples_at_hand()[0][:1]:
+            feeds = {name: fetch(item) for name, item in feeds.items()}
+            try:
+                [outputs] = self._run(self.model, [feeds])
+            except (SampleError, CheckError, UncheckedError):
+                return
+            [former] = self._run(maps.original, [maps.former_inputs(feeds)])
+            if name := maps.differing(former, outputs):
+                raise CheckError(
+                    f"with its ports changed, the model differs from the original in '{name}'; "
+                    "leave that change out"
+                )
 
     def _make_dynamic(self) -> None:
         """Whatever else holds of the result, at the original's own sizes it is the original."""

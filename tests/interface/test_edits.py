@@ -4,6 +4,9 @@ import pytest
 
 import graphopt
 from graphopt import cli
+from graphopt.interface import io_layout, pixels
+from graphopt.interface.wrapping import rename_ports
+from graphopt.run import interface
 from tests.support import normal, parse, run
 
 
@@ -74,6 +77,31 @@ def test_edits_are_config_keys_and_gates_see_them(tmp_path):
     )
     assert cli.run(["build", "--config", str(config)]) == 0
     assert run(onnx.load(tmp_path / "b.onnx"), {"input": normal(5, 4)})[0].shape == (5, 4)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "broken", "options"),
+    [
+        (io_layout, "PERM_TO", {1: (0, 3, 2, 1), 3: (0, 3, 2, 1)}, {"io_layout": "nhwc"}),
+        (pixels, "PERM_TO", {1: (0, 3, 2, 1), 3: (0, 2, 3, 1)}, {"take_pixels": "rgb"}),
+        (
+            interface,
+            "rename_ports",
+            lambda model, _: rename_ports(model, {"y": "b", "z": "a"}),
+            {"rename": {"y": "a", "z": "b"}},
+        ),
+    ],
+)
+def test_a_broken_edit_of_ports_is_caught(module, name, broken, options, monkeypatch):
+    model = parse(
+        """g (float[1,3,4,4] x) => (float[1,3,2,2] y, float[1,3,2,2] z) {
+            y = Conv(x, w) z = Neg(y) }""",
+        w=normal(3, 3, 3, 3),
+    )
+    assert graphopt.optimize(model, **options).report.model_check
+    monkeypatch.setattr(module, name, broken)
+    with pytest.raises(graphopt.CheckError, match="with its ports changed, the model differs"):
+        graphopt.optimize(model, **options)
 
 
 def halves(factor):

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphopt.check.claim import Side
 from graphopt.check.inputs.boundaries import (
@@ -26,8 +27,10 @@ from graphopt.check.inputs.probes import (
     Probe,
 )
 from graphopt.check.inputs.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
+from graphopt.graph.axes import Way, crossing_of
 from graphopt.graph.constants import constant_tensor
-from graphopt.graph.operators import ELEMENTWISE, PRODUCTS
+from graphopt.graph.operators import PRODUCTS
+from graphopt.graph.reader import Reader
 from graphopt.graph.shapes.size import evaluate
 from graphopt.ort.arrays import INLINE_BYTES, Feeds, Shape, shapes_of
 
@@ -37,10 +40,6 @@ _FEW_ELEMENTS, _SMALL_ELEMENTS, _OVERRIDDEN_ELEMENTS = 1 << 8, 1 << 13, 1 << 12
 _MINIATURE_SIZES = ((13, (9, 7, 11, 5)), (7, (4, 5, 3, 6)))
 _STRIDE_OF_A_NETWORK = 32
 _SEARCH_EFFORT, _SEARCH_RUNS = 5e9, (8, 2000)
-_LOCAL = frozenset(
-    """BatchNormalization LayerNormalization RMSNormalization NhwcConv Transpose Squeeze Unsqueeze
-    """.split()
-).union(ELEMENTWISE, PRODUCTS)
 # The work and the largest tensor of one probe, for a region and for a whole model.
 _LIMITS = {False: (1e9, 1 << 24), True: (6e10, 1 << 27)}
 
@@ -55,7 +54,7 @@ class Traits:
     def __init__(self, sides: Sequence[Side]) -> None:
         old = sides[0]
         self.work = Work(old.nodes, old.inputs.values(), old.shapes)
-        self.is_local = all(node.op_type in _LOCAL for side in sides for node in side.nodes)
+        self.is_local = all(_is_local(side, node) for side in sides for node in side.nodes)
         self.tests_for_nonfinite = tests_for_nonfinite(sides)
         operands = (value for node in old.nodes for value in node.inputs if value)
         tensors = (tensor for value in operands if (tensor := constant_tensor(value)) is not None)
@@ -273,6 +272,21 @@ class Planner:
 
     def _bulk(self, sizes: Sizes) -> tuple[int, int]:
         return sum(size == 1 for size in sizes.values()), math.prod(sizes.values())
+
+
+def _is_local(side: Side, node: ir.Node) -> bool:
+    """Whether `node` works place by place, but for axes of length 1 and those of its weights."""
+    if node.op_type in PRODUCTS:
+        return True
+    crossing = crossing_of(Reader(side.model, side.shapes), node)
+    if crossing is None or crossing.is_sized or not crossing.inputs:
+        return False
+    (x, axes), *others = crossing.operands(node)
+    lengths = zip(axes, side.shapes.shape(x) or (), strict=False)
+    mixed = {axis for axis, length in lengths if axis.way is not Way.PLACEWISE and length != 1}
+    weighted = {axis for value, own in others if constant_tensor(value) for axis in own}
+    across = {axis for axis in mixed if axis.way is Way.ACROSS}
+    return across <= weighted if across else not mixed
 
 
 def _distinct(choices: Iterable[Sizes]) -> Iterable[Sizes]:
