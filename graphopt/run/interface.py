@@ -5,7 +5,7 @@ Each edit that adds or changes nodes is first checked against the original, by a
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import onnx_ir as ir
 
@@ -145,9 +145,9 @@ class Presented:
     def _make_dynamic(self) -> None:
         """Whatever else holds of the result, at the original's own sizes it is the original."""
         requests = dynamic_axes(self.model, self._options.dynamic)
-        original = self._explored(self.model)
-        self.model = load(self.model)
-        fix_open_axes(self.model, requests, _shapes_run(original))
+        declared = load(self.model)
+        fix_open_axes(self.model, requests, cache(lambda: _shapes_run(self._explored(declared))))
+        original = self.model
         for name, axes in requests.items():
             dynamic, is_batch = make_dynamic(self.model, axes, name)
             subject = f"with '{name}' dynamic"
@@ -160,7 +160,8 @@ class Presented:
             else:
                 self._adopt_length(dynamic, axes, subject)
         subject = f"with {', '.join(map(repr, requests))} dynamic"
-        self._adopt(self.model, original, subject, "the original at its own sizes")
+        standard = "the original at its own sizes"
+        self._adopt(self.model, self._explored(original), subject, standard)
 
     def _adopt_length(self, dynamic: ir.Model, axes: Mapping[str, int], subject: str) -> None:
         """Nothing says what another length should give, but the model has to run on one."""

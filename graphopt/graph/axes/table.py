@@ -75,6 +75,8 @@ _equation("InstanceNormalization", "nc...,c,c->nc...", across=".")
 _equation("GroupNormalization", "nc...,g,g->nc...", across="c.")
 _equation("SkipGroupNorm", "n...c,c,c->n...c,n...c", ORT_DOMAIN, across="c.")
 _equation("Trilu", "...ij->...ij", window="ij")
+_equation("DynamicQuantizeLinear", "...->...", across=".")
+_equation("MatMulNBits", "...k->...n", ORT_DOMAIN, across="n")
 _equation("Det", "...ij->...")
 _equation("CastLike Dropout", "...->...,...")
 _equation("BiasGelu FastGelu QuickGelu Gelu", "...f,f->...f", ORT_DOMAIN)
@@ -285,6 +287,13 @@ def _by_coordinates(rw: Reader, node: Node) -> Crossing:
     leading = (*data[:shared], *own)
     inputs, slices = {0: data, 1: (*leading, Axis())}, (*leading, *data[shared + depth :])
     return Crossing(inputs, [slices]) if is_gather else Crossing(inputs | {2: slices}, [data])
+
+
+@_entry("OneHot")
+def _one_hot(rw: Reader, node: Node) -> Crossing:
+    axes = _pinned(_along(rw, node)).inputs[0]
+    at = rw.attribute(node, "axis") % (len(axes) + 1)
+    return Crossing({0: axes}, [(*axes[:at], Axis(), *axes[at:])])
 
 
 @_entry("Transpose")

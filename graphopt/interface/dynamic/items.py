@@ -60,7 +60,11 @@ class Tracker(Builder):
         crossing = self._crossings[node]
         if crossing is None or not any(map(self.is_widened, node.inputs)):
             return crossing
-        if crossing.named and self.is_widened(node.inputs[0]):
+        if node.op_type == "Concat":
+            for position, value in enumerate(node.inputs):
+                if not self.is_widened(value):
+                    node.replace_input_with(position, self.op.Unsqueeze(value, axes=[0]))
+        if crossing.named and (node.op_type == "Concat" or self.is_widened(node.inputs[0])):
             later = {name: [at + 1 for at in places] for name, places in crossing.named.items()}
             changes = {n: {"axis": a[0], "perm": [0, *a]}.get(n, a) for n, a in later.items()}
             self.become(node, self.copy(node, **changes))

@@ -53,6 +53,7 @@ class _Patcher:
     def __init__(self, model: ir.Model, axes: Mapping[str, int], name: str) -> None:
         self.mixers: list[ir.Node] = []
         self._name, self._names = name, fresh_names(model, name)
+        self._is_called_a_batch = "batch" in name.lower() or name.lower() in _BATCH_NAMES
         self._rw = rw = Tracker(model, name)
         ports = {*model.graph.inputs, *model.graph.outputs}
         for value in (v for body in walk.graphs(model) for v in walk.values(body)):
@@ -85,6 +86,8 @@ class _Patcher:
             rw.shapes.forget(node.outputs)
             for value in node.outputs:
                 rw.note(value, carried.get(value, {}))
+                if len(rw.items[value]) > 1:
+                    self._mix(node)
         rw.holders = holders
 
     def declare(self, output: ir.Value) -> None:
@@ -128,7 +131,10 @@ class _Patcher:
             if axis.way is not Way.PLACEWISE and not walk.bodies(node):
                 self._mix(node)
                 ties.require_any_length(rw, node, holder, at)
-            patches.settings(rw, node, crossing, axis, holder, at)
+            if not self._is_called_a_batch and ties.is_a_limit(rw, node, holder, at):
+                self._mix(node)
+            else:
+                patches.settings(rw, node, crossing, axis, holder, at)
             if axis.way is not Way.WINDOW:
                 patches.operands(rw, node, crossing, axis, holder, at)
         for body in walk.bodies(node):
@@ -173,7 +179,7 @@ class _Patcher:
     def _mix(self, node: ir.Node, how: str = "mixes the items along") -> None:
         """That makes the size a length, unless the user has called it a batch."""
         self.mixers.append(node)
-        if "batch" in self._name.lower() or self._name.lower() in _BATCH_NAMES:
+        if self._is_called_a_batch:
             raise CheckError(
                 f"{label(node)} {how} '{self._name}', as no batch allows; cut the model before "
                 "that node with --outputs, or choose another name if the size is a length"

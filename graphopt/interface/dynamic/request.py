@@ -3,13 +3,14 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
 from graphopt.base.spelling import unknown
 from graphopt.files.ports import describe, is_fixed, required_inputs
+from graphopt.graph.shapes import Shapes
 from graphopt.graph.shapes.symbols import declared_name
 
 
@@ -42,7 +43,7 @@ def dynamic_axes(model: ir.Model, arguments: Sequence[str]) -> dict[str, dict[st
 def fix_open_axes(
     model: ir.Model,
     requests: Mapping[str, dict[str, int]],
-    runs: Sequence[Mapping[str, Sequence[int]]],
+    runs: Callable[[], Sequence[Mapping[str, Sequence[int]]]],
 ) -> None:
     """Give each chosen axis the one length with which the model `runs`, if it declares none.
 
@@ -58,7 +59,8 @@ def fix_open_axes(
         for port, axis in chosen.items():
             if is_fixed(dims[port][axis]):
                 continue
-            if len(lengths := {shapes[port][axis] for shapes in runs}) != 1:
+            lengths = _lengths_in_outputs(model, shared) or {each[port][axis] for each in runs()}
+            if len(lengths) != 1:
                 raise InputError(
                     f"--dynamic: '{port}' is {describe(inputs[port])}, which has no fixed axis "
                     f"{axis}; if a size is baked in even so, state it with --dim or --shape too"
@@ -71,3 +73,14 @@ def fix_open_axes(
         raise InputError(
             f"--dynamic: the model has a size '{taken[0]}' already; choose another name"
         )
+
+
+def _lengths_in_outputs(model: ir.Model, names: Collection[str | None]) -> set[int]:
+    """The numbers that the outputs have, where they declare one of `names`."""
+    shapes = Shapes(model)
+    return {
+        length
+        for value in model.graph.outputs
+        for dim, length in zip(value.shape or (), shapes.shape(value) or (), strict=False)
+        if isinstance(length, int) and declared_name(dim) in names
+    }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import onnx_ir as ir
 
@@ -21,14 +22,20 @@ def tied(rw: Tracker, node: ir.Node, culprit: ir.Value | str) -> CheckError:
     what, remedy = f"the attribute {culprit}", "export the model with that size dynamic"
     if isinstance(culprit, ir.Value):
         _, leaves = upstream([culprit], lambda value: not rw.items[value])
-        constants = [(tensor.size, v.name) for v in leaves if (tensor := rw.tensor(v)) is not None]
-        what = f"the constant '{max(constants)[1]}'" if constants else f"the value '{culprit.name}'"
+        constants = [value for value in leaves if rw.tensor(value)]
+        largest = max(constants, key=partial(_bulk, rw), default=None)
+        what = f"the constant '{largest.name}'" if largest else f"the value '{culprit.name}'"
         if culprit in rw.model.graph.inputs:
             what, remedy = f"the input '{culprit.name}'", "name its axis in --dynamic too"
     return CheckError(
         f"{what} of {label(node)} is tied to the original size of '{rw.name}'; {remedy}, or leave "
         "the size fixed"
     )
+
+
+def _bulk(rw: Tracker, constant: ir.Value) -> tuple[Dim, Sequence[Dim]]:
+    """Of single numbers, such as those of a Range, the highest is the length."""
+    return math.prod(rw.shape(constant)), rw.shapes.contents(constant) or ()
 
 
 def differing(rw: Tracker, value: ir.Value, place: int, items: Items) -> ir.Value | None:
@@ -62,10 +69,17 @@ def require_any_length(rw: Tracker, node: ir.Node, x: ir.Value, at: int) -> None
         return
     for culprit, places in _places_in_settings(rw, node, at, length):
         for place in places:
-            # One in the far half, counted from the near end, was worked out from the length.
-            is_far = isinstance(place, int) and length <= 2 * abs(place) < 2 * _OPEN_END
-            if is_far and place != -1 and length > 1:
+            # One in the far half, counted from the front, was worked out from the length.
+            if isinstance(place, int) and 1 < length <= 2 * place <= 2 * length:
                 raise tied(rw, node, culprit)
+
+
+def is_a_limit(rw: Tracker, node: ir.Node, x: ir.Value, at: int) -> bool:
+    """Whether a Slice took a whole axis only because that was short, as `x[:, :512]` may."""
+    if node.op_type != "Slice" or not isinstance(length := rw.old(x)[at], int):
+        return False
+    bounds = (bound for _, each in _places_in_settings(rw, node, at, length) for bound in each)
+    return any(isinstance(bound, int) and length < abs(bound) < _OPEN_END for bound in bounds)
 
 
 def _places_in_settings(
@@ -74,8 +88,8 @@ def _places_in_settings(
     """The inputs and attributes that state places along the axis `at`, or its `length`."""
     op_type, attributes = node.op_type, node.attributes
     yield from ((name, [length]) for name in ("output_shape", "split") if name in attributes)
-    if op_type == "Slice":
-        entry = sliced_axes(rw, node).index(at)
+    if op_type == "Slice" and at in (axes := sliced_axes(rw, node)):
+        entry = axes.index(at)
         for position, name in enumerate(("starts", "ends"), 1):
             if name in attributes:
                 yield name, [rw.attribute(node, name)[entry]]
@@ -96,6 +110,10 @@ def _places_in_settings(
     elif op_type in ("AveragePool", "MaxPool") and at > 1:
         if rw.attribute(node, "kernel_shape")[at - 2] == length:
             yield "kernel_shape", [length]
+    elif op_type == "TopK":
+        yield from (
+            (v, [length]) for v in node.inputs[1:] if v and rw.shapes.contents(v) == (length,)
+        )
     elif op_type == "ReduceSum":
         for user in node.outputs[0].consumers():
             of_a_mean = {"Div": length, "Mul": 1 / length}.get(user.op_type, math.nan)

@@ -166,6 +166,7 @@ def test_a_dynamic_batch_gives_each_item_the_originals_result(case, n):
         "[mixer] m = Softmax <axis = 0> (x)",
         "[mixer] m = ReduceMean <axes = [0]> (x)",
         "[mixer] m = CumSum(x, zero)",
+        '[mixer] m = Einsum <equation = "atf,btf->abf"> (x, x)',
         "[mixer] m = Gather(x, zero)",
     ],
 )
@@ -177,8 +178,8 @@ def test_a_node_that_mixes_items_is_named(node):
 
 def test_axes_are_renumbered_behind_a_squeeze_of_the_lone_item():
     body = """s = Squeeze(x, zero) t = Transpose(s) m = Softmax <axis = 0> (t)
-        r = ReduceMax <axes = [1], keepdims = 0> (m) y = Unsqueeze(r, zero)"""
-    model, x = fixed(body, 1, zero=[0]), normal(3, 6, 4)
+        c = Concat <axis = 1> (k, m) r = ReduceSum <keepdims = 0> (c, one) y = Unsqueeze(r, zero)"""
+    model, x = fixed(body, 1, zero=[0], one=[1], k=normal(4, 2)), normal(3, 6, 4)
     alone = [run(model, {"x": item[None]})[0][0] for item in x]
     np.testing.assert_allclose(run(made_dynamic(model, "x:0=n"), {"x": x})[0], alone, atol=1e-6)
 
@@ -257,6 +258,8 @@ _LOOP = """y = Loop(k, , zeros) <body = b (int64 i, bool c, float[1,4] old)
         ("y, z = Split <axis = 1> (x, k)", 3, [2, 4]),
         ("y = Reshape(x, k)", 4, [1, 2, 3, 4]),
         ("y = Reshape(x, k)", 4, [-1, 2, 3, 4]),
+        ("r = Range(first, k, step) p = Gather(table, r) y = Add(x, p)", 3, 6),
+        ("y, at = TopK <axis = 1> (x, k)", 3, [6]),
         ("y = Resize(x, , , k)", 3, [1, 12, 4]),
         ("s = ReduceSum(x, one) y = Div(s, k)", 3, np.float32(6)),
         ("y = LayerNormalization <axis = 1> (x, k)", 3, normal(6, 4)),
@@ -264,9 +267,23 @@ _LOOP = """y = Loop(k, , zeros) <body = b (int64 i, bool c, float[1,4] old)
     ],
 )
 def test_a_constant_that_is_tied_to_a_length_is_named(body, rank, k):
-    model = fixed(body, 1, ",".join("?" * rank), k=k, zero=[0], one=[1], zeros=normal(1, 4))
+    others = {"zero": [0], "one": [1], "first": 0, "step": 1}
+    model = fixed(
+        body, 1, ",".join("?" * rank), k=k, zeros=normal(1, 4), table=normal(9, 4), **others
+    )
     with pytest.raises(graphopt.CheckError, match=r"the constant 'k' of .* is tied"):
         graphopt.optimize(model, dynamic="x:1=seq")
+
+
+def test_a_slice_that_limits_a_length_goes_on_doing_so():
+    model = fixed("y = Slice(x, zero, limit, one)", 1, "?,?,?", zero=[0], limit=[8], one=[1])
+    assert run(made_dynamic(model, "x:1=seq"), {"x": normal(1, 11, 4)})[0].shape == (1, 8, 4)
+
+
+def test_a_named_batch_is_dynamic_where_the_original_would_run_but_merge_the_items():
+    model = parse("g (float[N,2,4] x) => (float[N,8] y) { y = Reshape(x, s) }", s=[1, -1])
+    x = normal(3, 2, 4)
+    np.testing.assert_array_equal(run(made_dynamic(model, "x:0=N"), {"x": x})[0], x.reshape(3, 8))
 
 
 def test_an_input_that_was_left_out_is_named():
