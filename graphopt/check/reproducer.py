@@ -4,7 +4,7 @@ import io
 import re
 import tempfile
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -65,11 +65,20 @@ def archive(inputs: Mapping[str, Any]) -> bytes:
     """An .npz without pickles or time stamps."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in inputs.items():
+        for name, content in _flattened(inputs):
             if isinstance(content, np.ndarray):
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
                     np.save(file, content.astype(str) if content.dtype == object else content)
     return buffer.getvalue()
+
+
+def _flattened(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, content in inputs.items():
+        if isinstance(content, list):
+            items = [(f"{name}.{number}", item) for number, item in enumerate(content)]
+            yield from items or [(name, np.zeros(0))]
+        else:
+            yield name, content
 
 
 def clear_stale(root: StrPath, current: Collection[str | None]) -> None:

@@ -1,5 +1,6 @@
 """Fits one sample to a model's inputs: harmless slips are mended, and others are explained."""
 
+import itertools
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
@@ -40,6 +41,7 @@ def fit_feeds(sample: Any, model: ir.Model) -> Feeds:
             )
         sample = {required[0].name: sample}
     if not inputs.keys() >= sample.keys():
+        sample = _with_sequences(sample, model)
         current = {value.meta.get(FORMER_NAME): name for name, value in inputs.items()}
         sample = {current.get(name, name): content for name, content in sample.items()}
     for name in sample:
@@ -53,6 +55,17 @@ def fit_feeds(sample: Any, model: ir.Model) -> Feeds:
         for name, value in inputs.items()
         if name in sample
     }
+
+
+def _with_sequences(sample: Mapping[Any, Any], model: ir.Model) -> dict[Any, Any]:
+    """An archive holds the items of a sequence as NAME.0, NAME.1 and so on."""
+    found = dict(sample)
+    for value in model.graph.inputs:
+        if isinstance(value.type, ir.SequenceType):
+            keys = (f"{value.name}.{number}" for number in itertools.count())
+            for key in itertools.takewhile(sample.__contains__, keys):
+                found.setdefault(value.name, []).append(found.pop(key))
+    return found
 
 
 def _fit(content: Any, value: ir.Value, declared: Any) -> Any:

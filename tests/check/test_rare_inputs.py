@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import graphopt
+from graphopt import cli
 from tests.support import normal, parse, run
 
 FOLDER = Path(__file__).parent / "rare"
@@ -28,6 +29,13 @@ def test_an_input_is_found_that_shows_the_difference(name):
     [expected] = run(a, found.difference.inputs)
     if found.difference.actual != "an error":
         assert not np.array_equal(run(b, found.difference.inputs)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["sequence_cut_to_three", "optional_absent_fails"])
+def test_saved_inputs_show_the_difference_again(name, tmp_path):
+    saved = tmp_path / "inputs.npz"
+    assert cli.run(["verify", *map(str, pair(name)), "--save-inputs", str(saved)]) == 1
+    assert graphopt.verify(*pair(name), inputs=saved).difference.kind == "given"
 
 
 def test_exact_arithmetic_excuses_no_flip():

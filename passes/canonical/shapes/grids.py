@@ -4,32 +4,38 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from graphopt import Array, DataType, Decline, Dim, Rewriter, Value
+from graphopt import Array, DataType, Decline, Dim, Node, Rewriter, Value, analysis
 from graphopt.toolkit import VIEWS, IndexMap, Loop
 
 from ...common.axes import operand
 
-_MAX_DEPTH = 10
 _MAX_CONSTANT_SIZE = 1 << 16
+_STEPS = ("Range", "Expand", "Add", "Sub", "Mul", *VIEWS)
 
 
-def grid_of(rw: Rewriter, value: Value | None, depth: int = 0) -> IndexMap:
-    if value is None or depth > _MAX_DEPTH or rw.dtype(value) != DataType.INT64:
+def grid_of(rw: Rewriter, value: Value | None) -> IndexMap:
+    if value is None or (grid := _derived_grid(rw, value)) is None:
         raise Decline("the indices are not a grid")
+    return grid
+
+
+@analysis(otherwise=None)
+def _derived_grid(rw: Rewriter, value: Value, node: Node | None) -> IndexMap | None:
+    if rw.dtype(value) != DataType.INT64:
+        return None
     shape, contents = rw.shape(value), rw.shapes.contents(value)
     if contents and len(set(contents)) == 1:
         return _grid(shape, [0] * len(shape), contents[0])
     if (tensor := rw.tensor(value)) is not None and 0 < tensor.size <= _MAX_CONSTANT_SIZE:
         return _grid(shape, _steps(tensor.numpy()), int(tensor.numpy().flat[0]))
-    node = rw.producer(value, "Range", "Expand", "Add", "Sub", "Mul", *VIEWS)
-    if node is None or "broadcast" in node.attributes:
-        raise Decline("the indices are not a grid")
-    left = grid_of(rw, operand(node), depth + 1)
+    if node is None or node.op_type not in _STEPS or "broadcast" in node.attributes:
+        return None
+    left = grid_of(rw, operand(node))
     if node.op_type == "Range":
-        return _grid(shape, [grid_of(rw, node.inputs[2], depth + 1).offset], left.offset)
+        return _grid(shape, [grid_of(rw, node.inputs[2]).offset], left.offset)
     if node.op_type in (*VIEWS, "Expand"):
         return left.after(rw, node)
-    a, b = (each.repeated(shape) for each in (left, grid_of(rw, node.inputs[1], depth + 1)))
+    a, b = (each.repeated(shape) for each in (left, grid_of(rw, node.inputs[1])))
     pairs = list(zip(a.strides(), b.strides(), strict=True))
     if node.op_type != "Mul":
         sign = 1 if node.op_type == "Add" else -1
