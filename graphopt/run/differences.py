@@ -29,13 +29,15 @@ from graphopt.files.walk import bodies
 from graphopt.graph.builder import Builder, detach
 from graphopt.graph.change import Change, is_draft
 from graphopt.graph.constants import constant_tensor
-from graphopt.graph.dataflow import upstream
+from graphopt.graph.dataflow import Structure, upstream
 from graphopt.graph.editor import Editor
 from graphopt.graph.shapes import Shapes
 from graphopt.graph.value_table import ValueTable, operands
 from graphopt.plugins.diff.matching import Matching
 from graphopt.plugins.diff.numbering import is_computed, stands_for_input
 from graphopt.run.opset_choice import at_requested_opset
+
+_RETRIES = 3
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Differences:
         self._reference, self._new_shapes = reference, Shapes(new)
         self._editor = Editor(old, aliases=reference.side.shapes.aliases)
         self._claims = RegionClaims(self._editor, reference)
-        self._ranges = Ranges(self._editor.shapes)
+        self._ranges, self._structure = Ranges(self._editor.shapes), Structure()
         self._matching = Matching(old, new, fine=True)
         self._classes = _Classes(old)
         self._old_values: dict[Hashable, list[ir.Value]] = defaultdict(list)
@@ -138,12 +140,14 @@ class Differences:
         is_last = old.is_graph_output()
         if self._classes.reference(old) == self._classes.reference(new):
             return None
-        if not (is_last or self._have_one_form(old, new)):
+        # A size is never drawn, but computed in each region that needs it.
+        if not is_last and (old in self._structure or not self._have_one_form(old, new)):
             return None
         nodes, leaves = self._old_region(old)
         earlier = [self._failed[v] for node in nodes for v in node.outputs if v in self._failed]
-        # Regions double, so that a difference that persists costs few checks.
-        if not is_last and len(nodes) < 2 * max((size for size, _ in earlier), default=0):
+        # Regions soon have to double, so that a difference that persists costs few checks.
+        is_patient = is_last or len(earlier) < _RETRIES
+        if not is_patient and len(nodes) < 2 * max(size for size, _ in earlier):
             return None
         causes = list(
             {id(doubt): doubt for _, doubt in earlier if not doubt.is_wrong_guess}.values()

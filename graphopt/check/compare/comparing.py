@@ -80,6 +80,15 @@ class Comparer:
         self, domains: Mapping[str, Domain], items: Sequence[Any], *, apart: bool = False
     ) -> list[Finding | Refusal]:
         """`items` are samples, or fallbacks. With `apart`, the sides are never open together."""
+        found = self.compare_plainly(domains, items, apart=apart)
+        findings = [each for each in found if isinstance(each, Finding)]
+        measured = iter(self._with_rounding(findings, self._setup(domains)))
+        return [next(measured) if isinstance(each, Finding) else each for each in found]
+
+    def compare_plainly(
+        self, domains: Mapping[str, Domain], items: Sequence[Any], *, apart: bool = False
+    ) -> list[Finding | Refusal]:
+        """The same, with no allowance for how far rounding moves the old side."""
         if not items:
             return []
         context, setup = self._context, self._setup(domains)
@@ -105,9 +114,7 @@ class Comparer:
             found = context.survive(
                 partial(jobs.answer_and_compare, self.old, self.new), setup, items, after_failure
             )
-        findings = [each for each in found if isinstance(each, Finding)]
-        measured = iter(self._with_rounding(findings, setup))
-        return [next(measured) if isinstance(each, Finding) else each for each in found]
+        return found
 
     def is_repeatable(self, domains: Mapping[str, Domain], sample: Sample) -> bool:
         """Whether the old side, in this form, gives again what it gave for `sample`.

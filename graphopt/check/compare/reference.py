@@ -12,11 +12,12 @@ import onnx_ir as ir
 from graphopt.base.errors import InputError
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Claim, Equal, Side, Within
-from graphopt.check.compare.comparing import answers
+from graphopt.check.compare.comparing import Comparer, answers
 from graphopt.check.compare.sampling import distinct_shapes
+from graphopt.check.compare.tolerance import Mismatch
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.execute import programs
-from graphopt.check.execute.jobs import Refusal, Sample, Setup
+from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
 from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.boundaries import domains_of
 from graphopt.check.inputs.captures import worth_surveying
@@ -37,7 +38,7 @@ from graphopt.ort.worker import WorkerError
 ROUTINE_EFFORT = 3e8
 """The work that `optimize` puts into further probes of a whole model. Its regions had them all."""
 
-_CAPTURES, _GIVEN_CAPTURES = 6, 2
+_CAPTURES, _GIVEN_CAPTURES, _SUSPECTS = 6, 2, 4
 
 
 class Reference:
@@ -115,16 +116,15 @@ class Reference:
         domains, probes = self._domains_with(new), [each.probe for each in self.samples]
         planner = Planner([self.side, new], self.sizing, domains, self.context.seed)
         hinted = [planner.around(hint, self.ordinary_samples[0].probe) for hint in hints]
-        setup = replace(self._setup(), domains=domains)
-        old = programs.plain(self.side, self.context)
-        found = answers(self.context, old, setup, [*hinted, *planner.scattered(probes)])
-        samples = [each for each in found if isinstance(each, Sample)]
-        relation = Equal(self.sizing, domains, samples, effort=0)
-        return self.checker.check(Claim(self.side, new.seeded(self.side.seeds), relation))
-
-    def _setup(self) -> Setup:
-        backend = self.context.backend_for(self.side)
-        return Setup(backend, self.domains, len(self.side.outputs), self.context.arrays)
+        relation = Equal(self.sizing, domains, (), effort=0)
+        claim = Claim(self.side, new.seeded(self.side.seeds), relation)
+        comparer = Comparer(claim, self.context, programs.plain)
+        found = comparer.compare_plainly(domains, [*hinted, *planner.scattered(probes)], apart=True)
+        # Measuring rounding takes many runs, so only the likeliest are judged in full.
+        suspects = [each for each in found if isinstance(each, Finding) and each.problem]
+        likeliest = [[each.sample.probe] for each in sorted(suspects, key=_closeness)[:_SUSPECTS]]
+        samples = [each for each in comparer.answer(domains, likeliest) if isinstance(each, Sample)]
+        return self.checker.check(replace(claim, relation=replace(relation, known=samples)))
 
     def _domains_with(self, new: Side) -> dict[str, Domain]:
         """The samples are drawn again from these, so only what none of them has used may change."""
@@ -247,7 +247,8 @@ class Reference:
             self._size(self._first_given)
 
     def _answers(self, plan: Sequence[Fallbacks]) -> list[Sample | Refusal]:
-        context, setup = self.context, self._setup()
+        context, outputs = self.context, len(self.side.outputs)
+        setup = Setup(context.backend_for(self.side), self.domains, outputs, context.arrays)
         try:
             return answers(
                 context,
@@ -340,6 +341,12 @@ class Reference:
     def _given(self, number: int, feeds: Feeds) -> Probe:
         fixed = {name: self.context.store(item) for name, item in feeds.items()}
         return self._planner.probe("given", shapes_of(feeds), number, fixed=fixed)
+
+
+def _closeness(finding: Finding) -> float:
+    """A failure, a label or a NaN comes before any difference between numbers."""
+    is_of_numbers = isinstance(finding.problem, Mismatch) and finding.problem.tolerance
+    return -finding.error if is_of_numbers else -math.inf
 
 
 def _switches(probe: Probe) -> tuple[object, ...]:
