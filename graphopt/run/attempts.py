@@ -27,7 +27,7 @@ from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
 from graphopt.graph.editor import Editor
 from graphopt.graph.shapes.symbols import Aliases
-from graphopt.ort.arrays import Feeds, shapes_of
+from graphopt.ort.arrays import Feeds
 from graphopt.ort.background import Background
 from graphopt.plugins.plan import Plan
 from graphopt.plugins.registry import Registry
@@ -85,7 +85,7 @@ class Attempts:
             registry,
         )
         self._plan, self._staging = plan, staging
-        self._given_shapes = list(map(shapes_of, given))
+        self._given = given
         self._reproducers = Reproducers(options.reproducers)
         self.definitions = registry.definitions
         self._banned: dict[Identity, Evidence] = {}
@@ -143,8 +143,8 @@ class Attempts:
         options = self._options
         aliases = self.reference.side.shapes.aliases if self._original.done() else {}
         editor = Editor(copy_of(start), options.keep, aliases)
-        for shapes in self._given_shapes:
-            editor.shapes.expect(shapes)
+        for feeds in self._given:
+            editor.shapes.expect(feeds)
         reference = partial(self._reference_with, aliases)
         checks = RewriteChecks(editor, reference, self._reproducers, background)
         rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._context))

@@ -233,7 +233,7 @@ def _keys(rw: Rewriter, found: list[Heads], form: Form, dtype: DataType) -> Iter
             appended = Operand(operand(concat, 1), SPLIT)
             for new in find_heads(rw, appended, held.sizes[:2], rw.shape(appended.value)[1]):
                 is_plain = new.ancestor.factor == 1 and rw.dtype(new.ancestor.value) == dtype
-                is_there = not rw.shapes.may_be_empty(new.sizes[2])
+                is_there = not rw.shapes.may_be_empty(new.sizes[2], rw.graph)
                 if is_plain and is_there and new.sizes[1] == held.sizes[1]:
                     cost = held.cost(rw, SPLIT) - 1 + new.cost(rw, form)
                     yield _Keys(new, concat, held.ancestor.factor, cost, held.ancestor.chain)

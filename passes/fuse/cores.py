@@ -95,7 +95,7 @@ def obstacle(rw: Rewriter, result: Value, x: Value, *others: Value) -> str | Non
 
 
 def require_elements(rw: Rewriter, sizes: Iterable[Dim]) -> None:
-    if any(map(rw.shapes.may_be_empty, sizes)):
+    if any(rw.shapes.may_be_empty(size, rw.graph) for size in sizes):
         raise Decline("an axis may be empty, which the fused kernel refuses")
 
 

@@ -1,7 +1,10 @@
 """The shapes of a model's values, kept current as the model is rewritten."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from graphopt.files.walk import bodies
@@ -11,11 +14,18 @@ from graphopt.graph.shapes.arithmetic import at_least
 from graphopt.graph.shapes.facts import MAX_ELEMENTS, Facts, combined, says_the_same
 from graphopt.graph.shapes.failures import path_to_failure
 from graphopt.graph.shapes.scope import Scope
-from graphopt.graph.shapes.size import Dim, Size
+from graphopt.graph.shapes.size import Dim, Size, evaluate
 from graphopt.graph.shapes.symbols import Aliases, Symbols
 
 _FIRST_LOOK = 400
 _MAX_LEARNING_ROUNDS = 3
+
+
+class _Sample(NamedTuple):
+    """Of a sample that the user has given: its sizes, and its inputs that are one boolean."""
+
+    sizes: Mapping[str, int]
+    switches: Mapping[ir.Value, bool]
 
 
 class Shapes:
@@ -29,7 +39,7 @@ class Shapes:
         self._model, self.aliases = model, aliases or {}
         self._symbols = Symbols(self.aliases)
         self._derived: Scope | None = None
-        self._given: list[dict[str, int]] = []
+        self._given: list[_Sample] = []
 
     @property
     def _scope(self) -> Scope:
@@ -61,28 +71,43 @@ class Shapes:
         """Whether `symbol` follows from the sizes of the inputs, and not from any data."""
         return self._scope.symbols.owe_nothing_to_data([symbol])
 
-    def expect(self, inputs: Mapping[str, Sequence[int]]) -> None:
-        """Note the shapes of a sample that the user has given."""
-        pairs = (
-            zip(self.shape(value) or (), inputs.get(value.name or "", ()), strict=False)
-            for value in self._model.graph.inputs
-        )
-        self._given.append(
-            {d.name: n for pair in pairs for d, n in pair if isinstance(d, Size) and d.name}
-        )
+    def expect(self, feeds: Mapping[str, Any]) -> None:
+        """Note a sample that the user has given."""
+        sizes: dict[str, int] = {}
+        switches = {}
+        for value in self._model.graph.inputs:
+            if isinstance(array := feeds.get(value.name or ""), np.ndarray | np.generic):
+                pairs = zip(self.shape(value) or (), array.shape, strict=False)
+                sizes |= {dim.name: n for dim, n in pairs if isinstance(dim, Size) and dim.name}
+                if array.dtype == bool and array.size == 1:
+                    switches[value] = bool(array.item())
+        self._given.append(_Sample(sizes, switches))
 
-    def may_be_empty(self, dim: Dim) -> bool:
+    def may_be_empty(self, dim: Dim, within: ir.Graph | None = None) -> bool:
         """Whether `dim` can be 0 in ordinary use: by the data, on the shortest inputs that are not
-        empty, or on a sample that was given."""
+        empty, or on a sample that was given and may reach the graph `within`."""
         if isinstance(dim, int) or at_least(dim, 1):
             return dim == 0
         if not all(map(self.is_of_inputs, dim.symbols)):
             return True
+        reaching = [sample.sizes for sample in self._given if self._may_reach(sample, within)]
         if not dim.symbols <= self._scope.symbols.minimums.keys():
-            return any(0 in sizes.values() for sizes in self._given)
+            return any(0 in sizes.values() for sizes in reaching)
         shortest = {name: max(self.minimum(name), 1) for name in dim.symbols}
-        given = (sizes for sizes in self._given if dim.symbols <= sizes.keys())
+        given = (sizes for sizes in reaching if dim.symbols <= sizes.keys())
         return any(_is_zero(dim, sizes) for sizes in (shortest, *given))
+
+    def _may_reach(self, sample: _Sample, graph: ir.Graph | None) -> bool:
+        while graph is not None and (owner := self._scope.owners.get(graph)) is not None:
+            if owner.op_type == "If" and (condition := owner.inputs[0]) is not None:
+                taken = sample.switches.get(condition)
+                for truth in self.contents(condition) or ():
+                    with suppress(KeyError, ZeroDivisionError):
+                        taken = bool(evaluate(truth, sample.sizes))
+                if taken == (graph is owner.attributes["else_branch"].value):
+                    return False
+            graph = owner.graph
+        return True
 
     def failure_after(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node] | None:
         """Whether the model is certain to fail once the If `node` takes `branch`.

@@ -187,3 +187,17 @@ def test_float16_queries_are_not_scaled_up():
     q, k, v = inputs(HALF)
     after = graphopt.optimize(model(attend(product(q, k), v)), strict=True, **CUDA).model
     assert operators(after) == {"Attention": 1}
+
+
+@pytest.mark.parametrize(("test", "fused"), [("Greater", 1), ("Equal", 0)])
+def test_an_empty_sample_counts_only_in_the_branch_that_it_takes(test, fused):
+    before = parse(
+        f"""g (float[1,3,4] q, float[1,T,4] k) => (float[1,3,4] y) <int64[1] zero = {{0}}> {{
+            count = Shape<start=1, end=2>(k) c = {test}(count, zero)
+            y = If(c) <else_branch = b () => (float[1,3,4] e) {{ e = Relu(q) }},
+                then_branch = a () => (float[1,3,4] o) {{ kt = Transpose<perm=[0,2,1]>(k)
+                    s = MatMul(q, kt) p = Softmax(s) o = MatMul(p, k) }}> }}""",
+        23,
+    )
+    feeds = sized_feeds(before, T=0)
+    assert operators(optimized_rightly(before, feeds, inputs=feeds))["Attention"] == fused
