@@ -27,7 +27,7 @@ from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
 from graphopt.graph.editor import Editor
 from graphopt.graph.shapes.symbols import Aliases
-from graphopt.ort.arrays import Feeds
+from graphopt.ort.arrays import Feeds, shapes_of
 from graphopt.ort.background import Background
 from graphopt.plugins.plan import Plan
 from graphopt.plugins.registry import Registry
@@ -115,6 +115,7 @@ class Attempts:
         for _ in range(_MAX_CULPRITS):
             log.info("checking the whole model")
             while inputs := _broadcast_inputs(comparison := self._compare(attempt)):
+                log.debug("on inputs of %s, %s", shapes_of(inputs), comparison.reason)
                 self.reference.untie(inputs)
                 attempt = self.settled(attempt.start)
             if comparison.verdict is not Verdict.REJECTED:

@@ -219,7 +219,7 @@ class Differences:
             if is_proved(change, self._editor.model, self._editor.shapes):
                 return None
             before, after = self._claims.sides(change)
-            relation = self._claims.equality(before, after, graph)
+            relation = self._at_open_sizes(self._claims.equality(before, after, graph))
             for cause in causes:
                 if not self._replay(Claim(before, after, relation), relation, cause):
                     return cause
@@ -233,6 +233,14 @@ class Differences:
         inputs = evidence.difference.inputs if evidence.difference else {}
         counterexample = {before.inputs[name]: item for name, item in inputs.items()}
         return None if evidence else Doubt(nodes, new_nodes, evidence, counterexample)
+
+    def _at_open_sizes(self, relation: Equal) -> Equal:
+        """The whole model has run at other sizes of its inputs. A region would add only those at
+        which the rest of the model fails. What the data decides is still to be tried."""
+        sizing = relation.sizing
+        if relation.known and all(map(self._editor.shapes.is_of_inputs, sizing.symbols)):
+            return replace(relation, sizing=replace(sizing, is_complete=False))
+        return relation
 
     def _drafted(
         self, root: ir.Value, graph: ir.Graph, nearby: Sequence[ir.Value]
@@ -252,14 +260,18 @@ class Differences:
         return nodes, builder.inline(cast(ir.Graph, view), inputs)[0]
 
     def _replay(self, claim: Claim, relation: Equal, cause: Doubt) -> bool:
-        """Whether a wider region agrees on the values at which a part of it differs."""
+        """Whether a wider region hides, or rules out, the values at which a part of it differs."""
         known, sides = cause.counterexample, (claim.old, claim.new)
         fixed = {name: known[value] for name, value in claim.old.inputs.items() if value in known}
         base = next((each for each in relation.known if isinstance(each, Probe)), Probe("ties", {}))
-        planner = Planner(sides, relation.sizing, relation.domains, self._reference.context.seed)
+        sizing = replace(
+            relation.sizing, is_complete=len(relation.sizing.axes) == len(claim.old.inputs)
+        )
+        planner = Planner(sides, sizing, relation.domains, self._reference.context.seed)
         probes = planner.around(fixed, base)[:1]
         only_those = replace(relation, known=probes, capture=list, effort=0)
-        return bool(self._reference.checker.check(replace(claim, relation=only_those)))
+        evidence = self._reference.checker.check(replace(claim, relation=only_those))
+        return evidence.verdict is not Verdict.REJECTED
 
 
 def _is_in_real_run(doubt: Doubt) -> bool:
