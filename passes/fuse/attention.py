@@ -281,7 +281,11 @@ def _measured_elsewhere(rw: Rewriter, core: Core, plan: _Plan) -> dict[Value, Va
         if keys.cache:
             inner += [node.outputs[0] for node in (keys.cache, *keys.after_cache)]
     shapes = [node.outputs[0] for each in inner for node in measurements(each)]
-    return {old: vector(rw, rw.shapes.contents(old) or (), plan.sized) for old in shapes}
+    measured = {old: vector(rw, rw.shapes.contents(old) or (), plan.sized) for old in shapes}
+    for old, new in measured.items():
+        for draft, position in [use for use in old.uses() if use.node.graph is None]:
+            draft.replace_input_with(position, new)
+    return measured
 
 
 ATTENTION = Pass(

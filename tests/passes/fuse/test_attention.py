@@ -187,6 +187,16 @@ def test_a_mask_whose_length_has_a_name_of_its_own():
     assert "Softmax" not in operators(optimized(before, feeds, inputs=feeds))
 
 
+def test_a_mask_that_is_cut_to_the_length_of_the_cache():
+    q, *new = inputs(keys="S")
+    pasts = (given(name, "B", 4, "P", 6) for name in ("past_key", "past_value"))
+    k, v = (op.Concat(past, part, axis=2) for past, part in zip(pasts, new, strict=True))
+    mask = op.Where(given("keep", "B", 1, 1, 200, dtype=BOOL), 0.0, LOWEST)
+    mask = op.Slice(mask, [0], op.Shape(k, start=2, end=3), [3])
+    left = operators(optimized(model(attend(product(q, k) + mask, v), k, v)))
+    assert (left["Attention"], left["Softmax"]) == (1, 0)
+
+
 def test_tensorrt_gets_four_axes_and_no_cache():
     assert "Attention" not in operators(optimized(with_cache(), target="tensorrt"))
     result = optimized(with_cache(), target="tensorrt", enable="fuse-attention")
