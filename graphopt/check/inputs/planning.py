@@ -29,7 +29,7 @@ from graphopt.check.inputs.probes import (
 from graphopt.check.inputs.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
 from graphopt.graph.axes import Way, crossing_of
 from graphopt.graph.constants import constant_tensor
-from graphopt.graph.operators import PRODUCTS
+from graphopt.graph.operators import ELEMENTWISE, PRODUCTS
 from graphopt.graph.reader import Reader
 from graphopt.graph.shapes.size import evaluate
 from graphopt.ort.arrays import INLINE_BYTES, Feeds, Shape, shapes_of
@@ -276,7 +276,7 @@ class Planner:
 
 def _is_local(side: Side, node: ir.Node) -> bool:
     """Whether `node` works place by place, but for axes of length 1 and those of its weights."""
-    if node.op_type in PRODUCTS:
+    if node.op_type in PRODUCTS or node.op_type in ELEMENTWISE:
         return True
     crossing = crossing_of(Reader(side.model, side.shapes), node)
     if crossing is None or crossing.is_sized or not crossing.inputs:
