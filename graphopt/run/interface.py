@@ -193,7 +193,7 @@ class Presented:
             edited = load(edit.apply(to_proto(self.model)))
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"the edit {edit.name} raised {describe_fault(error)}; mend it, or skip it"
+                f"the edit {edit.name} raised {describe_fault(error)}; fix it, or skip it"
             ) from error
         Origin.of(self.model).attach(edited)
         self._adopt(

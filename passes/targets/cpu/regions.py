@@ -12,7 +12,7 @@ class Moved(NamedTuple):
 
     old: Value
     new: Value
-    twin: Value
+    copy: Value
 
 
 class Region:
@@ -20,7 +20,7 @@ class Region:
 
     def __init__(self, rw: Rewriter) -> None:
         self._rw = rw
-        self._twins: dict[Value, Value] = {}
+        self._copies: dict[Value, Value] = {}
 
     def sweep(self, move: Callable[[Node], Moved | None]) -> Iterator[Replacement]:
         """Propose what `move` drafts for each node of the graph, in order."""
@@ -34,7 +34,7 @@ class Region:
                 rewrite = Rewrite({moved.old: moved.new})
                 yield rewrite
                 if rewrite.committed:
-                    self._twins[moved.new] = moved.twin
+                    self._copies[moved.new] = moved.copy
 
     def twin(self, value: Value) -> Value | None:
         """`value` in the 4-D form, if only an activation lies between it and moved nodes."""
@@ -42,19 +42,19 @@ class Region:
 
         def is_activation(each: Value) -> bool:
             node = rw.producer(each)
-            if node is None or each in self._twins or rw.sole_consumer(each) is None:
+            if node is None or each in self._copies or rw.sole_consumer(each) is None:
                 return False
             crossing = crossing_of(rw, node) if rw.shapes.shape(each) == shape else None
             return crossing is not None and crossing.is_elementwise
 
         nodes, leaves = upstream([value], is_activation)
-        twins = {v: self._twins[v] for v in leaves if v in self._twins and rw.shape(v) == shape}
-        others = (rw.tensor(leaf) for leaf in leaves if leaf not in twins)
-        if not twins or not all(
+        copies = {v: self._copies[v] for v in leaves if v in self._copies and rw.shape(v) == shape}
+        others = (rw.tensor(leaf) for leaf in leaves if leaf not in copies)
+        if not copies or not all(
             t is not None and t.size == 1 and len(t.shape) <= 4 for t in others
         ):
             return None
         for node in nodes:
-            inputs = (each and twins.get(each, each) for each in node.inputs)
-            twins[node.outputs[0]] = rw.copy(node, *inputs).outputs[0]
-        return twins[value]
+            inputs = (each and copies.get(each, each) for each in node.inputs)
+            copies[node.outputs[0]] = rw.copy(node, *inputs).outputs[0]
+        return copies[value]
