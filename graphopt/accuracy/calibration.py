@@ -150,7 +150,7 @@ class Calibration:
         figure = self._closest[1] or "no usable result"
         return CheckError(
             f"{form} cannot gain anything within the budget: the best that it reached is "
-            f"{figure}, so no model was written; loosen the budget, or leave out --{form}"
+            f"{figure}, so no model was written; loosen the budget, or do without {form}"
         )
 
     @contextmanager

@@ -178,7 +178,8 @@ class Search(Generic[Item]):
         rest = [item for item in gains if item not in best]
         rest.sort(key=lambda item: self.predicted([item]) / gains[item])
         quietest = sorted(rest, key=lambda item: self.predicted([item]))[:1]
-        groups = [[item for item in rest if self.predicted([item]) <= room] or quietest]
+        hopeful = [item for item in rest if self.predicted([item]) <= room]
+        groups = [hopeful if hopeful or best else quietest]
         for trial in range(_TRIALS_TO_LAND):
             is_spent = best and self.used(best) - spent >= _MUCH_TO_SPARE * room
             if not groups or is_spent or (best and trial >= _TRIALS_TO_EXTEND):

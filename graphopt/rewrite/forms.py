@@ -80,7 +80,8 @@ class Form(ABC, Generic[Item]):
         self, replacements: Replacements, error: float = math.inf
     ) -> Generator[Replacement, None, bool]:
         """Whether one rewrite, of values that share a graph, landed."""
-        self.rw.graph = next(iter(replacements)).graph or self.rw.graph
+        if replacements:
+            self.rw.graph = next(iter(replacements)).graph or self.rw.graph
         yield (rewrite := Rewrite(replacements, error=error))
         return rewrite.committed
 
