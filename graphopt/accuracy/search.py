@@ -22,7 +22,7 @@ Replacements = Mapping[ir.Value, ir.Value]
 # Parts of the room: with the first used, a choice is final; below the second, much is to spare.
 _CLOSE_ENOUGH, _MUCH_TO_SPARE = 0.88, 0.6
 _TRIALS, _TRIALS_TO_EXTEND, _TRIALS_TO_LAND = 6, 10, 32
-_NEGLIGIBLE = 0.01
+_NEGLIGIBLE, _FEW_RUNS = 0.01, 24
 # Up to this share of the budget, a choice is unlikely to miss it on other samples.
 _SAFE = 0.4
 # An item that shows no error on a few samples still counts, so that a miss always drops some.
@@ -63,6 +63,9 @@ class Search(Generic[Item]):
         return self._trials[key]
 
     def predicted(self, items: Collection[Item]) -> float:
+        """Where everything fitted at once, the shares are measured only now, and roughly."""
+        if not self._shares:
+            self.measure(self._calibration.fitting[:1], _FEW_RUNS)
         return float(np.max(sum(self._shares[item] for item in items)))
 
     def with_milder(self, items: Iterable[Item]) -> list[Item]:

@@ -55,8 +55,11 @@ class Int8(Form[Layer]):
         return self._fitting.gains(items)
 
     def choose(self, search: Search[Layer]) -> Sequence[Layer]:
-        search.measure(self._affordable_samples(), most_runs=max(len(self.candidates), 4))
-        if chosen := search.best():
+        """Each layer is measured for the report, unless that is slow and all of them fit."""
+        runs = max(len(self.candidates), 4)
+        if samples := self._affordable_samples():
+            search.measure(samples, runs)
+        if chosen := search.best(runs):
             self._adopt(trim_profiles(self.rw, self._fitting, chosen, search))
         return chosen
 
@@ -93,8 +96,8 @@ class Int8(Form[Layer]):
         fitting, samples = self._fitting, self.rw.calibration.fitting
         around = sum(load.outputs for load in fitting.loads.values()) * _AROUND_A_LAYER
         affordable = int(_EFFORT / max((fitting.time + around) * len(fitting.recipes), 1))
-        first = min(max(affordable, 1), _MOST_SAMPLES)
         has_bodies = any(layer.node.graph is not self.rw.model.graph for layer in fitting.recipes)
+        first = min(max(affordable, has_bodies), _MOST_SAMPLES)
         return list(dict.fromkeys([*samples[:first], *[samples[-1]] * has_bodies]))
 
 

@@ -168,8 +168,11 @@ def test_a_feature_that_is_silent_in_calibration_is_not_lost():
     quantized(model, "dynamic", calibration=[{"x": f["x"] * loudness} for f in samples(model)])
 
 
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize(("min_sqnr", "muls"), [(10, 0), (30, 1)])
-def test_a_rescaling_is_paid_for_only_if_the_budget_needs_it(min_sqnr, muls):
+def test_a_rescaling_is_paid_for_only_if_the_budget_needs_it(min_sqnr, muls, is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("graphopt_passes.precision.int8._EFFORT", 0)
     loudness = np.where(np.arange(96) == 3, 30, 1).astype(np.float32)
     graph = "net (float[N,T,96] x) => (float[N,T,64] y) { y = MatMul(x, w) }"
     model = parse(graph, w=normal(96, 64) / loudness[:, None])
