@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 IGNORED = "_"
 
+Screen: TypeAlias = Callable[[ir.Value | None], bool]
+
 
 class Match(NamedTuple):
     """One way in which a pattern fits. `nodes` lead to the matched value, and `users` follow."""
@@ -67,7 +69,15 @@ class Pattern(ABC):
 
     def may_match(self, value: ir.Value | None) -> bool:
         """A quick look at operators and constants alone. False rules out every match."""
-        return True
+        return self._screen(value)
+
+    @cached_property
+    def _screen(self) -> Screen:
+        return self._make_screen({})
+
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        """`may_match` as one function, in which named values must pass `further` screens too."""
+        return lambda value: True
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -103,8 +113,8 @@ class Refinement(Pattern):
         for found in self.inner.matches(reader, value, so_far):
             yield from [found] if value is None else self.refine(reader, value, found)
 
-    def may_match(self, value: ir.Value | None) -> bool:
-        return self.inner.may_match(value)
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        return self.inner._make_screen(further)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -123,13 +133,13 @@ class Named(Pattern):
     def matches(
         self, reader: Reader, value: ir.Value | None, so_far: Match = NOTHING_YET
     ) -> Iterator[Match]:
-        if self.may_match(value):
+        if self._screen(value):
             if self.constant:
                 so_far = so_far._replace(constants=so_far.constants | {self.name})
             yield from so_far.bind(self.name, value)
 
-    def may_match(self, value: ir.Value | None) -> bool:
-        return value is not None and not (self.constant and constant_tensor(value) is None)
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        return _is_constant if self.constant else further.get(self.name, _is_given)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -161,8 +171,8 @@ class Number(Pattern):
         if array.item() == (np.array(self.number, array.dtype).item() if floating else self.number):
             yield so_far
 
-    def may_match(self, value: ir.Value | None) -> bool:
-        return constant_tensor(value) is not None
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        return _is_constant
 
 
 @dataclass(frozen=True)
@@ -173,10 +183,11 @@ class _Either(Pattern):
         self, reader: Reader, value: ir.Value | None, so_far: Match = NOTHING_YET
     ) -> Iterator[Match]:
         for choice in self.choices:
-            yield from choice.matches(reader, value, so_far)
+            if choice._screen(value):
+                yield from choice.matches(reader, value, so_far)
 
-    def may_match(self, value: ir.Value | None) -> bool:
-        return self.choices[0].may_match(value) or self.choices[1].may_match(value)
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        return any_of(*(choice._make_screen(further) for choice in self.choices))
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -185,6 +196,18 @@ class _Either(Pattern):
     @property
     def _heads(self) -> tuple[Pattern, ...]:
         return self.choices
+
+
+def any_of(first: Screen, second: Screen) -> Screen:
+    return lambda value: first(value) or second(value)
+
+
+def _is_given(value: ir.Value | None) -> bool:
+    return value is not None
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    return constant_tensor(value) is not None
 
 
 def optional(operand: Operand) -> Pattern:

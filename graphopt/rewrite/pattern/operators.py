@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import call
 from types import EllipsisType
 from typing import Any
 
@@ -20,6 +21,7 @@ from graphopt.rewrite.pattern.core import (
     Number,
     Operand,
     Pattern,
+    Screen,
     as_pattern,
     names_in,
 )
@@ -81,16 +83,22 @@ class Operator(Pattern):
                 if found := self._with_attributes(reader, node, entered):
                     yield from self._match_operands(reader, inputs, 0, found)
 
-    def may_match(self, value: ir.Value | None) -> bool:
-        node = None if value is None else value.producer()
-        if node is None or (self.op_types and node.op_type not in self.op_types):
-            return False
-        if self.anywhere:
-            return any(all(map(_may_match, self.operands, run)) for run in self._runs(node))
-        inputs = node.inputs
-        if all(map(_may_match, self.operands, inputs)):
-            return True
-        return node.op_type in COMMUTATIVE and all(map(_may_match, self.operands, inputs[::-1]))
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        op_types = frozenset(self.op_types)
+        screens = [operand._make_screen(further) for operand in self.operands]
+
+        def screen(value: ir.Value | None) -> bool:
+            node = None if value is None else value.producer()
+            if node is None or (op_types and node.op_type not in op_types):
+                return False
+            if self.anywhere:
+                return any(all(map(call, screens, run)) for run in self._runs(node))
+            inputs = node.inputs
+            if all(map(call, screens, inputs)):
+                return True
+            return node.op_type in COMMUTATIVE and all(map(call, screens, inputs[::-1]))
+
+        return screen
 
     def _runs(self, node: ir.Node) -> list[Sequence[ir.Value | None]]:
         inputs, count = node.inputs, len(self.operands)
@@ -175,4 +183,4 @@ op = _Operators()
 
 
 def _may_match(pattern: Pattern, value: ir.Value | None) -> bool:
-    return pattern.may_match(value)
+    return pattern._screen(value)

@@ -1,7 +1,7 @@
 """Looking further than a fixed number of nodes: paths, users, and dataflow analyses."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +17,8 @@ from graphopt.rewrite.pattern.core import (
     Operand,
     Pattern,
     Refinement,
+    Screen,
+    any_of,
     as_pattern,
     names_in,
 )
@@ -112,8 +114,9 @@ class _Through(Pattern):
                 for entered in so_far.including(matched).bind(self.name, path):
                     yield from self.source.matches(reader, path.values[0], entered)
 
-    def may_match(self, value: ir.Value | None) -> bool:
-        return any(head.may_match(value) for head in self._heads)
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        step = self.route.step._screen
+        return step if self.route.at_least else any_of(step, self.source._make_screen(further))
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Patterns that ask something of a value: a shape, a type, a constraint, or what it stands for."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import EllipsisType
@@ -19,6 +19,7 @@ from graphopt.rewrite.pattern.core import (
     Operand,
     Pattern,
     Refinement,
+    Screen,
     as_pattern,
     names_in,
     parameters_of,
@@ -197,13 +198,8 @@ class Extractor(Generic[T]):
             return result
         return None
 
-    def _results(
-        self, reader: Reader, value: ir.Value | None, wanted: Sequence[Pattern] = ()
-    ) -> Iterator[tuple[T, Match]]:
+    def _results(self, reader: Reader, value: ir.Value | None) -> Iterator[tuple[T, Match]]:
         for found in self.pattern.matches(reader, value):
-            pairs = zip(wanted, self.operands, strict=False)
-            if not all(p.may_match(found.bound[name]) for p, name in pairs if name in found.bound):
-                continue
             try:
                 result = self.function(reader, **found.arguments(reader, self.parameters))
             except Decline as decline:
@@ -222,15 +218,17 @@ class _Extracted(Pattern):
     def matches(
         self, reader: Reader, value: ir.Value | None, so_far: Match = NOTHING_YET
     ) -> Iterator[Match]:
-        for result, found in self.extractor._results(reader, value, self.operands):
+        for result, found in self.extractor._results(reader, value):
             ways = list(so_far.including(found.nodes, found.users).bind(self.name, result))
             for operand, name in zip(self.operands, self.extractor.operands, strict=False):
                 source = found.bound[name] if name in found.bound else getattr(result, name)
                 ways = [further for way in ways for further in operand.matches(reader, source, way)]
             yield from ways
 
-    def may_match(self, value: ir.Value | None) -> bool:
-        return self.extractor.pattern.may_match(value)
+    def _make_screen(self, further: Mapping[str, Screen]) -> Screen:
+        pairs = zip(self.extractor.operands, self.operands, strict=False)
+        inner = {name: operand._make_screen(further) for name, operand in pairs}
+        return self.extractor.pattern._make_screen(inner)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
