@@ -287,7 +287,7 @@ def test_inside_a_branch():
 
 
 def causal_spellings():
-    q, k, v = inputs(keys="S")
+    q = k = v = split(given("x", "B", "S", 24))
     scores = product(q, k)
     square = op.Shape(scores, start=2)
     count = op.Range(0, op.Gather(square, 0), 1)
@@ -307,6 +307,13 @@ def test_causal_masks(y, is_causal):
     result = optimized(model(y))
     assert ("is_causal" in node_of(result, "Attention")[1]) == is_causal
     assert not is_causal or operators(result) == ONE_NODE
+
+
+def test_keys_that_are_longer_than_their_name_says_stay_masked_alike():
+    q, k, v = inputs(keys="S")
+    length = op.Gather(op.Shape(q, start=2), [0, 0])
+    before = model(attend(product(q, k) + op.Trilu(op.Expand(np.float32(-np.inf), length), 1), v))
+    optimized(before, {"q": normal(2, 1, 24), "k": normal(2, 5, 24), "v": normal(2, 5, 24, seed=1)})
 
 
 def near_misses():

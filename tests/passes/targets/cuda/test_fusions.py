@@ -118,7 +118,10 @@ def test_a_diffusion_block_needs_no_node_between_its_sum_and_its_group_norm():
 
 
 def residual(norm, sizes="n,s,8", skip=None, dtype="float"):
-    graph = f"""g ({dtype}[{sizes}] x, {dtype}[{skip or sizes}] skip) => ({dtype}[{sizes}] y) {{
+    """Unless `skip` gives it sizes as an input, the addend is computed from x."""
+    given, computed = (f", {dtype}[{skip}] skip", "") if skip else ("", "skip = Sin(x)")
+    graph = f"""g ({dtype}[{sizes}] x {given}) => ({dtype}[{sizes}] y) {{
+        {computed}
         total = Add(x, skip)
         {norm}
     }}"""
@@ -145,6 +148,12 @@ def test_a_residual_sum_joins_its_normalization(norm, fused):
 )
 def test_a_residual_sum_beyond_the_kernel_stays(settings, reason):
     declines("fuse-skip-norm", reason, residual("y = LayerNormalization(total, k, b)", **settings))
+
+
+def test_an_addend_that_is_larger_than_its_names_say_still_broadcasts():
+    model = residual("y = LayerNormalization(total, k, b)", skip="n,s,8")
+    feeds = {"x": normal(1, 5, 8), "skip": normal(2, 5, 8)}
+    optimized_rightly(model, feeds, target="ort-cuda", provider="cpu")
 
 
 def gated(width=2560, halves="left, right", approximate="none", result="y = Mul(gate, left)"):
@@ -201,7 +210,7 @@ def test_attention_over_another_value_does_not():
 
 def test_a_float16_residual_sum_joins_its_normalization():
     model = residual("y = LayerNormalization(total, k, b)", dtype="float16")
-    assert operators(optimized_for_cuda(model).model) == {"SkipLayerNormalization": 1}
+    assert operators(optimized_for_cuda(model).model) == {"Sin": 1, "SkipLayerNormalization": 1}
 
 
 def test_the_bias_leaves_a_convolution_when_asked():
