@@ -15,10 +15,10 @@ class Change:
     added: list[ir.Node]
     removed: list[ir.Node]
     seen: list[ir.Node]
-    downstream: Sequence[ir.Node]
-    unused: Sequence[ir.Node | ir.Value]
-    tentative: bool
-    error: float | None
+    downstream: Sequence[ir.Node] = ()
+    unused: Sequence[ir.Node | ir.Value] = ()
+    tentative: bool = False
+    error: float | None = None
 
     @property
     def is_empty(self) -> bool:

@@ -35,6 +35,7 @@ from graphopt.rewrite.driver import Driver, Premature, Restrictions, Unsettled
 from graphopt.rewrite.journal import Identity, Journal
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import Pass, Phase
+from graphopt.run.verification import where_they_differ
 
 log = logging.getLogger("graphopt")
 
@@ -172,7 +173,12 @@ class Attempts:
         side = Side.whole(attempt.model, attempt.driver.editor.shapes, attempt.path)
         landed = [record for record in attempt.journal.records if record.committed]
         is_composed = all(record.verdict is Verdict.VERIFIED for record in landed)
-        return self.reference.compare(side, ROUTINE_EFFORT, is_composed=is_composed)
+        evidence = self.reference.compare(side, ROUTINE_EFFORT, is_composed=is_composed)
+        if not evidence or all(self._registry.is_builtin(each.pass_name) for each in landed):
+            return evidence
+        # A plugin's region may be so wide that no probe reached the place where it is wrong.
+        closer = where_they_differ(self.reference, side, evidence)
+        return closer if closer.verdict is Verdict.REJECTED else evidence
 
     def _ban_culprit(self, attempt: Attempt, comparison: Evidence) -> None:
         """Find the first commit after which the whole model differs."""

@@ -8,7 +8,7 @@ import pytest
 
 import graphopt
 from graphopt import cli
-from tests.support import normal, parse, run
+from tests.support import normal, parse, propose, run
 
 FOLDER = Path(__file__).parent / "rare"
 NAMES = sorted(path.name.removesuffix(".a.onnxtxt") for path in FOLDER.glob("*.a.onnxtxt"))
@@ -36,6 +36,13 @@ def test_saved_inputs_show_the_difference_again(name, tmp_path):
     saved = tmp_path / "inputs.npz"
     assert cli.run(["verify", *map(str, pair(name)), "--save-inputs", str(saved)]) == 1
     assert graphopt.verify(*pair(name), inputs=saved).difference.kind == "given"
+
+
+@pytest.mark.parametrize("name", ["confidence_threshold_moved", "tree_threshold_moved"])
+def test_a_plugin_cannot_write_such_a_difference(name, tmp_path):
+    sides = (onnx.parser.parse_model(path.read_text()) for path in pair(name))
+    record, _ = propose(*sides, reproducers=tmp_path)
+    assert (record.verdict, record.committed) == ("rejected", False)
 
 
 def test_exact_arithmetic_excuses_no_flip():

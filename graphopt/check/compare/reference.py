@@ -38,7 +38,8 @@ from graphopt.ort.worker import WorkerError
 ROUTINE_EFFORT = 3e8
 """The work that `optimize` puts into further probes of a whole model. Its regions had them all."""
 
-_CAPTURES, _GIVEN_CAPTURES, _SUSPECTS = 6, 2, 4
+_CAPTURES, _GIVEN_CAPTURES = 6, 2
+_FIRST_ROUND, _SUSPECTS = 200, 4
 
 
 class Reference:
@@ -111,20 +112,27 @@ class Reference:
         reason = evidence.reason or ("" if self.samples else self.obstacle)
         return replace(evidence, reason=reason, notes=self._notes(), failing_shapes=failing)
 
-    def search(self, new: Side, hints: Sequence[Feeds]) -> Evidence:
-        """Look hard for an input on which `new` differs, first among those that hold a hint."""
-        domains, probes = self._domains_with(new), [each.probe for each in self.samples]
+    def search(self, new: Side, hints: Sequence[Feeds]) -> Evidence | None:
+        """A rejection of `new`, if many further inputs bring one. The first hold the `hints`."""
+        domains = self._domains_with(new)
         planner = Planner([self.side, new], self.sizing, domains, self.context.seed)
-        hinted = [planner.around(hint, self.ordinary_samples[0].probe) for hint in hints]
+        plan = [planner.around(hint, self.ordinary_samples[0].probe) for hint in hints]
+        plan += planner.scattered([each.probe for each in self.samples])
         relation = Equal(self.sizing, domains, (), effort=0)
         claim = Claim(self.side, new.seeded(self.side.seeds), relation)
         comparer = Comparer(claim, self.context, programs.plain)
-        found = comparer.compare_plainly(domains, [*hinted, *planner.scattered(probes)], apart=True)
-        # Measuring rounding takes many runs, so only the likeliest are judged in full.
-        suspects = [each for each in found if isinstance(each, Finding) and each.problem]
-        likeliest = [[each.sample.probe] for each in sorted(suspects, key=_closeness)[:_SUSPECTS]]
-        samples = [each for each in comparer.answer(domains, likeliest) if isinstance(each, Sample)]
-        return self.checker.check(replace(claim, relation=replace(relation, known=samples)))
+        for part in (plan[:_FIRST_ROUND], plan[_FIRST_ROUND:]):
+            found = comparer.compare_plainly(domains, part, apart=True)
+            # Measuring rounding takes many runs, so only the likeliest are judged in full.
+            suspects = sorted(
+                (f for f in found if isinstance(f, Finding) and f.problem), key=_closeness
+            )
+            again = comparer.answer(domains, [[each.sample.probe] for each in suspects[:_SUSPECTS]])
+            samples = [each for each in again if isinstance(each, Sample)]
+            evidence = self.checker.check(replace(claim, relation=replace(relation, known=samples)))
+            if evidence.verdict is Verdict.REJECTED:
+                return evidence
+        return None
 
     def _domains_with(self, new: Side) -> dict[str, Domain]:
         """The samples are drawn again from these, so only what none of them has used may change."""

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from graphopt.check.claim import Side
 from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Verdict
-from graphopt.run.differences import Differences, Doubt
+from graphopt.run.verification.differences import Differences
+from graphopt.run.verification.regions import Doubt
 
 log = logging.getLogger("graphopt")
 
@@ -17,27 +18,29 @@ _NAMED_NODES = 4
 
 
 def verify_equal(reference: Reference, new: Side) -> Evidence:
+    evidence = reference.compare(new)
+    if evidence.verdict is Verdict.REJECTED:
+        return evidence
+    return where_they_differ(reference, new, evidence)
+
+
+def where_they_differ(reference: Reference, new: Side, so_far: Evidence) -> Evidence:
     """Random inputs seldom reach one key of a table or one side of a threshold.
 
     So a region that differs on inputs of its own is a doubt, which only a whole input can confirm.
     """
-    evidence = reference.compare(new)
-    if evidence.verdict is Verdict.REJECTED or not reference.samples:
-        return evidence
     log.info("checking where the models differ")
-    if not (doubts := list(Differences(reference, new.model))):
-        return evidence
+    if not (reference.samples and (doubts := list(Differences(reference, new.model)))):
+        return so_far
     log.info("looking for an input that shows the difference")
     hints = [
         {v.name or "": item for v, item in doubt.counterexample.items() if _is_input(v, reference)}
         for doubt in doubts
     ]
-    shown = reference.search(new, list(filter(None, hints)))
-    if shown.verdict is Verdict.REJECTED:
-        return replace(
-            evidence, verdict=shown.verdict, reason=shown.reason, difference=shown.difference
-        )
-    return replace(evidence, verdict=Verdict.UNCHECKED, reason=_explained(doubts[0]))
+    if (shown := reference.search(new, list(filter(None, hints)))) is None:
+        reason = so_far.reason or _explained(doubts[0])
+        return replace(so_far, verdict=Verdict.UNCHECKED, reason=reason)
+    return replace(so_far, verdict=shown.verdict, reason=shown.reason, difference=shown.difference)
 
 
 def _is_input(value: ir.Value, reference: Reference) -> bool:
@@ -45,7 +48,8 @@ def _is_input(value: ir.Value, reference: Reference) -> bool:
 
 
 def _explained(doubt: Doubt) -> str:
-    sides = f"{_named(doubt.old)} in the first model and {_named(doubt.new)} in the second"
+    old, new = map(_named, (doubt.region.old_nodes, doubt.region.new_nodes))
+    sides = f"{old} in the first model and {new} in the second"
     if doubt.evidence.verdict is Verdict.UNCHECKED:
         return f"{sides} could not be compared: {doubt.evidence.reason}"
     return (
