@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from graphopt.accuracy.budget import Budget
 from graphopt.check.execute.jobs import Sample
-from graphopt.check.inputs.probes import Domain, Probe
+from graphopt.check.inputs.domains import Domain
+from graphopt.check.inputs.probes import Probe
 from graphopt.check.inputs.sizing import Sizing
 from graphopt.files.standins import restore_map
 from graphopt.graph.constants import constant_tensor

@@ -15,7 +15,8 @@ from graphopt.check.execute import jobs, programs
 from graphopt.check.execute.context import Context
 from graphopt.check.execute.instruments import Perturbed, is_noisy, is_very_noisy
 from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
-from graphopt.check.inputs.probes import REAL, Domain, Fallbacks
+from graphopt.check.inputs.domains import Domain
+from graphopt.check.inputs.probes import REAL, Fallbacks
 from graphopt.graph.dataflow import nested
 from graphopt.graph.rounding import rounding_growth, rounds
 from graphopt.graph.value_table import common_nodes

@@ -12,18 +12,18 @@ import onnx_ir as ir
 from graphopt.base.errors import InputError
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Claim, Equal, Side, Within
-from graphopt.check.compare.comparing import Comparer, answers
+from graphopt.check.compare.comparing import answers
 from graphopt.check.compare.sampling import distinct_shapes
-from graphopt.check.compare.tolerance import Mismatch
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.execute import programs
-from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
+from graphopt.check.execute.jobs import Refusal, Sample, Setup
 from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.boundaries import domains_of
 from graphopt.check.inputs.captures import worth_surveying
+from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.input_plan import InputPlan
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import BROADCAST, ORDINARY, Domain, Fallbacks, Probe
+from graphopt.check.inputs.probes import BROADCAST, ORDINARY, Fallbacks, Probe
 from graphopt.check.inputs.sizing import Sizing, leading_symbols
 from graphopt.check.inputs.ties import Layout, Resizing, Ties
 from graphopt.files.load import copy_of
@@ -39,7 +39,6 @@ ROUTINE_EFFORT = 3e8
 """The work that `optimize` puts into further probes of a whole model. Its regions had them all."""
 
 _CAPTURES, _GIVEN_CAPTURES = 6, 2
-_FIRST_ROUND, _SUSPECTS = 200, 4
 
 
 class Reference:
@@ -100,7 +99,7 @@ class Reference:
         """Whether the whole model `new` gives what this one gives."""
         relation = Equal(
             self.sizing,
-            self._domains_with(new),
+            self.domains_with(new),
             self.samples,
             effort=effort,
             is_composed=is_composed,
@@ -112,29 +111,7 @@ class Reference:
         reason = evidence.reason or ("" if self.samples else self.obstacle)
         return replace(evidence, reason=reason, notes=self._notes(), failing_shapes=failing)
 
-    def search(self, new: Side, hints: Sequence[Feeds]) -> Evidence | None:
-        """A rejection of `new`, if many further inputs bring one. The first hold the `hints`."""
-        domains = self._domains_with(new)
-        planner = Planner([self.side, new], self.sizing, domains, self.context.seed)
-        plan = [planner.around(hint, self.ordinary_samples[0].probe) for hint in hints]
-        plan += planner.scattered([each.probe for each in self.samples])
-        relation = Equal(self.sizing, domains, (), effort=0)
-        claim = Claim(self.side, new.seeded(self.side.seeds), relation)
-        comparer = Comparer(claim, self.context, programs.plain)
-        for part in (plan[:_FIRST_ROUND], plan[_FIRST_ROUND:]):
-            found = comparer.compare_plainly(domains, part, apart=True)
-            # Measuring rounding takes many runs, so only the likeliest are judged in full.
-            suspects = sorted(
-                (f for f in found if isinstance(f, Finding) and f.problem), key=_closeness
-            )
-            again = comparer.answer(domains, [[each.sample.probe] for each in suspects[:_SUSPECTS]])
-            samples = [each for each in again if isinstance(each, Sample)]
-            evidence = self.checker.check(replace(claim, relation=replace(relation, known=samples)))
-            if evidence.verdict is Verdict.REJECTED:
-                return evidence
-        return None
-
-    def _domains_with(self, new: Side) -> dict[str, Domain]:
+    def domains_with(self, new: Side) -> dict[str, Domain]:
         """The samples are drawn again from these, so only what none of them has used may change."""
         both = domains_of([self.side, new])
         return {
@@ -349,12 +326,6 @@ class Reference:
     def _given(self, number: int, feeds: Feeds) -> Probe:
         fixed = {name: self.context.store(item) for name, item in feeds.items()}
         return self._planner.probe("given", shapes_of(feeds), number, fixed=fixed)
-
-
-def _closeness(finding: Finding) -> float:
-    """A failure, a label or a NaN comes before any difference between numbers."""
-    is_of_numbers = isinstance(finding.problem, Mismatch) and finding.problem.tolerance
-    return -finding.error if is_of_numbers else -math.inf
 
 
 def _switches(probe: Probe) -> tuple[object, ...]:

@@ -17,8 +17,9 @@ from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
 from graphopt.check.execute.jobs import Finding, Refusal, Sample
 from graphopt.check.execute.writer import Unwritable
+from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import ORDINARY, REAL, Domain, Fallbacks, Probe
+from graphopt.check.inputs.probes import ORDINARY, REAL, Fallbacks, Probe
 from graphopt.files.ports import name_of
 from graphopt.graph.dataflow import Structure
 from graphopt.ort.arrays import fetch, is_float

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphopt.check.compare.tolerance import Judge, Mismatch
-from graphopt.check.inputs.probes import EXTREME, Domain, Fallbacks, Probe
+from graphopt.check.inputs.domains import Domain
+from graphopt.check.inputs.probes import EXTREME, Fallbacks, Probe
 from graphopt.ort.arrays import Feeds, Stored, fetch, size_of, store
 from graphopt.ort.session import Backend, Program, RunError, Session, rule_out_device
 from graphopt.ort.threads import side_by_side

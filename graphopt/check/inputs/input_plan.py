@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from graphopt.check.claim import Side
-from graphopt.check.inputs.boundaries import size_marks
+from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.planning import Planner
-from graphopt.check.inputs.probes import KINDS, Domain, Fallbacks, Probe
+from graphopt.check.inputs.probes import KINDS, Fallbacks, Probe
+from graphopt.check.inputs.size_boundaries import size_marks
 from graphopt.check.inputs.sizing import LARGE, ONES, SMALL, Sizes, Sizing
 from graphopt.graph.shapes import Size
 from graphopt.interface.caches import find_caches

@@ -12,20 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.check.claim import Side
-from graphopt.check.inputs.boundaries import (
-    joins_fit,
-    padded_symbols,
-    size_marks,
-    tests_for_nonfinite,
-)
-from graphopt.check.inputs.probes import (
-    BOUNDARIES_IN_TURN,
-    EXTREME,
-    KINDS,
-    Domain,
-    Fallbacks,
-    Probe,
-)
+from graphopt.check.inputs.boundaries import tests_for_nonfinite
+from graphopt.check.inputs.domains import Domain
+from graphopt.check.inputs.generation import BOUNDARIES_IN_TURN
+from graphopt.check.inputs.probes import EXTREME, KINDS, Fallbacks, Probe
+from graphopt.check.inputs.size_boundaries import joins_fit, padded_symbols, size_marks
 from graphopt.check.inputs.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
 from graphopt.graph.axes import Way, crossing_of
 from graphopt.graph.constants import constant_tensor

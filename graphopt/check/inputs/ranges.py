@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.check.execute.writer import is_plain
-from graphopt.check.inputs.probes import Range
+from graphopt.check.inputs.domains import Range
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.operators import MOVES

@@ -11,6 +11,7 @@ from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.run.verification.differences import Differences
 from graphopt.run.verification.regions import Doubt
+from graphopt.run.verification.search import find_rejection
 
 log = logging.getLogger("graphopt")
 
@@ -37,7 +38,7 @@ def where_they_differ(reference: Reference, new: Side, so_far: Evidence) -> Evid
         {v.name or "": item for v, item in doubt.counterexample.items() if _is_input(v, reference)}
         for doubt in doubts
     ]
-    if (shown := reference.search(new, list(filter(None, hints)))) is None:
+    if (shown := find_rejection(reference, new, list(filter(None, hints)))) is None:
         reason = so_far.reason or _explained(doubts[0])
         return replace(so_far, verdict=Verdict.UNCHECKED, reason=reason)
     return replace(so_far, verdict=shown.verdict, reason=shown.reason, difference=shown.difference)
