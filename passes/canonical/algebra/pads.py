@@ -38,6 +38,8 @@ def pad_into_window(rw: Rewriter, pad: Node, users: list[Node]) -> Replacement:
     before, after = padding(rw, pad)
     if any(before[:2] + after[:2]) or min(before + after) < 0:
         return Decline("it crops, or pads the batch or the channels")
+    if any(rw.shapes.may_be_empty(n, rw.graph) for n in (rw.shapes.shape(operand(pad)) or ())[2:]):
+        return Decline("an axis may be empty, which only Pad takes")
     extra = before[2:] + after[2:]
     return {node.outputs[0]: _padding_itself(rw, node, pad, extra) for node in users}
 

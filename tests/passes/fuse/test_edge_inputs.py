@@ -201,3 +201,8 @@ def test_an_empty_sample_counts_only_in_the_branch_that_it_takes(test, fused):
     )
     feeds = sized_feeds(before, T=0)
     assert operators(optimized_rightly(before, feeds, inputs=feeds))["Attention"] == fused
+
+
+def test_a_pad_that_fills_an_empty_axis_stays_before_its_conv():
+    y = op.Conv(op.Pad(chosen(given("x", 1, 2, "L"), 2), [0, 0, 2, 0, 0, 2]), normal(2, 2, 3))
+    declines("fold-pads", "may be empty", y)
