@@ -14,10 +14,9 @@ from graphopt.ort.arrays import Shape, is_narrow
 # Larger arrays repeat, which is quicker than drawing them. A prime lines up with no axis.
 _DISTINCT = 16381
 _SETTING_ELEMENTS = 8
+MOST_TIES = 12
+"""How many probes take turns at the boundary values of a small input."""
 _WORDS = np.array(["", "a", "B", "ab", "cat", "the cat", "0", "-1.5", "é"], dtype=object)
-_SIDES = (0, 1, -1)
-BOUNDARIES_IN_TURN = 4
-"""How many boundary values an input of one element visits, each in three probes."""
 
 
 def draw(domain: Domain, shape: Shape, kind: str, rng: Generator, turn: int = 0) -> Array:
@@ -61,13 +60,9 @@ def _on_boundaries(domain: Domain, values: Array, rng: Generator, turn: int) -> 
     """Most elements go on a boundary value, or to the next number on either side of it."""
     if not domain.boundaries:
         return values
-    if values.size > 1:
-        choice = np.resize(rng.permutation(min(values.size, _DISTINCT)), values.shape) + turn
-        side = rng.choice([-1, 0, 0, 0, 1], values.shape)
-        choice %= len(domain.boundaries) + 1
-    else:
-        side = np.array(_SIDES[turn % len(_SIDES)])
-        choice = np.array(turn // len(_SIDES) % min(len(domain.boundaries), BOUNDARIES_IN_TURN))
+    choice = np.resize(rng.permutation(min(values.size, _DISTINCT)), values.shape) + turn
+    choice %= min(len(domain.boundaries) + 1, values.size * MOST_TIES)
+    side = rng.choice([-1, 0, 0, 0, 1], values.shape) if values.size > 1 else 0
     for number, mark in enumerate(domain.boundaries):
         fits = mark.ndim <= values.ndim and all(
             have in (1, want)

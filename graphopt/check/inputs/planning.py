@@ -14,7 +14,7 @@ import onnx_ir as ir
 from graphopt.check.claim import Side
 from graphopt.check.inputs.boundaries import tests_for_nonfinite
 from graphopt.check.inputs.domains import Domain
-from graphopt.check.inputs.generation import BOUNDARIES_IN_TURN
+from graphopt.check.inputs.generation import MOST_TIES
 from graphopt.check.inputs.probes import EXTREME, KINDS, Fallbacks, Probe
 from graphopt.check.inputs.size_boundaries import joins_fit, padded_symbols, size_marks
 from graphopt.check.inputs.sizing import EVEN, MEDIUM, ODD, Sizes, Sizing, Work
@@ -172,8 +172,8 @@ class Planner:
         kinds += ["lengths"] * 6 * any(isinstance(each.container, int) for each in domains)
         marks = max(len(each.boundaries) for each in domains)
         if any(each.keys or each.disputed or each.rows is not None for each in domains):
-            return kinds + ["ties"] * 3 * BOUNDARIES_IN_TURN
-        again = ["signed", "large", "holes", *["ties"] * (3 * min(marks, BOUNDARIES_IN_TURN) or 1)]
+            return kinds + ["ties"] * MOST_TIES
+        again = ["signed", "large", "holes", *["ties"] * min(2 * marks + 1, MOST_TIES)]
         return kinds + again * is_small
 
     def miniatures(self, probe: Probe, kept: Iterable[int] = ()) -> list[Probe]:
