@@ -54,9 +54,13 @@ class OutOfMemory(WorkerError):
 
 
 class Worker:
-    """Starts on demand, and again after a crash. Jobs must not count on what earlier ones left."""
+    """Starts on demand, and again after a crash. Jobs must not count on what earlier ones left.
 
-    def __init__(self) -> None:
+    `name` is what its errors call the process.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._process: subprocess.Popen[bytes] | None = None
         self._parent = os.getpid()
         self._lock = threading.RLock()
@@ -64,6 +68,7 @@ class Worker:
         self._thread = threading.local()
         self._serving: object = None
         self._dismissed: set[object] = set()
+        atexit.register(self.stop)
 
     def start(self) -> subprocess.Popen[bytes]:
         with self._lock:
@@ -111,9 +116,9 @@ class Worker:
                 self._refuse_dismissed()
                 if time.monotonic() >= self._deadline:
                     limit = f"{seconds:.0f} s, a limit that GRAPHOPT_TIME_LIMIT raises"
-                    raise WorkerTimeout(f"ONNX Runtime took more than {limit}") from None
+                    raise WorkerTimeout(f"{self._name} took more than {limit}") from None
                 self.start()  # It loads while the caller deals with the crash.
-                raise WorkerCrash(f"ONNX Runtime crashed (status {process.returncode})") from None
+                raise WorkerCrash(f"{self._name} crashed (status {process.returncode})") from None
             except BaseException:
                 self.stop()
                 raise
@@ -167,5 +172,4 @@ def _send(process: subprocess.Popen[bytes], message: Any) -> None:
     process.stdin.flush()
 
 
-WORKER = Worker()
-atexit.register(WORKER.stop)
+WORKER = Worker("ONNX Runtime")

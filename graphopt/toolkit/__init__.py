@@ -28,6 +28,7 @@ from graphopt.graph.operators import (
 from graphopt.graph.rounding import feeds_a_step
 from graphopt.graph.shapes import exact_quotient
 from graphopt.graph.value_table import ValueTable
+from graphopt.ort.worker import Worker
 from graphopt.rewrite.forms import Candidate, Form, form_rule
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "Search",
     "ValueTable",
     "Way",
+    "Worker",
     "axis_of",
     "counted",
     "crossing_of",

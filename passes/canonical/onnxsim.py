@@ -1,14 +1,18 @@
 """onnxsim as a pass. Each region that it changes is checked like any other rewrite."""
 
+import math
 from importlib.util import find_spec
 
 import onnx
 
 from graphopt import InputError, Phase, model_pass
-
-from .child import simplify
+from graphopt.toolkit import Worker
 
 _EIGHT_BIT = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+# onnxsim would otherwise expand ConstantOfShape and Tile into tensors of any size.
+_LARGEST_EXPANSION = "32KB"
+# It loads ONNX Runtime, prints, and can crash.
+_WORKER = Worker("onnxsim")
 
 
 def onnxsim(model: onnx.ModelProto, *, skip: tuple[str, ...] = ()) -> onnx.ModelProto:
@@ -17,10 +21,26 @@ def onnxsim(model: onnx.ModelProto, *, skip: tuple[str, ...] = ()) -> onnx.Model
         raise InputError("--enable onnxsim needs onnxsim; run: pip install onnxsim")
     input_count = len(model.graph.input)
     hidden = _hide_weights(model.graph)
-    result = simplify(model, list(skip))
+    simplified = _WORKER.call(math.inf, _simplified, model.SerializeToString(), list(skip))
+    result = onnx.load_model_from_string(simplified)
     del result.graph.input[input_count:]
     result.graph.initializer.extend(hidden)
     return result
+
+
+def _simplified(model: bytes, skip: list[str]) -> bytes:
+    try:
+        from onnxsim import simplify
+
+        result, _ = simplify(
+            onnx.load_model_from_string(model),
+            certify=False,
+            skipped_optimizers=skip,
+            tensor_size_threshold=_LARGEST_EXPANSION,
+        )
+    except Exception as error:  # Its own exceptions might not survive pickling.
+        raise RuntimeError(f"onnxsim failed: {error}") from None
+    return bytes(result.SerializeToString())
 
 
 def _hide_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
