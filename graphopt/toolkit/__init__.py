@@ -7,11 +7,14 @@ from graphopt.graph.axes.settings import (
     axis_of,
     from_front,
     operand,
+    operands,
+    optional_operand,
     padding,
     perm_of,
     reduced_axes,
     sliced_axes,
 )
+from graphopt.graph.change import is_used
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.index_map import REARRANGEMENTS, IndexMap, Loop
 from graphopt.graph.operators import (
@@ -27,6 +30,7 @@ from graphopt.graph.operators import (
 )
 from graphopt.graph.rounding import feeds_a_step
 from graphopt.graph.shapes import exact_quotient
+from graphopt.graph.shapes.facts import static
 from graphopt.graph.value_table import ValueTable
 from graphopt.ort.worker import Worker
 from graphopt.rewrite.forms import Candidate, Form, form_rule
@@ -60,10 +64,14 @@ __all__ = [
     "form_rule",
     "format_size",
     "from_front",
+    "is_used",
     "operand",
+    "operands",
+    "optional_operand",
     "padding",
     "perm_of",
     "reduced_axes",
     "sliced_axes",
+    "static",
     "upstream",
 ]

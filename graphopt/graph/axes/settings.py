@@ -11,14 +11,23 @@ from graphopt.graph.shapes.facts import static
 
 def operand(node: Node, position: int = 0) -> Value:
     """An input that the operator requires."""
-    if (value := node.inputs[position]) is None:
+    if (value := optional_operand(node, position)) is None:
         raise Decline("a required input is missing")
     return value
 
 
+def optional_operand(node: Node, position: int) -> Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def operands(node: Node) -> list[Value]:
+    """The inputs that are given."""
+    return [value for value in node.inputs if value is not None]
+
+
 def numbers(rw: Reader, node: Node, name: str, position: int) -> tuple[int, ...] | None:
     """A list of integers that the node is given, even if by nodes that are yet to be folded."""
-    given = node.inputs[position] if position < len(node.inputs) else None
+    given = optional_operand(node, position)
     known = static(rw.shapes.contents(given)) if given else None
     return known or rw.attribute(node, name)
 
@@ -67,3 +76,12 @@ def padding(rw: Reader, pad: Node) -> tuple[list[int], list[int]]:
 def perm_of(rw: Reader, transpose: Node) -> tuple[int, ...]:
     perm = rw.attribute(transpose, "perm") or reversed(range(rw.rank(operand(transpose))))
     return tuple(perm)
+
+
+def einsum_terms(equation: str) -> tuple[list[str], str]:
+    """The labels of each operand and those of the result, with "." for an ellipsis."""
+    given, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+        result = "." * ("." in given) + "".join(once)
+    return given.split(","), result

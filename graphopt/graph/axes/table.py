@@ -13,6 +13,7 @@ from graphopt.graph.axes.bodies import through_body
 from graphopt.graph.axes.crossing import Axis, Crossing, Way, fitted, from_equation
 from graphopt.graph.axes.settings import (
     axis_of,
+    einsum_terms,
     from_front,
     numbers,
     operand,
@@ -353,11 +354,8 @@ def _gemm(rw: Reader, node: Node) -> Crossing:
 
 @_entry("Einsum")
 def _einsum(rw: Reader, node: Node) -> Crossing:
-    given, arrow, result = rw.attribute(node, "equation").replace(" ", "").partition("->")
-    if not arrow:
-        once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
-        result = "." * ("." in given) + "".join(once)
-    crossing = from_equation(rw, node, f"{given}->{result}", broadcast=range(len(node.inputs)))
+    terms, result = einsum_terms(rw.attribute(node, "equation"))
+    crossing = from_equation(rw, node, f"{','.join(terms)}->{result}", broadcast=range(len(terms)))
     return replace(crossing, channels=None)
 
 

@@ -1,45 +1,36 @@
 """Operators with constant weights, which can take over a scale or shift for each channel."""
 
-from abc import ABC, abstractmethod
-
 import numpy as np
 
 from graphopt import Array, Decline, Node, Rewriter, Value
+from graphopt.toolkit import optional_operand
 
 from ...common.axes import operand
 from .affine import Affine, require_no_cancellation, stored
 
 
-class Linear(ABC):
+class Linear:
     """A node that multiplies by its second input, a constant, and adds its third.
 
-    `axis` is where the channels are, counted from the end.
+    axis: where the channels are, counted from the end.
+    layout: the weight's shape as groups, two axes of channels within a group, and the kernel.
+    outputs_first: whether the first of those two axes is that of the outputs.
+    takes_shifted_input: whether every weight meets data, so that a shift adds the same everywhere.
+    gain, bias_gain: further factors of the product and of the bias.
     """
 
     axis = -1
+    layout: tuple[int, int, int, int]
+    outputs_first = takes_shifted_input = True
+    gain = bias_gain = 1.0
 
     def __init__(self, rw: Rewriter, node: Node) -> None:
         self.rw, self.node = rw, node
         self.x, self.weight = operand(node), operand(node, 1)
-        self.bias = node.inputs[2] if len(node.inputs) > 2 else None
+        self.bias = optional_operand(node, 2)
         if (tensor := rw.tensor(self.weight)) is None or not tensor.size:
             raise Decline("the weight is not constant")
         self.tensor, self.shape = tensor, tensor.shape.numpy()
-
-    @property
-    @abstractmethod
-    def layout(self) -> tuple[int, int, int, int]:
-        """The weight's shape as groups, two axes of channels within a group, and the kernel."""
-
-    @property
-    def outputs_first(self) -> bool:
-        """Whether the first of the two channel axes in `layout` is that of the outputs."""
-        return True
-
-    @property
-    def takes_shifted_input(self) -> bool:
-        """Whether every weight meets data, so that a shift adds the same everywhere."""
-        return True
 
     def with_outputs(self, step: Affine, scaled: Value | None = None) -> Value:
         """Draft `step(self)` as one node. `scaled` is its new weight, if already drafted."""
@@ -66,10 +57,10 @@ class Linear(ABC):
         summed = self.tensor.numpy().reshape(self.layout).sum(axis=3, dtype=np.float64)
         matrices = summed if self.outputs_first else summed.swapaxes(1, 2)
         shift = step.shift.reshape(groups, inputs, 1)
-        for amount in (shift, self._gain() * np.sqrt(matrices**2 @ shift**2)):
+        for amount in (shift, self.gain * np.sqrt(matrices**2 @ shift**2)):
             require_no_cancellation(amount, self.tensor.dtype)
         response = (matrices @ shift).ravel()
-        return self._draft(step.x, weight, self._bias() + self._gain() * response)
+        return self._draft(step.x, weight, self._bias() + self.gain * response)
 
     def scaled_outputs(self, step: Affine) -> Array:
         """The weight, with the scale of a step that follows."""
@@ -100,15 +91,12 @@ class Linear(ABC):
             scaled = weight * factors.astype(np.result_type(weight, np.float32))
         return stored(scaled, self.tensor.dtype).reshape(self.shape)
 
-    def _gain(self) -> float:
-        return 1.0
-
     def _bias(self) -> Array:
         if self.bias is None:
             return np.zeros(())
         if (bias := self.rw.constant(self.bias)) is None:
             raise Decline("the bias is not constant")
-        return bias.astype(np.float64)
+        return bias.astype(np.float64) * self.bias_gain
 
     def _stored_bias(self, bias: Array) -> Array:
         if (
@@ -128,40 +116,22 @@ class Linear(ABC):
 class _Conv(Linear):
     def __init__(self, rw: Rewriter, node: Node) -> None:
         super().__init__(rw, node)
-        self.axis = 1 - len(self.shape)
-
-    @property
-    def layout(self) -> tuple[int, int, int, int]:
-        groups = self.rw.attribute(self.node, "group")
-        return groups, self.shape[0] // groups, self.shape[1], -1
-
-    @property
-    def takes_shifted_input(self) -> bool:
-        if self.rw.attribute(self.node, "auto_pad").startswith("SAME"):
-            return set(self.shape[2:]) == {1}
-        return not any(self.rw.attribute(self.node, "pads", ()))
-
-
-class _ConvTranspose(_Conv):
-    @property
-    def outputs_first(self) -> bool:
-        return False
-
-    @property
-    def takes_shifted_input(self) -> bool:
-        return False
+        self.axis, groups = 1 - len(self.shape), rw.attribute(node, "group")
+        self.layout = groups, self.shape[0] // groups, self.shape[1], -1
+        if node.op_type == "ConvTranspose":
+            self.outputs_first = self.takes_shifted_input = False
+        elif rw.attribute(node, "auto_pad").startswith("SAME"):
+            self.takes_shifted_input = set(self.shape[2:]) == {1}
+        else:
+            self.takes_shifted_input = not any(rw.attribute(node, "pads", ()))
 
 
 class _MatMul(Linear):
-    @property
-    def layout(self) -> tuple[int, int, int, int]:
+    def __init__(self, rw: Rewriter, node: Node) -> None:
+        super().__init__(rw, node)
         if len(self.shape) != 2:
             raise Decline("the weight is not a matrix")
-        return 1, self.shape[0], self.shape[1], 1
-
-    @property
-    def outputs_first(self) -> bool:
-        return False
+        self.layout, self.outputs_first = (1, self.shape[0], self.shape[1], 1), False
 
     def _draft(self, x: Value, weight: Value | Array, bias: Array | None) -> Value:
         if bias is None:
@@ -172,9 +142,10 @@ class _MatMul(Linear):
 
 
 class _Gemm(_MatMul):
-    @property
-    def outputs_first(self) -> bool:
-        return bool(self.rw.attribute(self.node, "transB"))
+    def __init__(self, rw: Rewriter, node: Node) -> None:
+        super().__init__(rw, node)
+        self.outputs_first = bool(rw.attribute(node, "transB"))
+        self.gain, self.bias_gain = rw.attribute(node, "alpha"), rw.attribute(node, "beta")
 
     def with_inputs(self, step: Affine) -> Value:
         if self.rw.attribute(self.node, "transA") and not step.is_scalar(self.rw):
@@ -182,12 +153,6 @@ class _Gemm(_MatMul):
         if self.rw.rank(step.x) != 2:
             raise Decline("the constant adds axes")
         return super().with_inputs(step)
-
-    def _gain(self) -> float:
-        return float(self.rw.attribute(self.node, "alpha"))
-
-    def _bias(self) -> Array:
-        return super()._bias() * float(self.rw.attribute(self.node, "beta"))
 
     def _draft(self, x: Value, weight: Value | Array, bias: Array | None) -> Value:
         if bias is None:
@@ -207,10 +172,7 @@ class _Normalization(Linear):
             raise Decline("its scale is not one number for each channel")
         if self.bias is not None and rw.shape(self.bias) != self.shape:
             raise Decline("its bias is not one number for each channel")
-
-    @property
-    def layout(self) -> tuple[int, int, int, int]:
-        return self.shape[0], 1, 1, 1
+        self.layout = self.shape[0], 1, 1, 1
 
     def with_outputs(self, step: Affine, scaled: Value | None = None) -> Value:
         if step.shifts and self.node.op_type == "RMSNormalization":
@@ -222,7 +184,7 @@ class _Normalization(Linear):
 
 _KINDS: dict[str, type[Linear]] = {
     "Conv": _Conv,
-    "ConvTranspose": _ConvTranspose,
+    "ConvTranspose": _Conv,
     "Gemm": _Gemm,
     "MatMul": _MatMul,
     "GroupNormalization": _Normalization,
