@@ -3,7 +3,7 @@
 import gc
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -127,7 +127,7 @@ def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
     original, other = load(a), load(b)
     registry = load_registry(settings.plugins)
     context = Context(settings.provider, settings.seed, registry.definitions, settings.custom_ops)
-    try:
+    with closing(context.scratch):
         presented = Presented(original, settings, registry, context)
         original, given = presented.model, presented.samples(settings.inputs)
         budget = Budget.of(settings, [value.name or "" for value in original.graph.outputs])
@@ -141,8 +141,6 @@ def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
         else:
             comparison = verify_within(reference, side, budget)
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
-    finally:
-        context.scratch.close()
 
 
 def _with_options(signature: inspect.Signature, role: Role) -> inspect.Signature:

@@ -56,9 +56,14 @@ def tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 yield from attribute.tensors
 
 
+def tops(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the functions' graphs."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def graphs(model: ir.Model) -> list[ir.Graph]:
     """The main graph, the functions' graphs and all subgraphs, each after the one that holds it."""
-    found = [model.graph, *(function.graph for function in model.functions.values())]
+    found = tops(model)
     for graph in found:  # grows as it is read
         for node in graph:
             found.extend(bodies(node))
@@ -71,6 +76,14 @@ def values(graph: ir.Graph) -> Iterator[ir.Value]:
     yield from graph.initializers.values()
     for node in graph:
         yield from node.outputs
+
+
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for graph in graphs(model) for node in graph]
+
+
+def all_values(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in graphs(model) for value in values(graph)]
 
 
 def replace_tensors(

@@ -40,10 +40,9 @@ class Editor:
         self._calls = Calls(model)
         self.quantization_notes = QuantizationNotes(model)
         self._serial = itertools.count()
-        graphs = walk.graphs(model)
-        values = [value for graph in graphs for value in walk.values(graph)]
+        values = walk.all_values(model)
         self._names = {value.name for value in values}
-        self._node_names = {node.name for graph in graphs for node in graph}
+        self._node_names = {node.name for node in walk.all_nodes(model)}
         self.first_weight_bytes = self.weight_bytes = _constant_bytes(values)
         self._small_constants: dict[ConstantKey, ir.Value] = {}
         for value in model.graph.initializers.values():
@@ -132,9 +131,8 @@ class Editor:
 
     def _initializer(self, draft: ir.Value) -> ir.Value:
         if key := _constant_key(draft):
-            twin = self._small_constants.get(key)
-            if twin is not None and twin.is_initializer():
-                return twin
+            if (equal := self._small_constants.get(key)) and equal.is_initializer():
+                return equal
             self._small_constants[key] = draft
         draft.name = self._fresh("const", self._names)
         self.model.graph.register_initializer(draft)

@@ -25,8 +25,7 @@ def minimize_header(model: ir.Model) -> None:
 
     The standard opset is the user's choice, and stays.
     """
-    graphs = walk.graphs(model)
-    nodes = [node for graph in graphs for node in graph]
+    nodes, values = walk.all_nodes(model), walk.all_values(model)
     for domain, version in list(model.opset_imports.items()):
         used = [signature(n.op_type, domain, version) for n in nodes if n.domain == domain]
         if domain and not used and len(model.opset_imports) > 1:
@@ -34,7 +33,6 @@ def minimize_header(model: ir.Model) -> None:
         elif domain and used and all(used):
             model.opset_imports[domain] = max(formal.since for formal in used if formal)
     imports = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
-    values = [value for graph in graphs for value in walk.values(graph)]
     functions = model.functions.values()
     features = {
         5: any(map(has_note, values)),

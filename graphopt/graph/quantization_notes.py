@@ -21,17 +21,15 @@ class QuantizationNotes:
         """Bring back those that were removed while an annotation still names them."""
         if not self._weights:
             return
-        present = {value.name for value in self._values()}
+        present = {value.name for value in walk.all_values(self._model)}
         for name in dict.fromkeys(self._named()):
             if name in self._weights and name not in present:
                 weight = ir.Value(name=name, const_value=self._weights[name])
                 self._model.graph.register_initializer(weight)
 
-    def _values(self) -> list[ir.Value]:
-        return [value for graph in walk.graphs(self._model) for value in walk.values(graph)]
-
     def _named(self) -> list[str]:
-        return [name for value in self._values() for name in value.meta.get(_KEY, {}).values()]
+        values = walk.all_values(self._model)
+        return [name for value in values for name in value.meta.get(_KEY, {}).values()]
 
 
 def has_note(value: ir.Value) -> bool:

@@ -41,7 +41,7 @@ def connect(
 
 
 def fresh_names(model: ir.Model, stem: str) -> Iterator[str]:
-    taken = {value.name for graph in walk.graphs(model) for value in walk.values(graph)}
+    taken = {value.name for value in walk.all_values(model)}
     return (name for number in itertools.count() if (name := f"{stem}_{number}") not in taken)
 
 
@@ -59,7 +59,7 @@ def map_port(model: ir.Model, inner: ir.Value, piece: ir.Model) -> list[ir.Value
     if len(near) != 1:
         raise InputError(f"the map of '{inner.name}' has {len(near)} values for it; give it one")
     names = fresh_names(model, f"{inner.name}/map")
-    for value in [v for body in walk.graphs(piece) for v in walk.values(body) if v not in far]:
+    for value in [v for v in walk.all_values(piece) if v not in far]:
         value.name = value.name and next(names)
     weights, nodes = list(piece.graph.initializers.values()), list(piece.graph)
     for ports in (piece.graph.inputs, piece.graph.outputs, piece.graph.initializers):
@@ -92,7 +92,7 @@ def rename_ports(model: ir.Model, names: Mapping[str, str]) -> None:
     if repeated := [name for name, count in result.items() if count > 1]:
         raise InputError(f"--rename would give two ports the name '{repeated[0]}'; choose another")
     spare = fresh_names(model, "renamed")
-    for value in [v for graph in walk.graphs(model) for v in walk.values(graph)]:
+    for value in walk.all_values(model):
         if value.name in names or value.name in names.values():
             value.name = next(spare)
     for old, new in names.items():

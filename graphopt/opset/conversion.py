@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from graphopt.base.errors import InputError
+from graphopt.files import walk
 from graphopt.files.load import copy_of, load
 from graphopt.graph.builder import Builder, detach
 from graphopt.graph.change import Change, is_draft, is_used
@@ -66,7 +67,7 @@ class _Conversion:
     ) -> None:
         self._model, self._domain, self._goal, self._definitions = model, domain, goal, definitions
         self._editor = Editor(model)
-        self._graphs = [model.graph, *(function.graph for function in model.functions.values())]
+        self._graphs = walk.tops(model)
         imports = (graph.opset_imports for graph in self._graphs)
         self._start = next((each[domain] for each in imports if domain in each), goal)
         # For each node that a step added, how to name the user's node that it stands for.

@@ -7,13 +7,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.base.types import Array
+from graphopt.graph.axes.settings import operand, operands, optional_operand
 from graphopt.graph.builder import Builder
 from graphopt.graph.change import is_used
 from graphopt.graph.decline import Decline
 from graphopt.graph.schemas import signature
 from graphopt.graph.shapes import at_least
 from graphopt.opset.decompositions.standard import function_body
-from graphopt.opset.step import Outputs, Step, cast, known, length, operands, optional
+from graphopt.opset.step import Outputs, Step, cast, known, length
 
 _END = np.iinfo(np.int64).max
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
@@ -45,7 +46,7 @@ def _is_integer(rw: Builder, value: ir.Value) -> bool:
 
 def in_int32(rw: Builder, node: ir.Node) -> Outputs:
     """For booleans and short integers, which wrap around when they are cast back."""
-    dtype = rw.shapes.dtype(operands(node)[0])
+    dtype = rw.shapes.dtype(operand(node))
     is_short = dtype is not None and dtype.is_integer() and dtype.bitwidth < 32
     if dtype is None or not (dtype == ir.DataType.BOOL if node.op_type == "Pad" else is_short):
         return None
@@ -54,7 +55,7 @@ def in_int32(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def boolean_extreme(rw: Builder, node: ir.Node) -> Outputs:
-    if rw.shapes.dtype(x := operands(node)[0]) != ir.DataType.BOOL:
+    if rw.shapes.dtype(x := operand(node)) != ir.DataType.BOOL:
         return None
     return [rw.op.Greater(rw.copy(node, cast(rw, x, ir.DataType.FLOAT)).outputs[0], 0.0)]
 
@@ -72,7 +73,7 @@ def integer_extreme(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def integer_clip(rw: Builder, node: ir.Node) -> Outputs:
-    x, low, high = operands(node)[0], optional(node, 1), optional(node, 2)
+    x, low, high = operand(node), optional_operand(node, 1), optional_operand(node, 2)
     if not _is_integer(rw, x):
         return None
     x = rw.op.Max(x, low) if low else x
@@ -229,7 +230,7 @@ def split_as_slices(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def pad_on_all_axes(rw: Builder, node: ir.Node) -> Outputs:
-    if optional(node, 3) is None:
+    if optional_operand(node, 3) is None:
         return None
     x, pads = operands(node)[:2]
     axes = np.array(rw.attribute(node, "axes")) % rw.rank(x)
@@ -256,7 +257,7 @@ def wrapping_pad(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def resize_with_all_operands(rw: Builder, node: ir.Node) -> Outputs:
-    given = (optional(node, position) or np.zeros(0, np.float32) for position in (1, 2))
+    given = (optional_operand(node, position) or np.zeros(0, np.float32) for position in (1, 2))
     return rw.copy(node, node.inputs[0], *given).outputs
 
 
@@ -265,7 +266,7 @@ def resize_on_all_axes(rw: Builder, node: ir.Node) -> Outputs:
         return None
     if rw.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         raise Decline("it crops only some axes")
-    x, sizes = operands(node)[0], optional(node, 3)
+    x, sizes = operand(node), optional_operand(node, 3)
     unchanged = rw.op.Shape(x) if sizes else np.ones(rw.rank(x), np.float32)
     full = rw.op.ScatterElements(unchanged, np.array(axes) % rw.rank(x), sizes or node.inputs[2])
     return rw.copy(node, x, None, *((None, full) if sizes else (full,)), axes=None).outputs
@@ -319,16 +320,16 @@ def has_element(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def dft_20(rw: Builder, node: ir.Node) -> Outputs:
-    return None if optional(node, 2) else rw.copy(node, axis=-2).outputs
+    return None if optional_operand(node, 2) else rw.copy(node, axis=-2).outputs
 
 
 def attention_24(rw: Builder, node: ir.Node) -> Outputs:
     """It takes the lengths of its keys, and a mask that stops short of the last ones."""
-    if optional(node, 6):
+    if optional_operand(node, 6):
         return function_body(rw, node)
-    if (mask := optional(node, 3)) is None:
+    if (mask := optional_operand(node, 3)) is None:
         return None
-    keys = [each for each in (node.inputs[1], optional(node, 4)) if each is not None]
+    keys = [each for each in (node.inputs[1], optional_operand(node, 4)) if each is not None]
     if sum(rw.shape(each)[-2] for each in keys) == rw.shape(mask)[-1]:
         return None
     total = reduce(rw.op.Add, (length(rw, each, -2) for each in keys))
@@ -338,7 +339,7 @@ def attention_24(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def gemm_of_matrices(rw: Builder, node: ir.Node) -> Outputs:
-    if rw.rank(operands(node)[0]) != 2:
+    if rw.rank(operand(node)) != 2:
         return function_body(rw, node)
     return None if rw.attribute(node, "beta") else rw.copy(node, *node.inputs[:2], None).outputs
 

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.graph.axes.settings import operand, operands, optional_operand
 from graphopt.graph.builder import Builder
 from graphopt.graph.dataflow import nested
 from graphopt.graph.decline import Decline
 from graphopt.graph.schemas import signature
-from graphopt.opset.step import Outputs, Step, cast, length, operands, optional
+from graphopt.opset.step import Outputs, Step, cast, length
 
 # What one step knows of a node that it drafts, and a later one needs.
 _ONLY_ENLARGES, _ZEROS_ARE_SIZES = "graphopt.only_enlarges", "graphopt.zeros_are_sizes"
@@ -44,7 +45,7 @@ def _as_input(rw: Builder, node: ir.Node, name: str) -> ir.Value | None:
         return None
     value = rw.value(setting)
     is_like_data = attribute.type is ir.AttributeType.FLOAT
-    return cast(rw, value, rw.dtype(operands(node)[0])) if is_like_data else value
+    return cast(rw, value, rw.dtype(operand(node))) if is_like_data else value
 
 
 def _is_always_given(model: ir.Model, name: str) -> bool:
@@ -107,7 +108,7 @@ def resize_13(rw: Builder, node: ir.Node) -> Outputs:
     if mode == "tf_half_pixel_for_nn":
         raise Decline("tf_half_pixel_for_nn no longer exists")
     x, roi, scales = node.inputs[:3]
-    sizes = optional(node, 3)
+    sizes = optional_operand(node, 3)
     if sizes is not None and rw.shapes.shape(sizes) == (0,):
         sizes = None
     roi = roi if mode == "tf_crop_and_resize" else None
@@ -141,7 +142,9 @@ def roi_align_16(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def split_18(rw: Builder, node: ir.Node) -> Outputs:
-    return None if optional(node, 1) else rw.copy(node, num_outputs=len(node.outputs)).outputs
+    return (
+        None if optional_operand(node, 1) else rw.copy(node, num_outputs=len(node.outputs)).outputs
+    )
 
 
 def dft_20(rw: Builder, node: ir.Node) -> Outputs:

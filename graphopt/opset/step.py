@@ -17,15 +17,6 @@ Outputs = Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value] | None
 Step = Callable[[Builder, ir.Node], Outputs]
 
 
-def operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are given."""
-    return [value for value in node.inputs if value is not None]
-
-
-def optional(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
-
-
 def known(rw: Builder, value: ir.Value) -> Array | None:
     """The data of a constant, or the flat integers that follow from constants and fixed sizes."""
     if (array := rw.constant(value)) is not None:

@@ -58,7 +58,7 @@ def model_pass(
 def _scratch_copy(rw: Rewriter) -> onnx.ModelProto:
     """The model, with inferred types and shapes in place of those that its file declared."""
     proto = to_proto(rw.model)
-    computed = (v for graph in walk.graphs(rw.model) for node in graph for v in node.outputs)
+    computed = (v for node in walk.all_nodes(rw.model) for v in node.outputs)
     values = {value.name: value for value in computed if not value.is_graph_output()}
     for body in walk.body_protos(proto):
         body.ClearField("value_info")

@@ -30,15 +30,6 @@ class _Junk(Exception):
     """A plugin supplied something that it should not."""
 
 
-@dataclass(frozen=True)
-class _Supplies:
-    passes: list[Pass]
-    targets: list[Target]
-    gates: list[Gate]
-    edits: list[Edit]
-    definitions: list[Definition]
-
-
 @dataclass
 class Registry:
     """`problems` has a line for each plugin that was left out; `plugins` are the others."""
@@ -93,11 +84,11 @@ class Registry:
             fault = error if isinstance(error, _Junk) else describe_fault(error)
             self.problems.append(f"the plugin {plugin.origin} was left out: {fault}")
             return
-        self._enter("pass", self.passes, supplies.passes, plugin)
-        self._enter("target", self.targets, supplies.targets, plugin)
-        self._enter("gate", self.gates, supplies.gates, plugin)
-        self._enter("edit", self.edits, supplies.edits, plugin)
-        self.definitions += supplies.definitions
+        self._enter("pass", self.passes, supplies[Pass], plugin)
+        self._enter("target", self.targets, supplies[Target], plugin)
+        self._enter("gate", self.gates, supplies[Gate], plugin)
+        self._enter("edit", self.edits, supplies[Edit], plugin)
+        self.definitions += supplies[Definition]
         self.plugins.append(plugin)
 
     def _enter(
@@ -121,7 +112,7 @@ def load_registry(plugins: Sequence[object] = ()) -> Registry:
     return registry
 
 
-def _supplies(plugin: object) -> _Supplies:
+def _supplies(plugin: object) -> dict[type, list[Any]]:
     # A manager for each plugin, since pluggy stops at the first fault and does not say whose.
     manager = pluggy.PluginManager(hooks.PROJECT)
     manager.add_hookspecs(hooks)
@@ -129,13 +120,13 @@ def _supplies(plugin: object) -> _Supplies:
     manager.check_pending()
     if not manager.get_hookcallers(plugin):
         raise _Junk("it has no function marked @graphopt.hookimpl")
-    return _Supplies(
-        passes=[_sound(found) for found in _call(manager.hook.graphopt_passes, Pass)],
-        targets=_call(manager.hook.graphopt_targets, Target),
-        gates=_call(manager.hook.graphopt_gates, Gate),
-        edits=_call(manager.hook.graphopt_edits, Edit),
-        definitions=_call(manager.hook.graphopt_definitions, Definition),
-    )
+    return {
+        Pass: [_sound(found) for found in _call(manager.hook.graphopt_passes, Pass)],
+        Target: _call(manager.hook.graphopt_targets, Target),
+        Gate: _call(manager.hook.graphopt_gates, Gate),
+        Edit: _call(manager.hook.graphopt_edits, Edit),
+        Definition: _call(manager.hook.graphopt_definitions, Definition),
+    }
 
 
 def _call(hook: pluggy.HookCaller, kind: type) -> list[Any]:

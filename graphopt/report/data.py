@@ -32,8 +32,7 @@ class Summary:
 
     @staticmethod
     def of(model: ir.Model, size: int) -> "Summary":
-        nodes = (node for graph in walk.graphs(model) for node in graph)
-        counts = Counter(operator_name(n.domain, n.op_type) for n in nodes)
+        counts = Counter(operator_name(n.domain, n.op_type) for n in walk.all_nodes(model))
         del counts["Constant"]
         return Summary(
             counts.total(), size, model.opset_imports.get(""), dict(counts.most_common())

@@ -21,14 +21,10 @@ _FORMS: dict[str, Callable[[Report, str], str]] = {
 def check_destinations(model: Path, output: Path, reports: Sequence[Path]) -> None:
     """Fail now, rather than after the work, if the result or a report cannot be written."""
     check_destination(Origin(), output)
-    check_reports(reports, [model, output])
-
-
-def check_reports(reports: Sequence[Path], models: Sequence[Path]) -> None:
     for path in reports:
         if path.suffix.lower() not in _FORMS:
             raise InputError(f"cannot write the report {path}; end it with .json, .md or .html")
-        if path.resolve() in [model.resolve() for model in models]:
+        if path.resolve() in (model.resolve(), output.resolve()):
             raise InputError(f"the report would overwrite the model {path}; give it another name")
         check_writable(path)
 

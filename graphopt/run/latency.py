@@ -4,6 +4,7 @@ import math
 import os
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def bench(
         raise InputError("--cuda-graph works only on CUDA; add --provider cuda")
     loaded = [load(path) for path in models]
     context = Context(provider, seed=0, custom_ops=custom_ops)
-    try:
+    with closing(context.scratch):
         if inputs is None:
             feeds = _made_up_feeds(loaded, dim or {}, shape or {}, context)
         else:
@@ -84,8 +85,6 @@ def bench(
             context.provider, threads=threads, deployed=True, libraries=context.libraries
         )
         timings = _time(entries, replace(backend, captured=cuda_graph), seconds)
-    finally:
-        context.scratch.close()
     rows = [
         _latency(entry, model, own, timings[0])
         for entry, model, own in zip(entries, loaded, timings, strict=True)
@@ -147,11 +146,9 @@ def _find_feeds(
 
 
 def _fits(feeds: Mapping[str, Stored], model: ir.Model) -> bool:
-    try:
-        read_samples({name: fetch(stored) for name, stored in feeds.items()}, model)[0]
-    except InputError:
-        return False
-    return True
+    with suppress(InputError):
+        return bool(read_samples({name: fetch(stored) for name, stored in feeds.items()}, model))
+    return False
 
 
 def _runnable_file(model: ir.Model, context: Context) -> Path:

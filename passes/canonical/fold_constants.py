@@ -15,6 +15,7 @@ from graphopt import (
     Value,
     graph_rule,
 )
+from graphopt.toolkit import is_used, static
 
 _LARGEST_STEP_BYTES = 1 << 30
 _SMALL_BYTES = 128
@@ -93,7 +94,7 @@ def _fold_small_ones(rw: Rewriter, ends: list[Node], foldable: dict[Node, None])
 
 
 def _fold(rw: Rewriter, node: Node, foldable: dict[Node, None]) -> Rewrite | Decline:
-    outputs = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+    outputs = list(filter(is_used, node.outputs))
     room = _freed_bytes(rw, node, foldable) + rw.allowed_growth
     too_large = Decline("it would grow the file beyond --fold-limit")
     if sum(_bytes(rw, value) or 0 for value in outputs) > room:
@@ -125,11 +126,10 @@ def _freed_bytes(rw: Rewriter, end: Node, foldable: dict[Node, None]) -> int:
 
 
 def _bytes(rw: Rewriter, value: Value) -> int | None:
-    shape, dtype = rw.shapes.shape(value), rw.shapes.dtype(value)
+    shape, dtype = static(rw.shapes.shape(value)), rw.shapes.dtype(value)
     if shape is None or dtype is None or dtype.is_string():
         return None
-    sizes = [size for size in shape if isinstance(size, int)]
-    return int(math.prod(sizes) * dtype.itemsize) if len(sizes) == len(shape) else None
+    return int(math.prod(shape) * dtype.itemsize)
 
 
 FOLD_CONSTANTS = Pass(

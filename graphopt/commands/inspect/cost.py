@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphopt.base.spelling import operator_name
 from graphopt.files import walk
+from graphopt.graph.axes.settings import operand
 from graphopt.graph.decline import Decline
 from graphopt.graph.reader import Reader
 from graphopt.graph.shapes import Dim, Shapes
@@ -31,7 +32,7 @@ def arithmetic_cost(model: ir.Model) -> Cost:
     reader = Reader(model, Shapes(model))
     formulas = []
     uncounted = 0
-    for node in (node for graph in walk.graphs(model) for node in graph):
+    for node in walk.all_nodes(model):
         operator = operator_name(node.domain, node.op_type)
         if operator in _FORMULAS:
             try:
@@ -79,10 +80,7 @@ def _evaluated(factors: Shape, sizes: Mapping[str, int]) -> int | None:
 
 
 def _input(reader: Reader, node: ir.Node, position: int) -> Shape:
-    value = node.inputs[position] if position < len(node.inputs) else None
-    if value is None:
-        raise Decline("an input is missing")
-    return reader.shape(value)
+    return reader.shape(operand(node, position))
 
 
 def _convolution(weight_at: int) -> Callable[[Reader, ir.Node], Shape]:

@@ -40,9 +40,9 @@ class Tracker(Builder):
         self.name, self._symbols = name, {name}
         self.items: dict[ir.Value, dict[int, Items]] = defaultdict(dict)
         self.holders: dict[tuple[Dim, bool], tuple[ir.Value, int]] = {}
-        old, graphs = Reader(model, Shapes(model)), walk.graphs(model)
-        self.old_shapes = {v: old.shapes.shape(v) for graph in graphs for v in walk.values(graph)}
-        self._crossings = {node: crossing_of(old, node) for graph in graphs for node in graph}
+        old = Reader(model, Shapes(model))
+        self.old_shapes = {v: old.shapes.shape(v) for v in walk.all_values(model)}
+        self._crossings = {node: crossing_of(old, node) for node in walk.all_nodes(model)}
 
     def old(self, value: ir.Value) -> tuple[Dim, ...]:
         """The shape in the original, with the axis in front that a widened value has gained."""

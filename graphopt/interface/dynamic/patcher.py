@@ -56,7 +56,7 @@ class _Patcher:
         self._is_called_a_batch = "batch" in name.lower() or name.lower() in _BATCH_NAMES
         self._rw = rw = Tracker(model, name)
         ports = {*model.graph.inputs, *model.graph.outputs}
-        for value in (v for body in walk.graphs(model) for v in walk.values(body)):
+        for value in walk.all_values(model):
             if value.shape and value.const_value is None and value not in ports:
                 value.shape = ir.Shape([None] * len(value.shape))
         for value in model.graph.inputs:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.graph.axes.settings import einsum_terms, operands
 from graphopt.graph.builder import Builder
-from graphopt.opset.step import Outputs, length, operands
+from graphopt.opset.step import Outputs, length
 
 _NO_AXIS = "_"
 
@@ -28,16 +29,14 @@ def einsum(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def _parsed(rw: Builder, node: ir.Node) -> tuple[list[_Term], str]:
-    left, arrow, output = rw.attribute(node, "equation").replace(" ", "").partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    given, output = einsum_terms(rw.attribute(node, "equation"))
     terms, widest = [], ""
-    for value, labels in zip(operands(node), left.split(","), strict=True):
-        count = rw.rank(value) - len(labels.replace("...", "")) if "..." in labels else 0
+    for value, labels in zip(operands(node), given, strict=True):
+        count = rw.rank(value) - len(labels) + 1 if "." in labels else 0
         ellipsis = "".join(chr(ord("α") + at) for at in reversed(range(count)))  # noqa: RUF001
-        terms.append(_Term(value, labels.replace("...", ellipsis)))
+        terms.append(_Term(value, labels.replace(".", ellipsis)))
         widest = max(widest, ellipsis, key=len)
-    return terms, output.replace("...", widest)
+    return terms, output.replace(".", widest)
 
 
 def _without_diagonals(rw: Builder, term: _Term) -> _Term:

@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.graph.axes.settings import operand, operands
 from graphopt.graph.builder import Builder
 from graphopt.graph.decline import Decline
-from graphopt.opset.step import Outputs, cast, length, operands
+from graphopt.opset.step import Outputs, cast, length
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -18,7 +19,7 @@ def dequantize_per_tensor(rw: Builder, node: ir.Node) -> Outputs:
 
 
 def quantize_per_tensor(rw: Builder, node: ir.Node) -> Outputs:
-    is_single = _is_single(rw, operands(node)[1])
+    is_single = _is_single(rw, operand(node, 1))
     return _with_scalars(rw, node) if is_single else [_quantized(rw, node)]
 
 

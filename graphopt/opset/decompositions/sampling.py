@@ -6,8 +6,9 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.graph.axes.settings import operand, operands
 from graphopt.graph.builder import Builder
-from graphopt.opset.step import Outputs, cast, length, operands
+from graphopt.opset.step import Outputs, cast, length
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _FAR = 2.0**40  # Outside any picture, and safe to cast to an integer.
@@ -21,7 +22,7 @@ _CUBIC = {
 
 
 def grid_sample_in_a_plane(rw: Builder, node: ir.Node) -> Outputs:
-    if rw.rank(operands(node)[0]) != 4:
+    if rw.rank(operand(node)) != 4:
         return grid_sample(rw, node)
     mode = rw.attribute(node, "mode")
     return rw.copy(node, mode=mode if mode == "nearest" else f"bi{mode}").outputs
@@ -58,7 +59,7 @@ def _taps(
     rw: Builder, node: ir.Node, coordinate: ir.Value, axis: int
 ) -> list[tuple[ir.Value, ir.Value | None]]:
     """Along one axis, the index of each neighbour and its weight."""
-    size, mode = length(rw, operands(node)[0], axis), rw.attribute(node, "mode")
+    size, mode = length(rw, operand(node), axis), rw.attribute(node, "mode")
     extent, shifted = cast(rw, size, rw.dtype(coordinate)), rw.op.Add(coordinate, 1.0)
     if rw.attribute(node, "align_corners"):
         place = rw.op.Mul(rw.op.Mul(shifted, 0.5), rw.op.Sub(extent, 1.0))

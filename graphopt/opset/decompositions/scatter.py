@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.base.types import Array
+from graphopt.graph.axes.settings import operands
 from graphopt.graph.builder import Builder
 from graphopt.graph.decline import Decline
-from graphopt.opset.step import Outputs, Step, length, operands
+from graphopt.opset.step import Outputs, Step, length
 
 _MOST_UPDATES = 2**31 - 1  # to one place, where their number is not fixed
 

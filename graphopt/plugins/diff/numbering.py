@@ -72,5 +72,4 @@ def is_computed(value: ir.Value) -> bool:
 
 
 def _by_name(model: ir.Model) -> dict[str, ir.Value]:
-    values = (value for graph in walk.graphs(model) for value in walk.values(graph))
-    return {value.name: value for value in values if value.name}
+    return {value.name: value for value in walk.all_values(model) if value.name}

@@ -20,7 +20,7 @@ from graphopt import (
     rule,
     value,
 )
-from graphopt.toolkit import VIEWS
+from graphopt.toolkit import VIEWS, static
 
 from ...common.axes import operand, sliced_axes
 from ...common.uses import data, own
@@ -123,8 +123,7 @@ def view_into_gather(
     end = len(shape) - len(source[axis + 1 :])
     if end < axis or (shape[:axis], shape[end:]) != (source[:axis], source[axis + 1 :]):
         return Decline("the view changes other axes")
-    sizes = [size for size in shape[axis:end] if isinstance(size, int)]
-    if math.prod(sizes) != index.size or len(sizes) < end - axis:
+    if (sizes := static(shape[axis:end])) is None or math.prod(sizes) != index.size:
         return Decline("the indices cannot take that shape")
     return rw.copy(gather, x, index.reshape(sizes)).outputs
 

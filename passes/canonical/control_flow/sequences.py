@@ -18,6 +18,7 @@ from graphopt import (
     rule,
     value,
 )
+from graphopt.toolkit import operand, operands, optional_operand
 
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
 _EDITS = ("SequenceInsert", "SequenceErase", "Identity")
@@ -46,15 +47,13 @@ def _history(sequence: Value) -> list[Value]:
     """The sequences that `sequence` was edited from, oldest first, and itself."""
     history = [sequence]
     while (node := history[-1].producer()) and node.op_type in _EDITS and not node.domain:
-        assert node.inputs[0] is not None
-        history.append(node.inputs[0])
+        history.append(operand(node))
     return history[::-1]
 
 
 def _read(rw: Rewriter, reader: Node, known: dict[Value, list[Value]]) -> Value | Array:
-    assert reader.inputs[0] is not None
     items: list[Value] = []
-    for sequence in _history(reader.inputs[0]):
+    for sequence in _history(operand(reader)):
         if sequence not in known:
             known[sequence] = _items(rw, sequence, items)
         items = known[sequence]
@@ -75,7 +74,7 @@ def _items(rw: Rewriter, sequence: Value, before: list[Value]) -> list[Value]:
     node = rw.producer(sequence, "SequenceEmpty", "SequenceConstruct", "SplitToSequence", *_EDITS)
     if node is None:
         raise Decline("the sequence is made at run time")
-    inputs = list(filter(None, node.inputs))
+    inputs = operands(node)
     if node.op_type == "SplitToSequence":
         return _split(rw, node, *inputs)
     if node.op_type == "SequenceInsert":
@@ -89,7 +88,7 @@ def _items(rw: Rewriter, sequence: Value, before: list[Value]) -> list[Value]:
 
 def _position(rw: Rewriter, node: Node, index: int, length: int, last: int) -> int:
     """The position that an optional input of `node` names, counted from the front."""
-    given = node.inputs[index] if index < len(node.inputs) else None
+    given = optional_operand(node, index)
     contents = (last,) if given is None else rw.shapes.contents(given)
     if not contents or not isinstance(contents[0], int) or not -length <= contents[0] <= last:
         raise Decline("a position is not a constant within the sequence")
