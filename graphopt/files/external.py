@@ -91,9 +91,9 @@ def _locate(tensor: ir.ExternalTensor, origin: Origin) -> ir.TensorProtocol:
 def _data_path(tensor: ir.ExternalTensor, origin: Origin) -> Path:
     """Only the recorded location must stay in the folder: a link there may lead anywhere."""
     location = os.fspath(tensor.location)
-    spelled = PureWindowsPath(location)  # reads both kinds of separator
-    parts = Path(os.path.normpath(spelled.as_posix())).parts
-    if spelled.anchor or not parts or parts[0] == ".." or "\0" in location:
+    recorded = PureWindowsPath(location)  # reads both kinds of separator
+    parts = Path(os.path.normpath(recorded.as_posix())).parts
+    if recorded.anchor or not parts or parts[0] == ".." or "\0" in location:
         raise InputError(
             f"the external data of '{tensor.name}' is recorded at {location!r}, outside the "
             "model's folder; save the model again with its data beside it"

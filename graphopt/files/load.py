@@ -1,6 +1,7 @@
 """Loads a model from a file or from memory, without reading its weights."""
 
 import os
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from graphopt.files import external, formats, normalize, signatures, standins, v
 from graphopt.files.external import Origin
 from graphopt.files.skeleton import Skeleton, to_skeleton
 from graphopt.files.tensors import SparseTensor
-from graphopt.files.text import mend_strings
+from graphopt.files.text import repair_strings
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -27,9 +28,7 @@ def load(source: ModelSource) -> ir.Model:
     if isinstance(source, ir.Model):
         return from_skeleton(to_skeleton(source), Origin.of(source))
     if isinstance(source, onnx.ModelProto):
-        proto = onnx.ModelProto()
-        proto.CopyFrom(source)
-        return from_skeleton(Skeleton(proto, []), Origin())
+        return from_skeleton(Skeleton(deepcopy(source), []), Origin())
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"a {type(source).__name__} is not a model; pass a path or an onnx.ModelProto"
@@ -37,7 +36,7 @@ def load(source: ModelSource) -> ir.Model:
     path = Path(source)
     try:
         proto, stamp = formats.read_model_file(path)
-        mend_strings(proto)
+        repair_strings(proto)
         return from_skeleton(Skeleton(proto, []), Origin(path.absolute(), stamp))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

@@ -15,7 +15,7 @@ _FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
 
 
 def shorten_default_domain(model: onnx.ModelProto, bodies: list[walk.Body]) -> None:
-    """Spell "ai.onnx" as "" everywhere."""
+    """Write "ai.onnx" as "" everywhere."""
     for owner in (model, *model.functions):
         for opset in owner.opset_import:
             if opset.domain == "ai.onnx":
@@ -34,7 +34,7 @@ def separate_weights_from_inputs(model: onnx.ModelProto, bodies: list[walk.Body]
     for body in bodies:
         if isinstance(body, onnx.GraphProto):
             weights = {tensor.name for tensor in body.initializer}
-            _remove_if(body.input, lambda info: info.name in weights)  # noqa: B023
+            remove_if(body.input, lambda info: info.name in weights)  # noqa: B023
 
 
 def lift_constants(graph: onnx.GraphProto, *, outputs_too: bool = False) -> None:
@@ -52,7 +52,7 @@ def lift_constants(graph: onnx.GraphProto, *, outputs_too: bool = False) -> None
             graph.initializer[-1].name = node.output[0]
         return True
 
-    _remove_if(graph.node, lift)
+    remove_if(graph.node, lift)
 
 
 def _constant_value(node: onnx.NodeProto) -> TensorProto | None:
@@ -70,7 +70,7 @@ def _constant_value(node: onnx.NodeProto) -> TensorProto | None:
     return onnx.helper.make_tensor("", dtype, dims, values)
 
 
-def _remove_if(repeated: Any, unwanted: Callable[[Any], bool]) -> None:
+def remove_if(repeated: Any, unwanted: Callable[[Any], bool]) -> None:
     """Filter a repeated field in one stable sort: deleting one by one would be quadratic."""
     flags = [unwanted(item) for item in repeated]
     if any(flags):

@@ -70,10 +70,7 @@ def _stays_inside(tensor: ir.TensorProtocol) -> bool:
 def _drop_needless_annotations(graph: onnx.GraphProto) -> None:
     """onnx-ir repeats the type and shape of every initializer, which only takes up room."""
     names = {tensor.name for tensor in graph.initializer}
-    needed = [
-        info
-        for info in graph.value_info
-        if info.name not in names or info.doc_string or info.metadata_props
-    ]
-    graph.ClearField("value_info")
-    graph.value_info.extend(needed)
+    normalize.remove_if(
+        graph.value_info,
+        lambda info: info.name in names and not (info.doc_string or info.metadata_props),
+    )

@@ -4,6 +4,7 @@ A map type travels as an opaque type, and a sparse tensor as a `SparseTensor`.
 """
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 
 import onnx
 import onnx_ir as ir
@@ -43,8 +44,7 @@ def hide_sparse(body: Body, weights: list[ir.TensorProtocol]) -> None:
         tensor.name, tensor.data_type = sparse.values.name, sparse.values.data_type
         tensor.dims.extend(sparse.dims)
         wire.set_reference(tensor, wire.IN_LIST, len(weights), 0)
-        copy = onnx.SparseTensorProto.FromString(sparse.SerializeToString())
-        weights.append(SparseTensor(copy, from_constant=constant))
+        weights.append(SparseTensor(deepcopy(sparse), from_constant=constant))
 
     if isinstance(body, onnx.GraphProto):
         for sparse in body.sparse_initializer:

@@ -20,7 +20,7 @@ def decode_text(data: bytes) -> str:
         raise InputError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
 
 
-def mend_strings(message: Any) -> None:
+def repair_strings(message: Any) -> None:
     """Escape stray bytes in a model's doc strings and metadata; refuse them in its names.
 
     Python's protobuf reads such strings, as bytes, but cannot write them again.
@@ -28,7 +28,7 @@ def mend_strings(message: Any) -> None:
     for field, content in message.ListFields():
         if field.type == field.TYPE_MESSAGE:
             for item in [content] if isinstance(content, Message) else content:
-                mend_strings(item)
+                repair_strings(item)
         elif field.type == field.TYPE_STRING and not isinstance(content, str):
             for item in [content] if isinstance(content, bytes) else content:
                 if isinstance(item, str):

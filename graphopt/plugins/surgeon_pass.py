@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 import onnx
 
 from graphopt.files import walk
+from graphopt.files.normalize import remove_if
 from graphopt.plugins.model_pass import model_pass
 from graphopt.rewrite.rule import Pass, Phase
 
@@ -40,7 +42,7 @@ def surgeon_pass(
         result: onnx.ModelProto = gs.export_onnx(answer or graph, do_type_check=False)
         for body in walk.body_protos(result):
             # GraphSurgeon's way to delete a node is to disconnect it, and `cleanup` is optional.
-            _take(body.node, lambda node: not node.output)
+            remove_if(body.node, lambda node: not node.output)
         aside.put_back(result)
         return result
 
@@ -59,7 +61,7 @@ class _SetAside:
         self._types = {}
         for info in _declarations(model):
             if not info.type.HasField("tensor_type"):
-                self._types[info.name] = _copy(info.type)
+                self._types[info.name] = deepcopy(info.type)
                 info.ClearField("type")
         overloaded = {(each.domain, each.name) for each in model.functions if each.overload}
         self._functions = _take(model.functions, lambda f: (f.domain, f.name) in overloaded)
@@ -103,10 +105,4 @@ def _is_empty_list(attribute: onnx.AttributeProto) -> bool:
 def _take(repeated: Any, wanted: Callable[[Any], bool]) -> list[Any]:
     """Remove the wanted messages from a repeated field, and return copies of them."""
     positions = [position for position, item in enumerate(repeated) if wanted(item)]
-    return [_copy(repeated.pop(position)) for position in reversed(positions)][::-1]
-
-
-def _copy(message: Any) -> Any:
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy
+    return [deepcopy(repeated.pop(position)) for position in reversed(positions)][::-1]
