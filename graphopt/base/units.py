@@ -31,8 +31,8 @@ def with_prefix(amount: float, unit: str) -> str:
     return f"{amount:,.0f} P{unit}"
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun if count == 1 else noun + 's'}"
 
 
 def agreeing(text: str, count: int) -> str:

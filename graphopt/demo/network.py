@@ -1,4 +1,4 @@
-"""A small image classifier, spelled as an exporter would. Its weights are seeded noise."""
+"""A small image classifier, decomposed as an exporter would. Its weights are seeded noise."""
 
 from typing import Any
 

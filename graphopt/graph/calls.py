@@ -12,7 +12,7 @@ from graphopt.graph.dataflow import nested
 class Calls:
     def __init__(self, model: ir.Model) -> None:
         self._functions = model.functions
-        self._counts = Counter(self._called(node for g in walk.graphs(model) for node in g))
+        self._counts = Counter(self._called(walk.all_nodes(model)))
 
     def update(self, added: Iterable[ir.Node], removed: Iterable[ir.Node]) -> None:
         self._counts.update(self._called(nested(added)))

@@ -59,7 +59,7 @@ def _axis_by_operators(rw: Reader, value: ir.Value) -> int | None:
 
 
 def _borders_group_norm(value: ir.Value) -> bool:
-    """Exporters spell GroupNorm as an InstanceNormalization between two Reshapes."""
+    """Exporters write GroupNorm as an InstanceNormalization between two Reshapes."""
     reshapes = [node for node in _neighbours(value) if node.op_type == "Reshape"]
     grouped = [v for node in reshapes for v in (node.inputs[0], node.outputs[0]) if v is not None]
     return any(n.op_type == "InstanceNormalization" for v in grouped for n in _neighbours(v))

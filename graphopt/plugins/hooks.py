@@ -30,7 +30,7 @@ def graphopt_targets() -> "Iterable[Target] | None":
 
 @_hookspec
 def graphopt_definitions() -> "Iterable[Definition] | None":
-    """Custom operators spelled in standard ones, for checking where there is no kernel."""
+    """Custom operators decomposed into standard ones, for checking where there is no kernel."""
 
 
 @_hookspec

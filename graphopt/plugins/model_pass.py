@@ -77,7 +77,7 @@ def _declared(size: Dim) -> int | str | None:
 
 
 def _loaded(result: object, model: ir.Model) -> ir.Model:
-    """`result` at the versions of `model`, with any functions that it has added spelled out."""
+    """`result` at the versions of `model`, with any functions that it has added inlined."""
     if not isinstance(result, onnx.ModelProto):
         raise TypeError(f"it returned {type(result).__name__}, not an onnx.ModelProto")
     added = [

@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with whatever a terminal would act on spelled as an escape."""
+    """`text` on one line, with whatever a terminal would act on written as an escape."""
     if text.isprintable():
         return text
     line = " ".join(text.splitlines())

@@ -54,7 +54,7 @@ Replacement: TypeAlias = (
 
 
 def as_rewrite(answer: object, root: ir.Node | None) -> Rewrite:
-    """Spell out a rule's short answer: bare values replace the outputs of the matched root."""
+    """Complete a rule's short answer: bare values replace the outputs of the matched root."""
     if isinstance(answer, Rewrite):
         return answer
     if isinstance(answer, InvalidRewrite):

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from graphopt.accuracy.calibration import Calibration
 from graphopt.base.options import Options
 from graphopt.base.types import Array
+from graphopt.files import walk
 from graphopt.graph.builder import Builder
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor
@@ -32,9 +33,8 @@ class Rewriter(Builder):
         self._editor = editor
         self._evaluate = evaluate
         self._calibration: Calibration | None = None
-        functions = self.model.functions
-        tops = [self.graph, *(function.graph for function in functions.values())]
-        editor.on_replace.append(StepSources(tops, functions).replacing)
+        steps = StepSources(walk.tops(self.model), self.model.functions)
+        editor.on_replace.append(steps.replacing)
 
     def evaluate(self, values: Sequence[ir.Value]) -> list[Array]:
         """Compute values that follow from constants in ONNX Runtime, or decline if it cannot."""
@@ -52,14 +52,9 @@ class Rewriter(Builder):
         return self._editor.is_kept(node)
 
     @property
-    def weight_bytes(self) -> tuple[int, int]:
-        """The size of all constants: when the run began, and now."""
-        return self._editor.first_weight_bytes, self._editor.weight_bytes
-
-    @property
     def allowed_growth(self) -> int:
         """By how many more bytes the constants may grow under `--fold-limit`."""
-        first, now = self.weight_bytes
+        first, now = self._editor.first_weight_bytes, self._editor.weight_bytes
         limit = self.options.fold_limit
         if limit is None:
             limit = max(_MIN_GROWTH_BYTES, int(first * _GROWTH_SHARE))

@@ -1,4 +1,4 @@
-"""Where the CUDA provider will put each node, worked out without a card.
+"""Where the CUDA provider will put each node, worked out without a GPU.
 
 It follows GetCpuPreferredNodes in onnxruntime/core/framework/fallback_cpu_capability.cc.
 """
@@ -29,7 +29,7 @@ _HOST_INPUTS = {
     "Slice": (1, 2, 3, 4),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (4,)),
 }
-# ONNX Runtime spells these out, since its CPU provider has no kernel for them either.
+# ONNX Runtime decomposes these, since its CPU provider has no kernel for them either.
 EXPANDED = ("Mish", "GroupNormalization", "CastLike", "Swish")
 
 

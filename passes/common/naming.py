@@ -15,7 +15,3 @@ def operator_of(node: Node) -> str:
 def listed(items: Sequence[Node | Value]) -> str:
     names = [item.name or getattr(item, "op_type", "?") for item in items[:_NAMED]]
     return ", ".join(names) + (f" and {len(items) - _NAMED} more" if len(items) > _NAMED else "")
-
-
-def name_of(node: Node) -> str:
-    return str(node.name or node.outputs[0].name)

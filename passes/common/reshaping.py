@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from graphopt import Decline, Dim, Rewriter, Size, Value, at_least
+from graphopt.toolkit import static
 
 Shape = tuple[Dim, ...]
 
@@ -20,6 +21,11 @@ def padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+def broadcasts_to(shape: Sequence[Dim], full: Sequence[Dim]) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
+
+
 def viewed_as(rw: Rewriter, x: Value, shape: tuple[Dim, ...]) -> Value:
     """Draft `x` under `shape` with at most one node, or decline."""
     if rw.shape(x) == shape:
@@ -30,7 +36,7 @@ def viewed_as(rw: Rewriter, x: Value, shape: tuple[Dim, ...]) -> Value:
 def with_constant_target(rw: Rewriter, x: Value, result: tuple[Dim, ...]) -> Value:
     """Draft one node that gives `x` the shape `result` without computing a size, or decline."""
     source = rw.shapes.shape(x) or ()
-    if 0 in result and all(isinstance(dim, int) for dim in result) and rw.opset >= 14:
+    if 0 in result and static(result) and rw.opset >= 14:
         return rw.op.Reshape(x, np.array(result, np.int64), allowzero=1)
     entries = [_target_entry(dim, source[axis : axis + 1]) for axis, dim in enumerate(result)]
     others = (dim for dim, entry in zip(result, entries, strict=True) if entry != -1)
@@ -102,8 +108,7 @@ def expanded(rw: Rewriter, value: Value, shape: Shape, sized: Sequence[Value]) -
 
 def vector(rw: Rewriter, sizes: Sequence[Dim], sources: Sequence[Value]) -> Value:
     """`sizes` as a tensor, read from the shapes of `sources`."""
-    numbers = [size for size in sizes if isinstance(size, int)]
-    if len(numbers) == len(sizes):
+    if (numbers := static(sizes)) is not None:
         return rw.value(numbers)
     return rw.op.Concat(*(_length(rw, size, sources) for size in sizes), axis=0)
 

@@ -21,6 +21,7 @@ from graphopt import (
     used_by,
     value,
 )
+from graphopt.toolkit import static
 
 from ..common.axes import axis_of, operand, reduced_axes
 from ..common.reshaping import Shape, reshaped
@@ -151,8 +152,8 @@ def _per_channel(array: Array, shape: Shape, batch: Dim, channels: int) -> Array
         return np.full(channels, array.flat[0])
     sizes = (1,) * (len(shape) - array.ndim) + array.shape
     end = 1 + max(axis for axis, size in enumerate(sizes) if size != 1)
-    leading = [size for size in shape[1:end] if isinstance(size, int)]
-    if len(sizes) != len(shape) or sizes[0] != 1 or shape[0] != batch or len(leading) < end - 1:
+    leading = static(shape[1:end])
+    if len(sizes) != len(shape) or sizes[0] != 1 or shape[0] != batch or leading is None:
         return None
     if channels % math.prod(leading):
         return None

@@ -19,6 +19,7 @@ from graphopt import (
     used_by,
     value,
 )
+from graphopt.toolkit import static
 
 from ..common.reshaping import padded
 from .cores import as_type, stored
@@ -40,7 +41,8 @@ def rms_norm(rw: Rewriter, root: Node) -> Replacement:
 
 
 def _fuse(rw: Rewriter, op_type: str, found: Sequence[Normalization]) -> Replacement:
-    shape = _normalized_shape(rw, found[0])
+    if (shape := static(rw.shape(found[0].x)[found[0].axis :])) is None:
+        return Decline("the normalized axes have no fixed size")
     norm = next((n for n in found if _fits(n.scale, shape) and _fits(n.bias, shape)), None)
     if norm is None:
         return Decline("its scale or bias varies along an axis that is not normalized")
@@ -78,13 +80,6 @@ def _parameter_after(
     applied = value("y", op(op_type)("x", value("parameter", shape=shape)))
     found = rw.match(used_by(exclusive("x"), applied), x)
     return (found["y"], found["parameter"]) if found and found["parameter"] is not x else None
-
-
-def _normalized_shape(rw: Rewriter, norm: Normalization) -> tuple[int, ...]:
-    sizes = rw.shape(norm.x)[norm.axis :]
-    if not all(isinstance(size, int) for size in sizes):
-        raise Decline("the normalized axes have no fixed size")
-    return tuple(size for size in sizes if isinstance(size, int))
 
 
 def _fits(array: Array, shape: tuple[int, ...]) -> bool:

@@ -146,7 +146,7 @@ def _resize(rw: Rewriter, node: Node) -> Step | None:
     def draft(x: Value) -> Sequence[Value]:
         given, order = operand(node, position), perm
         if axes:
-            # Spell out every axis: ONNX Runtime's optimizer breaks `axes` next to a Transpose.
+            # List every axis: ONNX Runtime's optimizer breaks `axes` next to a Transpose.
             unchanged = rw.op.Shape(x) if has_sizes else np.ones(rank)
             given = rw.op.Concat(unchanged, given, axis=0)
             order = tuple(rank + axes.index(a) if a in axes else at for at, a in enumerate(perm))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from graphopt import Builder, DataType, Node
+from graphopt.toolkit import is_used
 
 Limit = Callable[[Builder, Node], str | None]
 
@@ -64,5 +65,5 @@ def constant_input(position: int, name: str) -> Limit:
 
 
 def one_output(_: Builder, node: Node) -> str | None:
-    is_more = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+    is_more = any(map(is_used, node.outputs[1:]))
     return f"{node.op_type} gives only its first output" if is_more else None

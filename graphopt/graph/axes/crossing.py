@@ -92,7 +92,6 @@ def from_equation(
     across: str = "",
     broadcast: Collection[int] = (),
     is_free: bool = False,
-    is_sized: bool = False,
 ) -> Crossing:
     """A crossing as einsum would write it. `c` stands for the channels of an image.
 
@@ -116,13 +115,13 @@ def from_equation(
     axes = {letter: [Axis(way(letter))] for letter in given + returned}
     axes["."] = [Axis(way("."), 0 if is_free else None) for _ in range(others)]
 
-    def spelled(term: str) -> Axes:
+    def axes_in(term: str) -> Axes:
         return tuple(axis for letter in term for axis in axes[letter])
 
-    inputs = {at: fitted(spelled(term), rank) for at, (term, rank) in terms.items()}
-    outputs = [spelled(term) for term in returned.split(",")]
+    inputs = {at: fitted(axes_in(term), rank) for at, (term, rank) in terms.items()}
+    outputs = [axes_in(term) for term in returned.split(",")]
     channels = axes["c"][0] if "c" in axes else None
-    return Crossing(inputs, outputs, broadcast, is_sized=is_sized, channels=channels)
+    return Crossing(inputs, outputs, broadcast, channels=channels)
 
 
 def fitted(axes: Axes, rank: int) -> Axes:

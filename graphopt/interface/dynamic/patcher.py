@@ -7,7 +7,6 @@ along the size are called items.
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -29,15 +28,11 @@ from graphopt.interface.wrapping import fresh_names
 _BATCH_NAMES = ("b", "bs", "n")
 
 
-class Dynamic(NamedTuple):
-    """`is_batch`: whether no node mixes the items. Otherwise the size is a length."""
+def make_dynamic(model: ir.Model, axes: Mapping[str, int], name: str) -> tuple[ir.Model, bool]:
+    """A copy in which each input in `axes` has any number of items, `name`, along its axis.
 
-    model: ir.Model
-    is_batch: bool
-
-
-def make_dynamic(model: ir.Model, axes: Mapping[str, int], name: str) -> Dynamic:
-    """A copy in which each input in `axes` has any number of items, `name`, along its axis."""
+    Also whether that size is a batch, whose items no node mixes. Otherwise it is a length.
+    """
     copy = load(model)
     if copy.functions:
         InlinePass()(copy)
@@ -46,7 +41,7 @@ def make_dynamic(model: ir.Model, axes: Mapping[str, int], name: str) -> Dynamic
     for value in copy.graph.outputs:
         patcher.declare(value)
     Shapes(copy).annotate()
-    return Dynamic(load(copy), not patcher.mixers)
+    return load(copy), not patcher.mixers
 
 
 class _Patcher:

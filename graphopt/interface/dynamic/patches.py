@@ -50,7 +50,7 @@ def _repeated(rw: Tracker, value: ir.Value, place: int, holder: ir.Value, at: in
 def settings(
     rw: Tracker, node: ir.Node, crossing: Crossing, axis: Axis, holder: ir.Value, at: int
 ) -> None:
-    """Where a Slice or a Resize spells out a length, it gets the dynamic one."""
+    """Where a Slice or a Resize states a length, it gets the dynamic one."""
     if node.op_type == "Slice" and axis.way is Way.PLACEWISE and at in crossing.named["axes"]:
         entry = crossing.named["axes"].index(at)
         for name, bound in (("starts", 0), ("ends", _THE_END)):

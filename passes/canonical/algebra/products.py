@@ -7,7 +7,6 @@ import numpy as np
 from graphopt import (
     Array,
     Decline,
-    Dim,
     Node,
     Pattern,
     Replacement,
@@ -23,6 +22,7 @@ from graphopt import (
 )
 from graphopt.toolkit import FLOATS, VIEWS
 
+from ...common.reshaping import broadcasts_to
 from ...common.uses import free_to_round, own
 from .affine import stored
 
@@ -51,7 +51,7 @@ _A, _B = _matrix("a"), _matrix("b")
 def add_into_gemm(
     rw: Rewriter, a: Value, b: Value, y: Value, bias: Value, product: Node
 ) -> Replacement:
-    if bias is y or not _broadcasts_to(rw.shape(bias), rw.shape(y)):
+    if bias is y or not broadcasts_to(rw.shape(bias), rw.shape(y)):
         return Decline("the addend is larger than the product")
     if product.op_type == "Gemm":
         return rw.copy(product, a, b, bias, beta=None).outputs
@@ -72,11 +72,6 @@ def transpose_into_gemm(
     if rw.opset < 11:
         return Decline("before opset 11 a Gemm needs a bias")
     return rw.op.Gemm(a, b, **flags)
-
-
-def _broadcasts_to(shape: tuple[Dim, ...], full: tuple[Dim, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(full), strict=False)
-    return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
 
 
 _ROWS = op(*VIEWS)(value("x", shape=("*leading", "last", "inner")), ...)

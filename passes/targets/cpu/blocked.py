@@ -4,6 +4,7 @@ They are its fastest CPU kernels, and it uses them for 2-D float32 Convs with co
 """
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
+from graphopt.toolkit import optional_operand
 
 from ...common.axes import operand
 
@@ -42,7 +43,7 @@ def constant(rw: Rewriter, value: Value) -> Array:
 
 
 def bias_of(rw: Rewriter, node: Node) -> Array | None:
-    bias = node.inputs[2] if len(node.inputs) > 2 else None
+    bias = optional_operand(node, 2)
     return None if bias is None else constant(rw, bias)
 
 

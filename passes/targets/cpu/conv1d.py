@@ -38,7 +38,7 @@ def _move(rw: Rewriter, region: Region, conv: Node) -> Moved | None:
         raise Decline("its channel counts have no blocked kernel")
     if BLOCK < outputs <= _OUTPUTS_OF_ONE_THREAD and inputs > BLOCK:
         raise Decline("with so few outputs and one row, the blocked kernel would use one thread")
-    x = region.twin(operand(conv))
+    x = region.in_4d(operand(conv))
     if x is None and width == 1:
         raise Decline("a lone pointwise convolution is a matrix product already")
     pads = rw.attribute(conv, "pads")

@@ -66,7 +66,7 @@ def linear_as_conv(rw: Rewriter, *, min_weights: int = 500_000) -> Iterator[Repl
             known[leading] = _count_tokens(rw, x)
         tokens = known[leading]
         outputs, inputs = layer.weight.shape
-        column = region.twin(x) or _as_column(rw, x, tokens, inputs)
+        column = region.in_4d(x) or _as_column(rw, x, tokens, inputs)
         y = rw.op.Conv(column, layer.weight[:, :, None, None], layer.bias)
         shape = rw.op.Concat(tokens.leading, [outputs], axis=0)
         rows = rw.op.Reshape(rw.op.Transpose(y, perm=TO_CHANNELS_LAST), shape, allowzero=1)

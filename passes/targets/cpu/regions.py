@@ -36,7 +36,7 @@ class Region:
                 if rewrite.committed:
                     self._copies[moved.new] = moved.copy
 
-    def twin(self, value: Value) -> Value | None:
+    def in_4d(self, value: Value) -> Value | None:
         """`value` in the 4-D form, if only an activation lies between it and moved nodes."""
         rw, shape = self._rw, self._rw.shapes.shape(value)
 

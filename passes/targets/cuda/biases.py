@@ -94,13 +94,8 @@ def project_inside_attention(
     if rw.options.int4:
         return Decline("its weights could not have 4 bits")
     *operands, bias, padding, mask = [*attention.inputs, None, None, None][:6]
-    if (
-        bias
-        or padding
-        or any(attention.inputs[6:])
-        or len(attention.outputs) > 1
-        or len(set(operands)) < 3
-    ):
+    has_cache = any(attention.inputs[6:]) or len(attention.outputs) > 1
+    if bias or padding or has_cache or len(set(operands)) < 3:
         return Decline("it has a bias, a padding mask, a cache, or one value for two operands")
     inputs = x, *map(np.hstack, zip(q, k, v, strict=True)), None, None, mask
     return rw.domain(ORT_DOMAIN).Attention(*inputs, **attention.attributes)

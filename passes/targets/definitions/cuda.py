@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt import Builder, DataType, Decline, Node, Value, definition
-from graphopt.toolkit import ORT_DOMAIN
+from graphopt.toolkit import ORT_DOMAIN, operand, operands, optional_operand
 
 from .standard import in_groups, standardized
 
@@ -18,8 +18,7 @@ from .standard import in_groups, standardized
 @definition("NhwcConv", domain=ORT_DOMAIN, providers=("cuda",))
 def nhwc_conv(rw: Builder, node: Node) -> Sequence[Value]:
     """nhwc_conv.cc: Conv with the channels last in the input, the weight and the output."""
-    x, weight, *bias = node.inputs
-    assert x is not None and weight is not None
+    x, weight, *bias = operands(node)
     rank = rw.rank(weight)
     channels_second = [0, rank - 1, *range(1, rank - 1)]
     x, weight = (rw.op.Transpose(value, perm=channels_second) for value in (x, weight))
@@ -29,15 +28,13 @@ def nhwc_conv(rw: Builder, node: Node) -> Sequence[Value]:
 
 @definition("GroupNorm", domain=ORT_DOMAIN, providers=("cuda",))
 def group_norm(rw: Builder, node: Node) -> Sequence[Value]:
-    assert node.inputs[0] is not None
-    return [_normalized(rw, node, node.inputs[0])]
+    return [_normalized(rw, node, operand(node))]
 
 
 @definition("SkipGroupNorm", domain=ORT_DOMAIN, providers=("cuda",))
 def skip_group_norm(rw: Builder, node: Node) -> Sequence[Value]:
     """group_norm_impl_kernel.cuh: the second output is the sum, which is what is normalized."""
-    x, _, _, skip, bias = [*node.inputs, None][:5]
-    assert skip is not None
+    x, skip, bias = operand(node), operand(node, 3), optional_operand(node, 4)
     if rw.rank(skip) == 2:
         skip = rw.op.Unsqueeze(skip, axes=[1, 2])
     total = rw.op.Add(x if bias is None else rw.op.Add(x, bias), skip)
@@ -47,8 +44,7 @@ def skip_group_norm(rw: Builder, node: Node) -> Sequence[Value]:
 @definition("BiasSplitGelu", domain=ORT_DOMAIN, providers=("cuda",))
 def bias_split_gelu(rw: Builder, node: Node) -> Sequence[Value]:
     """bias_split_gelu_impl.cu: the left half times the Gelu of the right half, in float32."""
-    x, bias = node.inputs
-    assert x is not None and bias is not None
+    x, bias = operands(node)
     (width,) = rw.shape(bias)
     if rw.rank(x) != 3 or width not in (2560, 5120, 6144, 10240, 12288):
         raise Decline(f"CUDA's BiasSplitGelu refuses rank {rw.rank(x)} at a width of {width}")
@@ -79,8 +75,7 @@ def _normalized(rw: Builder, node: Node, x: Value) -> Value:
 
 def _require_launchable(rw: Builder, node: Node, x: Value, groups: int) -> None:
     """group_norm.cc, and LaunchGroupNormKernel in group_norm_impl.cu."""
-    _, gamma, beta, *_ = node.inputs
-    assert gamma is not None and beta is not None
+    gamma, beta = operand(node, 1), operand(node, 2)
     if not rw.attribute(node, "channels_last", 1) or rw.rank(x) != 4:
         raise Decline(f"CUDA's {node.op_type} takes only 4-D inputs with the channels last")
     if {rw.dtype(gamma), rw.dtype(beta)} != {DataType.FLOAT}:

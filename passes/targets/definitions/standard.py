@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt import Builder, DataType, Decline, Dim, Node, Value, definition
-from graphopt.toolkit import ORT_DOMAIN
+from graphopt.toolkit import ORT_DOMAIN, operands
 
 from ...common.axes import operand
 
@@ -38,7 +38,7 @@ def in_groups(rw: Builder, x: Value, groups: int) -> Value:
 def layer_normalization(rw: Builder, node: Node) -> Sequence[Value]:
     if any(output.name for output in node.outputs[1:]):
         raise Decline("its statistics are outputs")
-    x, scale, *bias = (_single(rw, value) for value in node.inputs if value is not None)
+    x, scale, *bias = (_single(rw, value) for value in operands(node))
     unit = standardized(rw, x, _trailing_axes(rw, node), rw.attribute(node, "epsilon"))
     return [_as_result(rw, node, rw.op.Sum(rw.op.Mul(unit, scale), *bias))]
 
@@ -53,7 +53,7 @@ def rms_normalization(rw: Builder, node: Node) -> Sequence[Value]:
 @definition("Gemm")
 def gemm(rw: Builder, node: Node) -> Sequence[Value]:
     """The kernel sums onto the bias, and so rounds at the bias's scale once per block."""
-    a, b, *bias = (value for value in node.inputs if value is not None)
+    a, b, *bias = operands(node)
     a = rw.op.Transpose(a) if rw.attribute(node, "transA") else a
     b = rw.op.Transpose(b) if rw.attribute(node, "transB") else b
     product = rw.op.Mul(rw.op.MatMul(a, b), rw.attribute(node, "alpha"))
