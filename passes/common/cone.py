@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphopt import Node, Rewriter, Value
-from graphopt.toolkit import Axis, Crossing, Way, crossing_of
-
-from .axes import operand
+from graphopt.toolkit import Axis, Crossing, Way, crossing_of, operand
 
 
 class Member(NamedTuple):

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from graphopt import Decline, Node, Rewriter, Value
-from graphopt.toolkit import Crossing, IndexMap
-from graphopt.toolkit import perm_of as perm_of
-
-from .axes import operand
+from graphopt.toolkit import Crossing, IndexMap, operand, perm_of
 
 Perm: TypeAlias = tuple[int, ...]
 Item = TypeVar("Item")

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from graphopt import Dim, Node, Rewriter, Size, Value
+from graphopt.toolkit import operand, perm_of
 
-from .axes import operand
 from .cut import Link, Side, cheapest_inside
-from .permutation import Perm, Step, inverse, is_identity, perm_of, permute, transposed
+from .permutation import Perm, Step, inverse, is_identity, permute, transposed
 from .uses import readers
 
 # One Transpose fewer outweighs any difference in their sizes.

@@ -17,8 +17,8 @@ from graphopt import (
     through,
     value,
 )
+from graphopt.toolkit import axis_of, operand, reduced_axes
 
-from ..common.axes import axis_of, operand, reduced_axes
 from .cores import FUSED_TYPES, RECTIFIED, as_type, before_widening, computed, obstacle
 from .polynomial import Formulas, Polynomial
 

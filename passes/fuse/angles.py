@@ -3,10 +3,8 @@
 import numpy as np
 
 from graphopt import Decline, Node, Rewriter, Value, analysis
-from graphopt.toolkit import BROADCASTING, UNARY, VIEWS
+from graphopt.toolkit import BROADCASTING, UNARY, VIEWS, axis_of, operand, perm_of, sliced_axes
 
-from ..common.axes import axis_of, operand, sliced_axes
-from ..common.permutation import perm_of
 from ..common.reshaping import Shape, expanded, reshaped
 
 

@@ -22,9 +22,8 @@ from graphopt import (
     rule,
     value,
 )
-from graphopt.toolkit import ORT_DOMAIN, REARRANGEMENTS, IndexMap, exact_quotient
+from graphopt.toolkit import ORT_DOMAIN, REARRANGEMENTS, IndexMap, exact_quotient, operand
 
-from ..common.axes import operand
 from ..common.permutation import inverse, permute
 from ..common.reshaping import Shape, reshaped, vector
 from .causal import is_causal

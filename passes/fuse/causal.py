@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from graphopt import Array, Dim, Node, Rewriter, Value, analysis, op, through
-from graphopt.toolkit import VIEWS
+from graphopt.toolkit import VIEWS, operand
 
-from ..common.axes import operand
 from ..common.reshaping import Shape, padded, without_ones
 from .cores import filling_of
 from .masks import MASKED

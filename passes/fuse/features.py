@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from graphopt import Decline, Node, Rewriter, Value, extractor, op, scalar, through, value
-from graphopt.toolkit import VIEWS
+from graphopt.toolkit import VIEWS, axis_of, sliced_axes
 
-from ..common.axes import axis_of, sliced_axes
 from ..common.reshaping import Shape, reshaped
 
 _VIEWED = through(op(*VIEWS)(value(shape=[...]), ...), "x")

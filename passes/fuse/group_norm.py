@@ -21,9 +21,8 @@ from graphopt import (
     used_by,
     value,
 )
-from graphopt.toolkit import static
+from graphopt.toolkit import axis_of, operand, reduced_axes, static
 
-from ..common.axes import axis_of, operand, reduced_axes
 from ..common.reshaping import Shape, reshaped
 from .cores import as_type, before_widening, obstacle, require_elements, stored
 from .normalization import Normalization, find_normalizations, root_of

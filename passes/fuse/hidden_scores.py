@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt import Decline, Node, Rewriter, Value, analysis, scalar
-from graphopt.toolkit import REARRANGEMENTS
+from graphopt.toolkit import REARRANGEMENTS, operand
 
-from ..common.axes import operand
 from ..common.reshaping import Shape, padded, reshaped
 from .causal import is_causal
 from .masks import total_of

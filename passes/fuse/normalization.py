@@ -24,8 +24,8 @@ from graphopt import (
     through,
     value,
 )
+from graphopt.toolkit import operand, reduced_axes
 
-from ..common.axes import operand, reduced_axes
 from .cores import RECTIFIED, WIDENING, computed, nodes_between, obstacle
 from .polynomial import Formulas, Polynomial
 

@@ -25,8 +25,7 @@ from graphopt import (
     op,
     scalar,
 )
-
-from ..common.axes import operand
+from graphopt.toolkit import operand
 
 # Symbols with their powers, in alphabetical order.
 Monomial = tuple[tuple[str, int], ...]

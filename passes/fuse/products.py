@@ -3,8 +3,8 @@
 import string
 
 from graphopt import Decline, Node, Rewriter, Value
+from graphopt.toolkit import operand
 
-from ..common.axes import operand
 from .heads import Operand
 
 _NOT_BATCHED = "a product is not one of two batches of matrices"

@@ -20,9 +20,8 @@ from graphopt import (
     used_by,
     value,
 )
-from graphopt.toolkit import VIEWS
+from graphopt.toolkit import VIEWS, axis_of
 
-from ..common.axes import axis_of
 from ..common.reshaping import Shape, expanded, padded, reshaped
 from .angles import halved
 from .cores import obstacle

@@ -1,9 +1,8 @@
 """The operators that have a kernel of their own for channels last, and so call for the layout."""
 
 from graphopt import DataType, Decline, Node, Rewriter, Value, op
-from graphopt.toolkit import ORT_DOMAIN
+from graphopt.toolkit import ORT_DOMAIN, operand
 
-from ..common.axes import operand
 from ..common.permutation import Step
 from .steps import channels_last_step, to_last
 

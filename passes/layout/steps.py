@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from graphopt import DataType, Decline, Node, Rewriter, Value
-from graphopt.toolkit import crossing_of
+from graphopt.toolkit import crossing_of, from_front, operand, reduced_axes
 
-from ..common.axes import from_front, operand, reduced_axes
 from ..common.permutation import Perm, Step, inverse, is_identity, permute, step_through
 
 _TERMS_IN_A_SHORT_SUM = 256

@@ -18,8 +18,8 @@ from graphopt import (
     op,
     rule,
 )
+from graphopt.toolkit import operand
 
-from ...common.axes import operand
 from ...common.convs import explicit_pads
 
 _PRODUCT = op("Conv", "MatMul")

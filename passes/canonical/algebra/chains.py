@@ -20,8 +20,8 @@ from graphopt import (
     rule,
     through,
 )
+from graphopt.toolkit import operand
 
-from ...common.axes import operand
 from ...common.uses import STORED_TWICE, data, is_free_to_change, own
 from .affine import Affine, affine, require_no_cancellation, stored
 from .fused import movable

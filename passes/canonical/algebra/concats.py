@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, attr, exclusive, op, rule
+from graphopt.toolkit import axis_of
 
-from ...common.axes import axis_of
 from ...common.uses import data
 from .slices import single_window, sliced
 

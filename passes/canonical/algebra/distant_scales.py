@@ -24,9 +24,8 @@ from graphopt import (
     rule,
     through,
 )
-from graphopt.toolkit import PRODUCTS, VIEWS
+from graphopt.toolkit import PRODUCTS, VIEWS, operand
 
-from ...common.axes import operand
 from ...common.uses import STORED_TWICE, is_free_to_change, local, own
 from .affine import Affine, scale, shift, stored
 from .fused import movable

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, exclusive, op, rule, value
-from graphopt.toolkit import BROADCASTING, FLOATS
+from graphopt.toolkit import BROADCASTING, FLOATS, reduced_axes
 
-from ...common.axes import reduced_axes
 from ...common.uses import data, free_to_round
 from .affine import factor
 

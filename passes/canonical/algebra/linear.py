@@ -3,9 +3,8 @@
 import numpy as np
 
 from graphopt import Array, Decline, Node, Rewriter, Value
-from graphopt.toolkit import optional_operand
+from graphopt.toolkit import operand, optional_operand
 
-from ...common.axes import operand
 from .affine import Affine, require_no_cancellation, stored
 
 

@@ -14,8 +14,8 @@ from graphopt import (
     rule,
     value,
 )
+from graphopt.toolkit import operand, padding
 
-from ...common.axes import operand, padding
 from ...common.uses import local
 
 _PAD = op.Pad("x", ..., name="pad")

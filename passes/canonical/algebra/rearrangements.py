@@ -20,10 +20,9 @@ from graphopt import (
     used_by,
     value,
 )
-from graphopt.toolkit import VIEWS, IndexMap
+from graphopt.toolkit import VIEWS, IndexMap, operand, perm_of
 
-from ...common.axes import operand
-from ...common.permutation import inverse, is_quick, perm_of, permute, transposed, undone
+from ...common.permutation import inverse, is_quick, permute, transposed, undone
 from ...common.reshaping import viewed_as
 from ...common.uses import data, local
 

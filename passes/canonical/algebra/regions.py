@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from graphopt import Decline, Node, Replacement, Rewriter, graph_rule
-from graphopt.toolkit import Crossing, Way, crossing_of
+from graphopt.toolkit import Crossing, Way, crossing_of, operand, perm_of
 
-from ...common.axes import operand
-from ...common.permutation import Perm, Step, inverse, is_quick, perm_of, step_through
+from ...common.permutation import Perm, Step, inverse, is_quick, step_through
 from ...common.placement import (
     COST_OF_A_TRANSPOSE,
     Region,

@@ -20,9 +20,8 @@ from graphopt import (
     rule,
     value,
 )
-from graphopt.toolkit import VIEWS, static
+from graphopt.toolkit import VIEWS, operand, sliced_axes, static
 
-from ...common.axes import operand, sliced_axes
 from ...common.uses import data, own
 
 _END = 2**63 - 1

@@ -17,9 +17,8 @@ from graphopt import (
     graph_rule,
     op,
 )
-from graphopt.toolkit import VIEWS
+from graphopt.toolkit import VIEWS, operand
 
-from ...common.axes import operand
 from ...common.uses import data
 from .slices import single_window
 

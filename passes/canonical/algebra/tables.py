@@ -15,9 +15,8 @@ from graphopt import (
     rule,
     value,
 )
-from graphopt.toolkit import BROADCASTING, UNARY
+from graphopt.toolkit import BROADCASTING, UNARY, operand
 
-from ...common.axes import operand
 from ...common.uses import own, readers
 
 _ELEMENTWISE = tuple(name for name in (*UNARY, *BROADCASTING) if name != "Cast")

@@ -1,8 +1,9 @@
 """Transposes that are next to each other, or do nothing."""
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import perm_of
 
-from ...common.permutation import perm_of, permute, transposed
+from ...common.permutation import permute, transposed
 
 
 @rule(op.Transpose("x", name="transpose"))

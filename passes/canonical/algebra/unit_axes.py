@@ -8,9 +8,8 @@ from functools import partial
 import numpy as np
 
 from graphopt import Decline, Node, Replacement, Rewriter, Value, op, rule
-from graphopt.toolkit import VIEWS
+from graphopt.toolkit import VIEWS, operand
 
-from ...common.axes import operand
 from ...common.cone import Member, cone, redraft
 from ...common.reshaping import viewed_as
 from ...common.uses import data, is_free_to_change

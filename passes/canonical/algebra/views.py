@@ -18,10 +18,8 @@ from graphopt import (
     through,
     value,
 )
-from graphopt.toolkit import BROADCASTING, REDUCTIONS, UNARY, VIEWS
+from graphopt.toolkit import BROADCASTING, REDUCTIONS, UNARY, VIEWS, padding, perm_of, reduced_axes
 
-from ...common.axes import padding, reduced_axes
-from ...common.permutation import perm_of
 from ...common.reshaping import viewed_as, without_ones
 from ...common.uses import data
 

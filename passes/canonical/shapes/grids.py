@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from graphopt import Array, DataType, Decline, Dim, Node, Rewriter, Value, analysis
-from graphopt.toolkit import VIEWS, IndexMap, Loop
-
-from ...common.axes import operand
+from graphopt.toolkit import VIEWS, IndexMap, Loop, operand
 
 _MAX_CONSTANT_SIZE = 1 << 16
 _STEPS = ("Range", "Expand", "Add", "Sub", "Mul", *VIEWS)

@@ -4,9 +4,7 @@ They are its fastest CPU kernels, and it uses them for 2-D float32 Convs with co
 """
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
-from graphopt.toolkit import optional_operand
-
-from ...common.axes import operand
+from graphopt.toolkit import operand, optional_operand
 
 # The block is 16 channels with AVX-512 and on Arm, and 8 with AVX2.
 BLOCK = 16

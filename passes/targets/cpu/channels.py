@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import operand
 
-from ...common.axes import operand
 from ...common.convs import explicit_pads
 from .blocked import (
     BLOCK,

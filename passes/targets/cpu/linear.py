@@ -24,9 +24,8 @@ from graphopt import (
     used_by,
     value,
 )
-from graphopt.toolkit import feeds_a_step
+from graphopt.toolkit import feeds_a_step, operand
 
-from ...common.axes import operand
 from .blocked import BLOCK, TO_CHANNELS_FIRST, TO_CHANNELS_LAST, bias_of, constant, weight_shape
 from .regions import Moved, Region
 

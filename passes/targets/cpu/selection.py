@@ -7,8 +7,8 @@ attention but the keys and values, is needed for this token only.
 from collections.abc import Callable
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, at_least, op, rule
+from graphopt.toolkit import axis_of, sliced_axes
 
-from ...common.axes import axis_of, sliced_axes
 from ...common.cone import Member, cone, redraft
 
 _COSTLY = ("MatMul", "Attention")

@@ -7,8 +7,8 @@ the four output phases is then a 2x2 Conv: 16 products for an input pixel instea
 import numpy as np
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import operand
 
-from ...common.axes import operand
 from ...common.convs import explicit_pads
 from ...common.uses import free_to_round
 from .blocked import bias_of, constant, is_dense, weight_shape

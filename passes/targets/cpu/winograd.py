@@ -10,8 +10,8 @@ With input rows d0..d3 and kernel rows g0..g2:
 import numpy as np
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewriter, Value, at_least, op, rule
+from graphopt.toolkit import operand
 
-from ...common.axes import operand
 from ...common.convs import explicit_pads
 from ...common.uses import free_to_round
 from .blocked import BLOCK, bias_of, constant, is_dense, weight_shape

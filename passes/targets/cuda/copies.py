@@ -16,9 +16,8 @@ from graphopt import (
     op,
     rule,
 )
-from graphopt.toolkit import BROADCASTING
+from graphopt.toolkit import BROADCASTING, operand
 
-from ...common.axes import operand
 from ...common.cuda_kernels import missing_kernel
 from ...common.cuda_placement import place
 

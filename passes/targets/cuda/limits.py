@@ -6,8 +6,8 @@ Each kernel's limit names the file that it was read in, under onnxruntime/ in ON
 from collections.abc import Sequence
 
 from graphopt import Builder, DataType, Node, Rewriter
+from graphopt.toolkit import operand
 
-from ...common.axes import operand
 from ..limits import SINGLE_OR_HALF, Limit, element_types, input_rank, opset_up_to
 
 _MOST_CHANNELS_IN_A_GROUP = 512

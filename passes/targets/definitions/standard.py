@@ -9,9 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt import Builder, DataType, Decline, Dim, Node, Value, definition
-from graphopt.toolkit import ORT_DOMAIN, operands
-
-from ...common.axes import operand
+from graphopt.toolkit import ORT_DOMAIN, operand, operands
 
 _SWAP_HEADS_AND_LENGTH = [0, 2, 1, 3]
 
