@@ -1,7 +1,7 @@
 """Two ways to write a side so that it shows what a CPU's run hides: float16, and rounding."""
 
 from collections.abc import Collection, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -162,40 +162,38 @@ class Perturbed(Float16Emulation):
         """`name` plus noise in proportion to `size`, which is by default its own."""
         if (dtype := self.side.shapes.dtype(value)) not in FLOATS or dtype is None:
             return name
+        emit = partial(self.emit, graph)
         wide = _SINGLE if dtype is _HALF else dtype
         width, one, limit = map(self._number, _settings(dtype, wide))
         if gain and (gain == SLACK or dtype is not _HALF):
-            width = self.emit(graph, "Mul", width, self.emit(graph, "Cast", gain, to=int(wide)))
-        magnitude = self.emit(graph, "Abs", name)
+            width = emit("Mul", width, emit("Cast", gain, to=int(wide)))
+        magnitude = emit("Abs", name)
         if self.side.model.opset_imports.get("", 13) >= 9:
             # A mask's values stay, so that a row that is wholly masked stays level.
-            is_ordinary = self.emit(graph, "Less", magnitude, limit)
-            width = self.emit(
-                graph, "Mul", width, self.emit(graph, "Cast", is_ordinary, to=int(wide))
-            )
-            magnitude = self.emit(graph, "Min", magnitude, limit)
-        noise = self.emit(graph, "Mul", self._scatter(graph, magnitude, wide), width)
+            is_ordinary = emit("Less", magnitude, limit)
+            width = emit("Mul", width, emit("Cast", is_ordinary, to=int(wide)))
+            magnitude = emit("Min", magnitude, limit)
+        noise = emit("Mul", self._scatter(graph, magnitude, wide), width)
         if size is None:  # A product keeps the sign of a zero.
-            perturbed = self.emit(graph, "Mul", name, self.emit(graph, "Add", noise, one))
+            perturbed = emit("Mul", name, emit("Add", noise, one))
         else:
-            noise = noise if size == "1" else self.emit(graph, "Mul", noise, size)
-            perturbed = self.emit(graph, "Add", name, noise)
+            noise = noise if size == "1" else emit("Mul", noise, size)
+            perturbed = emit("Add", name, noise)
         self._perturbed.add(perturbed)
         return perturbed
 
     def _scatter(self, graph: onnx.GraphProto, magnitude: str, dtype: ir.DataType) -> str:
         """A number within a half of 0 for each element. As with rounding, equals get the same."""
+        emit = partial(self.emit, graph)
         is_double = dtype is not _SINGLE
-        single = self.emit(graph, "Cast", magnitude, to=int(_SINGLE)) if is_double else magnitude
-        digits = self.emit(graph, "Log", self.emit(graph, "Add", single, self._number(_TINY)))
+        single = emit("Cast", magnitude, to=int(_SINGLE)) if is_double else magnitude
+        digits = emit("Log", emit("Add", single, self._number(_TINY)))
         speed = self._number(np.float32(_TURNS * (1 + len(self._perturbed) * _GOLDEN_RATIO % 1)))
-        turns = self.emit(graph, "Mul", digits, self.emit(graph, "Mul", NOISE_SEED, speed))
-        turns = self.emit(graph, "Add", turns, NOISE_SEED)
-        nearest = self.emit(
-            graph, "Floor", self.emit(graph, "Add", turns, self._number(np.float32(0.5)))
-        )
-        scatter = self.emit(graph, "Sub", turns, nearest)
-        return self.emit(graph, "Cast", scatter, to=int(dtype)) if is_double else scatter
+        turns = emit("Mul", digits, emit("Mul", NOISE_SEED, speed))
+        turns = emit("Add", turns, NOISE_SEED)
+        nearest = emit("Floor", emit("Add", turns, self._number(np.float32(0.5))))
+        scatter = emit("Sub", turns, nearest)
+        return emit("Cast", scatter, to=int(dtype)) if is_double else scatter
 
     def _growth(self, graph: onnx.GraphProto, node: ir.Node, inputs: Sequence[str]) -> str:
         """The root of `rounding_of_a_sum` for this node, if that may be more than 1."""
@@ -205,15 +203,16 @@ class Perturbed(Float16Emulation):
         if isinstance(terms, int) or summed is None:
             square = rounding_of_a_sum(terms) if isinstance(terms, int) else 0
             return self._number(np.float32(square**0.5)) if square > 1 else ""
-        shape, count = self.emit(graph, "Shape", inputs[node.inputs.index(summed[0])]), ""
+        emit = partial(self.emit, graph)
+        shape, count = emit("Shape", inputs[node.inputs.index(summed[0])]), ""
         for axis in summed[1]:
-            length = self.emit(graph, "Gather", shape, self._number(np.int64(axis)))
-            count = self.emit(graph, "Mul", count, length) if count else length
-        count = self.emit(graph, "Cast", count, to=int(_SINGLE))
+            length = emit("Gather", shape, self._number(np.int64(axis)))
+            count = emit("Mul", count, length) if count else length
+        count = emit("Cast", count, to=int(_SINGLE))
         one, few, block = (self._number(np.float32(n)) for n in (1, FEW_TERMS, BLOCK_OF_TERMS))
-        short = self.emit(graph, "Div", self.emit(graph, "Min", count, block), few)
-        long = self.emit(graph, "Div", count, block)
-        return self.emit(graph, "Sqrt", self.emit(graph, "Max", one, short, long))
+        short = emit("Div", emit("Min", count, block), few)
+        long = emit("Div", count, block)
+        return emit("Sqrt", emit("Max", one, short, long))
 
     def _number(self, number: np.generic | np.ndarray) -> str:
         if (key := (number.dtype, number.tobytes())) not in self._numbers:
