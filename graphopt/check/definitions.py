@@ -18,6 +18,7 @@ class Definition:
     domain: str
     providers: tuple[str, ...] | None
     function: Decomposition
+    prepacked: Sequence[int] = ()
 
     @property
     def name(self) -> str:
@@ -25,15 +26,20 @@ class Definition:
 
 
 def definition(
-    op_type: str, *, domain: str = "", providers: Sequence[str] | None = None
+    op_type: str,
+    *,
+    domain: str = "",
+    providers: Sequence[str] | None = None,
+    prepacked: Sequence[int] = (),
 ) -> Callable[[Decomposition], Definition]:
     """Make a definition of a function that drafts the outputs of a node from its inputs.
 
     If only some `providers` have a kernel, the definition stands in for it on the others. Where
     there is a kernel, the definition tells a wrong rewrite from a less accurate kernel.
+    `prepacked` are the inputs that the kernel reads rightly only as initializers.
     """
     having = None if providers is None else tuple(providers)
-    return lambda function: Definition(op_type, domain, having, function)
+    return lambda function: Definition(op_type, domain, having, function, prepacked)
 
 
 class Definitions:

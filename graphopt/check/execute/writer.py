@@ -19,8 +19,6 @@ from graphopt.ort.session import Program
 
 _NEWEST_IR_VERSION = 13
 _JOINED_SHAPES = 256
-# CUDA learns the layout of these inputs as it prepacks them, which it does only to initializers.
-_PREPACKED_INPUTS = {("com.microsoft", "NhwcConv", 1)}
 
 
 class Unwritable(Exception):
@@ -184,9 +182,10 @@ class Writer:
             if decomposition := self.decomposition(node):
                 results = self.decompose(graph, node, decomposition)
             else:
+                known = self.context.definitions.of(node, stand_in=False)
+                packed = known.prepacked if known else ()
                 inputs = [
-                    self.read(v, (node.domain, node.op_type, at) in _PREPACKED_INPUTS) if v else ""
-                    for at, v in enumerate(node.inputs)
+                    self.read(v, at in packed) if v else "" for at, v in enumerate(node.inputs)
                 ]
                 results = self.compute(graph, node, inputs)
             for value, name in zip(node.outputs, results, strict=False):

@@ -15,7 +15,8 @@ from graphopt.toolkit import ORT_DOMAIN, operand, operands, optional_operand
 from .standard import in_groups, standardized
 
 
-@definition("NhwcConv", domain=ORT_DOMAIN, providers=("cuda",))
+# CUDA learns the layout of the weight as it prepacks it, which it does only to initializers.
+@definition("NhwcConv", domain=ORT_DOMAIN, providers=("cuda",), prepacked=[1])
 def nhwc_conv(rw: Builder, node: Node) -> Sequence[Value]:
     """nhwc_conv.cc: Conv with the channels last in the input, the weight and the output."""
     x, weight, *bias = operands(node)
