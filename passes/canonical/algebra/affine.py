@@ -104,7 +104,7 @@ _CHANNELS_FIRST = value("x", shape=("_", "_", ...))
 
 
 @extractor(
-    _regroupable(op.BatchNormalization(_CHANNELS_FIRST, *_STATISTICS, name="norm")), operands=["x"]
+    free_to_round(op.BatchNormalization(_CHANNELS_FIRST, *_STATISTICS, name="norm")), operands=["x"]
 )
 def batch_norm(
     rw: Rewriter, x: Value, norm: Node, gain: Array, bias: Array, mean: Array, var: Array
@@ -112,6 +112,8 @@ def batch_norm(
     """With k = gain / sqrt(var + epsilon), it is k * x + (bias - k * mean)."""
     if rw.attribute(norm, "training_mode") or any(output.name for output in norm.outputs[1:]):
         raise Decline("it uses the statistics of the batch")
+    if rw.shapes.dtype(x) not in (*FLOATS, None):  # It is not known after a custom operator.
+        raise Decline("its data is not float16, float or double")
     per_channel = (-1, *[1] * (rw.rank(x) - 2))
     with np.errstate(all="ignore"):
         k = gain / np.sqrt(var + rw.attribute(norm, "epsilon"))

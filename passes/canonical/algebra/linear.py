@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphopt import Array, Decline, Node, Rewriter, Value
-from graphopt.toolkit import operand, optional_operand
+from graphopt.toolkit import FLOATS, operand, optional_operand
 
 from .affine import Affine, require_no_cancellation, stored
 
@@ -29,6 +29,8 @@ class Linear:
         self.bias = optional_operand(node, 2)
         if (tensor := rw.tensor(self.weight)) is None or not tensor.size:
             raise Decline("the weight is not constant")
+        if tensor.dtype not in FLOATS:
+            raise Decline("the weight is not float16, float or double")
         self.tensor, self.shape = tensor, tensor.shape.numpy()
 
     def with_outputs(self, step: Affine, scaled: Value | None = None) -> Value:
