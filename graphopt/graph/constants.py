@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphopt.files.tensors import LITERAL_TYPES, FileTensor
 
-_FINGERPRINT_BYTES, _WIDEST_ELEMENT = 512, 16
+FINGERPRINT_BYTES, _WIDEST_ELEMENT = 512, 16
 _FINGERPRINT_KEY = "graphopt.fingerprint"
 
 
@@ -42,7 +42,7 @@ def middle_bytes(tensor: ir.TensorProtocol) -> bytes:
     """Enough to tell most tensors apart, without reading all of one."""
     if tensor.dtype.is_string():
         return b""
-    count = min(tensor.nbytes, _FINGERPRINT_BYTES)
+    count = min(tensor.nbytes, FINGERPRINT_BYTES)
     start = (tensor.nbytes - count) // (2 * _WIDEST_ELEMENT) * _WIDEST_ELEMENT
     if isinstance(tensor, FileTensor):
         return np.fromfile(tensor.path, np.uint8, count, offset=tensor.offset + start).tobytes()

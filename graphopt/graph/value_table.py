@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphopt.base.types import Array
 from graphopt.files.walk import bodies
-from graphopt.graph.constants import constant_tensor, fingerprint, middle_bytes
+from graphopt.graph.constants import FINGERPRINT_BYTES, constant_tensor, fingerprint, middle_bytes
 from graphopt.graph.operators import COMMUTATIVE
 from graphopt.graph.schemas import signature
 
@@ -86,7 +86,8 @@ class ValueTable:
         if (tensor := constant_tensor(value)) is None:
             return None
         is_sampled = self._by_fingerprint and tensor.nbytes > _COMPARED_BYTES
-        return fingerprint(value) if is_sampled else tensor_key(tensor)
+        is_whole = not tensor.dtype.is_string() and tensor.nbytes <= FINGERPRINT_BYTES
+        return fingerprint(value) if is_sampled or is_whole else tensor_key(tensor)
 
 
 class Data:

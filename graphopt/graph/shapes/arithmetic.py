@@ -55,6 +55,7 @@ class Operation(Atom):
         return _EVALUATORS[self.kind](*(evaluate(dim, sizes) for dim in self.arguments))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def at_least(a: Dim, b: Dim) -> bool:
     """Whether `a >= b` is certain. False means only that it could not be shown."""
     difference = a - b
