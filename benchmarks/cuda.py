@@ -1,4 +1,4 @@
-"""Latency on a CUDA card, beside the original and ONNX Runtime's own tools.
+"""Latency on a CUDA GPU, beside the original and ONNX Runtime's own tools.
 
 python -m benchmarks.cuda DIR [--models A,B] [--batches 1,16] [--cuda-graph]
 """
@@ -89,7 +89,7 @@ def main() -> None:
                 if (peers := [times[p] for p in _PEERS if p in times]) and "graphopt" in times:
                     ratios.append(min(peers) / times["graphopt"])
     if not ratios:
-        sys.exit("nothing ran; this benchmark needs a CUDA card")
+        sys.exit("nothing ran; this benchmark needs a CUDA GPU")
     print_table("Median ms", ["Model", "Batch", *_PEERS, "graphopt"], rows)
     print(f"Over the best peer: {statistics.geometric_mean(ratios):.2f}x")
 

@@ -125,7 +125,7 @@ def basic_pitch(path: Path) -> Feeds:
 
 
 def magika(path: Path) -> Feeds:
-    """Converted from JAX by way of TensorFlow: one-hot bytes, and spelled-out norms and GELU."""
+    """Converted from JAX by way of TensorFlow: one-hot bytes, and decomposed norms and GELU."""
     from_wheel(path, "magika==1.0.3", "magika/models/standard_v3_3/model.onnx")
     return {"bytes": np.array([list((TEXT * 2).encode()[:2048])], np.int32)}
 

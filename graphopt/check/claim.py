@@ -18,6 +18,12 @@ from graphopt.graph.dataflow import is_random, nested
 from graphopt.graph.shapes import Shapes
 from graphopt.ort.arrays import Feeds
 
+_LABELS: list[Callable[[ir.Node], str | None]] = [
+    lambda node: node.outputs[0].name,
+    lambda node: node.name,
+    lambda node: node.op_type,
+]
+
 
 @dataclass(frozen=True)
 class Side:
@@ -59,7 +65,7 @@ class Side:
         calls = (node for function in self.model.functions.values() for node in function)
         nodes = [node for node in nested([*self.nodes, *calls]) if is_random(node)]
         seeds = {node: known.pop(node) for node in nodes if node in known}
-        for label in (_output_name, _node_name, _operator):
+        for label in _LABELS:
             # A node that is in the graph already is a draw of its own, and nobody's counterpart.
             for node in (n for n in nodes if n not in seeds and (self.path or n.graph is None)):
                 if counterpart := next(
@@ -108,9 +114,7 @@ class Claim:
 
 
 def tensor_type(dtype: ir.DataType) -> onnx.TypeProto:
-    proto = onnx.TypeProto()
-    proto.tensor_type.elem_type = int(dtype)
-    return proto
+    return onnx.helper.make_tensor_type_proto(dtype, shape=None)
 
 
 def declared_type(value: ir.Value) -> onnx.TypeProto:
@@ -120,15 +124,3 @@ def declared_type(value: ir.Value) -> onnx.TypeProto:
         ir.serde.serialize_type_into(proto, value.type)
         restore_map(proto)
     return proto
-
-
-def _output_name(node: ir.Node) -> str | None:
-    return node.outputs[0].name
-
-
-def _node_name(node: ir.Node) -> str | None:
-    return node.name
-
-
-def _operator(node: ir.Node) -> str | None:
-    return node.op_type

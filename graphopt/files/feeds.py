@@ -1,4 +1,4 @@
-"""Fits one sample to a model's inputs: harmless slips are mended, and others are explained."""
+"""Fits one sample to a model's inputs: harmless slips are corrected, and others are explained."""
 
 import itertools
 from collections.abc import Mapping

@@ -9,6 +9,7 @@ from graphopt.base.errors import InputError
 from graphopt.base.spelling import matches
 from graphopt.files import walk
 from graphopt.graph.builder import detach
+from graphopt.graph.change import is_used
 from graphopt.graph.shapes import Shapes
 
 _SUGGESTIONS = 3
@@ -46,7 +47,7 @@ def start_at(model: ir.Model, names: Iterable[str]) -> None:
     _drop_unused_nodes(graph)
     if unused := [value.name for value in starts if not value.uses()]:
         raise InputError(f"no output depends on '{unused[0]}' once it is cut; leave it out")
-    others = [v for v in graph.inputs if v not in starts and (v.uses() or v.is_graph_output())]
+    others = [v for v in graph.inputs if v not in starts and is_used(v)]
     graph.inputs.clear()
     graph.inputs.extend([*starts, *others])
 
@@ -97,6 +98,6 @@ def _declare(model: ir.Model, values: Iterable[ir.Value]) -> None:
 
 def _drop_unused_nodes(graph: ir.Graph) -> None:
     for node in reversed(graph):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+        if not any(map(is_used, node.outputs)):
             detach([node])
             graph.remove(node)

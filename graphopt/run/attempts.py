@@ -79,12 +79,8 @@ class Attempts:
         given: Sequence[Feeds],
     ) -> None:
         self.stopped: dict[str, str] = {}
-        self._original, self._context, self._options, self._registry = (
-            original,
-            context,
-            options,
-            registry,
-        )
+        self._original, self._context = original, context
+        self._options, self._registry = options, registry
         self._plan, self._staging = plan, staging
         self._given = given
         self._reproducers = Reproducers(options.reproducers)

@@ -1,7 +1,7 @@
 """Dead nodes and weights, nodes that do nothing, and things that exist twice."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -18,7 +18,9 @@ from graphopt import (
     op,
     rule,
 )
-from graphopt.toolkit import ValueTable
+from graphopt.toolkit import ValueTable, is_used
+
+from ..common.reshaping import broadcasts_to
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
 _LARGEST_NEUTRAL = 1 << 16
@@ -28,7 +30,7 @@ _UNCOMPARED = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS, ir.AttributeType
 @graph_rule
 def dead_code(rw: Rewriter) -> Iterator[Replacement]:
     def is_dead(value: Value) -> bool:
-        return not (value.is_graph_output() or value.is_graph_input() or value.uses())
+        return not (is_used(value) or value.is_graph_input())
 
     nodes = [node for node in rw.graph if all(map(is_dead, node.outputs)) and not rw.is_kept(node)]
     weights = list(filter(is_dead, rw.graph.initializers.values()))
@@ -116,15 +118,10 @@ def neutral_operand(rw: Rewriter, x: Value, neutral: Value, node: Node) -> Repla
         return None
     if not (tensor.numpy() == _NEUTRAL[node.op_type]).all():
         return None
-    return x if _fits_within(rw, tensor.shape.numpy(), x) else Decline("the constant broadcasts")
-
-
-def _fits_within(rw: Rewriter, sizes: Sequence[int], x: Value) -> bool:
-    if not sizes:
-        return True
-    shape = rw.shape(x)
-    pairs = zip(reversed(sizes), reversed(shape), strict=False)
-    return len(sizes) <= len(shape) and all(size in (1, dim) for size, dim in pairs)
+    sizes = tensor.shape.numpy()
+    return (
+        x if not sizes or broadcasts_to(sizes, rw.shape(x)) else Decline("the constant broadcasts")
+    )
 
 
 @rule(op.Neg(op.Neg("x")) | op.Not(op.Not("x")))

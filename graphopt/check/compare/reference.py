@@ -246,10 +246,10 @@ class Reference:
                 # A value may be no tensor after all. The checks then find the shapes by themselves.
                 self._surveyed = []
             elif self.side.path == self._own_file:
-                # ONNX Runtime refuses unsorted functions and repeated names, which loading mends.
+                # ONNX Runtime refuses unsorted functions and repeated names, which loading repairs.
                 # Saving edits a model for a moment, and another thread may be reading this one.
-                mended = own_file(None, copy_of(self.model), context.scratch)
-                self.side = replace(self.side, path=mended)
+                repaired = own_file(None, copy_of(self.model), context.scratch)
+                self.side = replace(self.side, path=repaired)
             else:
                 raise
             return self._answers(plan)

@@ -1,7 +1,6 @@
 """The forms in which a side runs. A whole model runs from its own file wherever it can."""
 
 import onnx
-import onnx_ir as ir
 
 from graphopt.check.claim import Side
 from graphopt.check.execute.context import Context
@@ -84,9 +83,8 @@ def _outlined(side: Side, context: Context) -> Program:
 
 def _seed(proto: onnx.ModelProto, side: Side) -> None:
     """Loading has renamed values only where they shared a name, and then the order is the same."""
-    in_order: list[ir.Node] = [node for graph in walk.graphs(side.model) for node in graph]
     operators = {node.op_type for node in side.seeds}
-    loaded = [node for node in in_order if node.op_type in operators]
+    loaded = [node for node in walk.all_nodes(side.model) if node.op_type in operators]
     stored = [n for body in walk.body_protos(proto) for n in body.node if n.op_type in operators]
     if {node.outputs[0].name for node in loaded} == {node.output[0] for node in stored}:
         loaded.sort(key=lambda node: node.outputs[0].name or "")

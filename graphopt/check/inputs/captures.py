@@ -40,12 +40,8 @@ class Captures:
         surveys: Sequence[Mapping[str, Shape]] = (),
     ) -> None:
         self.runs = range(len(feeds))
-        self._model, self._order, self._facts, self._context = (
-            editor.model,
-            editor.order,
-            editor.shapes,
-            context,
-        )
+        self._model, self._order, self._facts = editor.model, editor.order, editor.shapes
+        self._context = context
         self._failed: set[tuple[ir.Value, int]] = set()
         self._values: list[dict[ir.Value, Stored]] = [self._inputs(given) for given in feeds]
         values = {value.name: value for value in walk.values(self._model.graph)}
@@ -174,7 +170,7 @@ class Captures:
 
     def _first_call(self, graph: ir.Graph) -> ir.Node | None:
         called = [key for key, function in self._model.functions.items() if function.graph is graph]
-        nodes = (node for other in walk.graphs(self._model) for node in other)
+        nodes = walk.all_nodes(self._model)
         return next((node for node in nodes if node.op_identifier() in called), None)
 
 

@@ -1,15 +1,17 @@
 """Branches after which the model can only fail, because ranks or lengths cannot fit."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
 
+from graphopt.graph.change import is_used
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.shapes.facts import says_the_same
 from graphopt.graph.shapes.operators import Call, Underivable
 from graphopt.graph.shapes.scope import Scope
-from graphopt.graph.shapes.size import Dim, product
+from graphopt.graph.shapes.size import Dim
 
 # The failure follows the If closely where there is one. The bound keeps many Ifs linear.
 _MAX_LOOKAHEAD = 200
@@ -26,7 +28,7 @@ def path_to_failure(scope: Scope, node: ir.Node, branch: ir.Graph) -> list[ir.No
     affected = _dependents(scope, changed, graph)
     trial = Scope(scope.model, scope.symbols, scope, graph, affected=affected, known=assumed)
     for later in affected:
-        if _is_used(later) and _fails(trial, later):
+        if any(map(is_used, later.outputs)) and _fails(trial, later):
             return upstream(later.outputs, lambda value: value.producer() in affected)[0]
     return None
 
@@ -48,10 +50,6 @@ def _dependents(scope: Scope, values: list[ir.Value], graph: ir.Graph) -> dict[i
                 found[node] = None
                 values += node.outputs
     return found
-
-
-def _is_used(node: ir.Node) -> bool:
-    return any(value.uses() or value.is_graph_output() for value in node.outputs)
 
 
 def _fails(scope: Scope, node: ir.Node) -> bool:
@@ -98,7 +96,7 @@ def _cannot_gather(call: Call) -> bool:
 
 def _cannot_reshape(call: Call) -> bool:
     target = call.ints(1, "shape") or ()
-    return min(target, default=1) > 0 and _differ(product(call.shape(0)), product(target))
+    return min(target, default=1) > 0 and _differ(math.prod(call.shape(0)), math.prod(target))
 
 
 def _cannot_transpose(call: Call) -> bool:

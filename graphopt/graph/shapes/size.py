@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
 
+@dataclass(eq=False, slots=True)
 class Atom:
     """A variable of a polynomial: a symbol, or an operation that polynomials cannot express."""
 
-    __slots__ = ("age", "high", "low", "symbols", "text")
-
-    def __init__(
-        self, text: str, low: float, high: float, symbols: frozenset[str], age: int
-    ) -> None:
-        self.text = text
-        self.low = low
-        self.high = high
-        self.symbols = symbols
-        self.age = age
+    text: str
+    low: float
+    high: float
+    symbols: frozenset[str]
+    age: int
 
     def __eq__(self, other: object) -> bool:
         # The bound is compared too, since caches outlive a model and its symbols.
@@ -189,13 +186,6 @@ def substitute(dim: Dim, atom: Atom, value: Dim) -> Dim:
             term *= value
         total += term
     return total
-
-
-def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result *= dim
-    return result
 
 
 def complexity(dim: Dim) -> tuple[int, int]:

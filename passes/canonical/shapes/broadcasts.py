@@ -18,8 +18,8 @@ def broadcast_the_fill_value(rw: Rewriter, node: Node) -> Replacement:
         if fill := rw.producer(value, "ConstantOfShape"):
             tensor = rw.attribute(fill, "value")
             scalar = np.float32(0) if tensor is None else tensor.numpy().reshape(())
-            twin = rw.copy(node, *node.inputs[:position], scalar)
-            if (result := _if_same_shape(rw, node, twin.outputs[0])) is not None:
+            copy = rw.copy(node, *node.inputs[:position], scalar)
+            if (result := _if_same_shape(rw, node, copy.outputs[0])) is not None:
                 return result
     return None
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphopt import Array, Node, Rewrite, Rewriter, Value, graph_rule
+from graphopt.toolkit import operands, static
 
 
 @graph_rule
@@ -13,8 +14,7 @@ def fold_known_sizes(rw: Rewriter) -> Iterator[Rewrite]:
     foldable: dict[Value, Array] = {}
     from_constants: set[Value] = set()
     for node in rw.graph:
-        inputs = [value for value in node.inputs if value is not None]
-        is_constant = all(v in from_constants or rw.tensor(v) is not None for v in inputs)
+        is_constant = all(v in from_constants or rw.tensor(v) is not None for v in operands(node))
         if is_constant and node.op_type not in ("Shape", "Size"):
             from_constants.update(node.outputs)
         elif not rw.is_kept(node):
@@ -38,8 +38,6 @@ def fold_known_sizes(rw: Rewriter) -> Iterator[Rewrite]:
 
 
 def _known_array(rw: Rewriter, value: Value) -> Array | None:
-    contents = rw.shapes.contents(value)
-    if contents is None or not all(isinstance(item, int) for item in contents):
+    if (contents := static(rw.shapes.contents(value))) is None:
         return None
-    shape = [dim for dim in rw.shape(value) if isinstance(dim, int)]
-    return np.array(contents, rw.dtype(value).numpy()).reshape(shape)
+    return np.array(contents, rw.dtype(value).numpy()).reshape(static(rw.shape(value)) or ())

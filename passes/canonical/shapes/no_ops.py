@@ -1,6 +1,7 @@
 """Nodes that the shapes and types show to do nothing."""
 
 from graphopt import Node, Replacement, Rewriter, Value, op, rule
+from graphopt.toolkit import optional_operand
 
 
 def _keeps_shape(rw: Rewriter, node: Node, x: Value) -> bool:
@@ -24,7 +25,7 @@ def drop_whole_slice(rw: Rewriter, node: Node, x: Value) -> Replacement:
 
 @rule(op.Pad("x", ..., name="node"))
 def drop_empty_pad(rw: Rewriter, node: Node, x: Value) -> Replacement:
-    given = node.inputs[1] if len(node.inputs) > 1 else None
+    given = optional_operand(node, 1)
     pads = rw.attribute(node, "pads") if given is None else rw.shapes.contents(given)
     return x if pads is not None and all(pad == 0 for pad in pads) else None
 

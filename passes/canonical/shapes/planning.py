@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphopt import DataType, Dim, Rewriter, Size, Value
+from graphopt.toolkit import static
 
 from .survey import Axis, Element, Formula, Survey
 
@@ -74,13 +75,13 @@ class Plan:
         else:
             result = self._vector(items, before=self._found.places[value])
         if len(shape) > 1:
-            result = self._step("Reshape", result, _integers(shape))
+            result = self._step("Reshape", result, static(shape) or ())
         dtype = self._rw.dtype(value)
         return result if dtype == DataType.INT64 else self._step("Cast", result, to=int(dtype))
 
     def _vector(self, items: tuple[Dim, ...], before: int = 0) -> Operand:
-        if all(isinstance(item, int) for item in items):
-            return _integers(items)
+        if (numbers := static(items)) is not None:
+            return numbers
         if items not in self._vectors:
             self._vectors[items] = self._new_vector(items, before)
         return self._vectors[items]
@@ -157,7 +158,3 @@ class Plan:
         if self._rw.dtype(holder) == DataType.INT64:
             return holder
         return self._step("Cast", holder, to=int(DataType.INT64))
-
-
-def _integers(items: tuple[Dim, ...]) -> tuple[int, ...]:
-    return tuple(item for item in items if isinstance(item, int))

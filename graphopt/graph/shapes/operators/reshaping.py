@@ -1,5 +1,6 @@
 """Operators that rearrange or repeat whole tensors."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from graphopt.graph.shapes.arithmetic import at_least, is_zero_with, nonzero_or
 from graphopt.graph.shapes.facts import Facts, Shape, is_small, simplest, static
 from graphopt.graph.shapes.operators.call import Call, Underivable, known, normalize_axis, rule
 from graphopt.graph.shapes.operators.elementwise import broadcast_shapes
-from graphopt.graph.shapes.size import Dim, product
+from graphopt.graph.shapes.size import Dim
 
 
 def _reshaped(call: Call, dims: Sequence[Dim | None]) -> Facts:
@@ -33,7 +34,7 @@ def reshape(call: Call) -> Facts:
     # The count of elements settles one open axis, unless the other axes may be empty.
     is_settled = -1 in target or all(at_least(dim, 1) for dim in others)
     if source is not None and len(open_axes) == 1 and is_settled and 0 not in others:
-        dims[open_axes[0]] = product(source) // product(others)
+        dims[open_axes[0]] = math.prod(source) // math.prod(others)
     return _reshaped(call, dims)
 
 
@@ -59,14 +60,14 @@ def _zero_cannot_copy(entry: Dim, target: list[Dim | None], source: Shape) -> bo
 
     A second empty axis or a -1 would let it pass. Those cases are set aside; see docs/shapes.md.
     """
-    return None not in target and is_zero_with(product(source), entry)
+    return None not in target and is_zero_with(math.prod(source), entry)
 
 
 @rule("Flatten")
 def flatten(call: Call) -> Facts:
     source = call.shape(0)
     axis = call.attribute("axis", 1)
-    return _reshaped(call, [product(source[:axis]), product(source[axis:])])
+    return _reshaped(call, [math.prod(source[:axis]), math.prod(source[axis:])])
 
 
 @rule("Squeeze")

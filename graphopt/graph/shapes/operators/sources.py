@@ -1,5 +1,7 @@
 """Operators that make a tensor from attributes or from sizes."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,7 +17,6 @@ from graphopt.graph.shapes.facts import (
     static,
 )
 from graphopt.graph.shapes.operators.call import Call, Underivable, known, rule
-from graphopt.graph.shapes.size import product
 
 
 @rule("Constant")
@@ -40,7 +41,7 @@ def shape(call: Call) -> Facts:
 @rule("Size")
 def size(call: Call) -> Facts:
     dims = call.input(0).shape
-    count = None if dims is None else product(dims)
+    count = None if dims is None else math.prod(dims)
     return call.result([], as_elements([count], []), ir.DataType.INT64)
 
 
