@@ -1,4 +1,4 @@
-"""Running CUDA's operators on the CPU, by spellings that share nothing with the product's."""
+"""Running CUDA's operators on the CPU, by decompositions that share nothing with the product's."""
 
 import numpy as np
 import onnx

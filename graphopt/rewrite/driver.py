@@ -178,11 +178,10 @@ class Driver:
             self.journal.problems[found.name] = f"raised {describe_fault(error)}"
 
     def _live_graphs(self) -> Iterator[ir.Graph]:
-        order = self.editor.order
-        yield self.editor.model.graph
-        functions = [function.graph for function in self.editor.model.functions.values()]
-        yield from functions
-        tops = [self.editor.model.graph, *functions]
+        model, order = self.editor.model, self.editor.order
+        yield model.graph
+        tops = walk.tops(model)  # Functions may have gone meanwhile.
+        yield from tops[1:]
         for body in list(order.owner):
             if list(order.scopes(body))[-1] in tops:
                 yield body
@@ -323,7 +322,7 @@ class Driver:
         extra = {"declined_by": found.name, "reason": decline.reason}
         log.debug("%s: %s", place, decline.reason, extra=extra)
         if decline.hint:
-            self.journal.hint(found.name, decline.reason, at, decline.opset, decline.flags)
+            self.journal.hint(found.name, decline, at)
 
 
 def _operators_in(model: ir.Model, nodes: Sequence[ir.Node]) -> set[ir.OperatorIdentifier]:

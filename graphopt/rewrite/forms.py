@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy.metrics import LayerChoice
 from graphopt.accuracy.search import Item, Replacements, Search
+from graphopt.files import walk
 from graphopt.rewrite.proposal import Replacement, Rewrite
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule
@@ -150,9 +151,8 @@ def within_budget(form: Form[Item]) -> Iterator[Replacement]:
 def _entries(form: Form[Item]) -> dict[Subject, LayerChoice]:
     """One for each subject, in running order, as if nothing were taken."""
     subjects = {*form.reasons, *(it for each in form.candidates.values() for it in each.subjects)}
-    model, entries = form.rw.model, dict[Subject, LayerChoice]()
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    for node in (node for graph in graphs for node in graph.all_nodes()):
+    entries: dict[Subject, LayerChoice] = {}
+    for node in (node for graph in walk.tops(form.rw.model) for node in graph.all_nodes()):
         for weight in node.inputs:
             if weight is not None and weight in subjects:
                 entries.setdefault(weight, LayerChoice(str(weight.name), node.op_type))

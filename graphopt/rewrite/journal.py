@@ -11,6 +11,7 @@ from graphopt.base.units import agreeing
 from graphopt.check.evidence import Evidence
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor
+from graphopt.graph.decline import Decline
 from graphopt.rewrite.records import Drawing, Hint, NodeSketch, RewriteRecord
 
 Identity = tuple[str, str, tuple[str, ...], tuple[str, ...]]
@@ -71,10 +72,8 @@ class Journal:
         if text:
             self.notes[text] = None
 
-    def hint(
-        self, pass_name: str, reason: str, at: ir.Node | None, opset: int | None, flags: str = ""
-    ) -> None:
-        self._hinted[(pass_name, reason, opset, flags), at] = None
+    def hint(self, pass_name: str, decline: Decline, at: ir.Node | None) -> None:
+        self._hinted[(pass_name, decline.reason, decline.opset, decline.flags), at] = None
 
     def count_hints(self, pass_names: Sequence[str]) -> None:
         """Call this as their phase ends, before later passes take their patterns apart."""

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphopt import Array, DataType, Decline, Node, Rewriter, Value
+from graphopt.toolkit import operands, optional_operand
 
 from ..common.naming import operator_of
 from ..common.uses import readers
@@ -212,9 +213,9 @@ def _weighted_nodes(rw: Rewriter) -> Iterator[Node]:
         if node.op_type == "Gather":
             is_weighted = _reads_embedding(rw, node)
         else:
-            operands = [_behind(rw, value)[0] for value in node.inputs[:2] if value is not None]
+            factors = [_behind(rw, value)[0] for value in node.inputs[:2] if value is not None]
             is_weighted = "Conv" in node.op_type or any(
-                value.is_initializer() or rw.tensor(value) is not None for value in operands
+                value.is_initializer() or rw.tensor(value) is not None for value in factors
             )
         if is_weighted:
             yield node
@@ -251,8 +252,7 @@ def _reads_embedding(rw: Rewriter, gather: Node) -> bool:
 def _layer(rw: Rewriter, node: Node) -> Layer:
     if operator_of(node) not in _OPERATORS:
         raise Decline("its weights are small")
-    x, weight = node.inputs[1::-1] if node.op_type == "Gather" else node.inputs[:2]
-    assert x is not None and weight is not None
+    x, weight = operands(node)[1::-1] if node.op_type == "Gather" else operands(node)[:2]
     output = node.outputs[0]
     if node.op_type == "MatMul":
         return _mat_mul(rw, node, x, weight)
@@ -265,8 +265,8 @@ def _layer(rw: Rewriter, node: Node) -> Layer:
         return _gemm(rw, node, x, weight, shape)
     if node.op_type == "ConvTranspose":
         return Layer(node, x, weight, shape, output)
-    bias = rw.constant(_third(node))
-    if _third(node) is not None and (bias is None or not np.isfinite(bias).all()):
+    bias = rw.constant(third := optional_operand(node, 2))
+    if third is not None and (bias is None or not np.isfinite(bias).all()):
         raise Decline("its bias is not a finite constant")
     return Layer(node, x, weight, shape, output, bias, groups=rw.attribute(node, "group"))
 
@@ -286,8 +286,9 @@ def _gemm(rw: Rewriter, node: Node, x: Value, weight: Value, shape: tuple[int, .
         raise Decline("its input is transposed")
     transposed = bool(rw.attribute(node, "transB"))
     shape = shape[::-1] if transposed else shape
-    bias, beta = _per_filter(rw.constant(_third(node)), shape[1]), rw.attribute(node, "beta")
-    addend = _third(node) if bias is None else None
+    third, beta = optional_operand(node, 2), rw.attribute(node, "beta")
+    bias = _per_filter(rw.constant(third), shape[1])
+    addend = third if bias is None else None
     if addend is not None and beta != 1:
         raise Decline("it scales a third operand that is no bias")
     bias = None if bias is None else bias * np.float32(beta)
@@ -317,10 +318,6 @@ def follower(rw: Rewriter, value: Value, *op_types: str) -> Node | None:
     if node is None or node.domain or node.op_type not in op_types:
         return None
     return node if node.graph is value.graph and not rw.is_kept(node) else None
-
-
-def _third(node: Node) -> Value | None:
-    return node.inputs[2] if len(node.inputs) > 2 else None
 
 
 def _per_filter(added: Array | None, filters: int) -> Array | None:

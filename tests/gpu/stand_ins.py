@@ -1,10 +1,10 @@
-"""ONNX Runtime's real CUDA provider on a machine without a card. Needs gcc and binutils.
+"""ONNX Runtime's real CUDA provider on a machine without a GPU. Needs gcc and binutils.
 
     python -m tests.gpu.stand_ins kernels > passes/common/cuda_kernels.txt
     python -m tests.gpu.stand_ins place MODEL.onnx ...
 
 The provider is loaded against do-nothing stand-ins for NVIDIA's libraries. It lists its kernels,
-partitions graphs and inserts copies as on a card, but computes nothing. A model with an LSTM does
+partitions graphs and inserts copies as on a GPU, but computes nothing. A model with an LSTM does
 not load, since that needs the real cuDNN.
 """
 

@@ -1,4 +1,4 @@
-"""The real CUDA kernels. `make test-gpu` runs these on a machine that has a card."""
+"""The real CUDA kernels. `make test-gpu` runs these on a machine that has a GPU."""
 
 import pytest
 

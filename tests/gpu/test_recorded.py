@@ -25,8 +25,8 @@ from tests.support import normal, operators, parse, random_feeds, run
 
 RECORDED = np.load(Path(__file__).with_name("recorded.npz"))
 NAMES = sorted({key.partition("/")[0] for key in RECORDED})
-# Where the card and the CPU part ways. The rules keep clear of each, but for an empty batch, which
-# the report names, and a float16 row of minus infinity, where the card has zeros for NaN.
+# Where the GPU and the CPU part ways. The rules keep clear of each, but for an empty batch, which
+# the report names, and a float16 row of minus infinity, where the GPU has zeros for NaN.
 APART = (
     r"attention_empty_rows_min|multi_head_empty_rows_inf\.float16|long_mean\.float16"
     r"|attention_(broadcast_mask|empty_batch)|group_norm_(odd|empty)"

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from graphopt import DataType, Node, Rewriter, Value
-from graphopt.toolkit import ORT_DOMAIN, operand
+from graphopt.toolkit import ORT_DOMAIN, operand, optional_operand
 
 from ...common.naming import operator_of
 
@@ -21,8 +21,7 @@ _FLOOR, _SWALLOWING = -30000.0, -1e8
 
 
 def mask_of(node: Node) -> Value | None:
-    at = _MASK_AT.get(operator_of(node), len(node.inputs))
-    return node.inputs[at] if at < len(node.inputs) else None
+    return optional_operand(node, _MASK_AT.get(operator_of(node), len(node.inputs)))
 
 
 def takes_any_mask(rw: Rewriter, node: Node) -> bool:

@@ -7,7 +7,6 @@ import numpy as np
 from graphopt import DataType, Node, Rewriter, Value
 
 from ...common.cut import Link, Side, cheapest_inside
-from ...common.uses import readers
 from .attention import MaskedAttention, mask_of
 from .hazards import Hazards
 from .unbounded import LARGEST
@@ -94,7 +93,7 @@ class Drafter:
                     if at in ports.outputs:
                         halves[old], new = new, self._rw.op.Cast(new, to=DataType.FLOAT)
                     wholes[old] = new
-                    if old.is_graph_output() or any(n not in inside for n in readers(old)):
+                    if not self._rw.are_used_only_by([old], inside):
                         replace[old] = new
         return replace
 

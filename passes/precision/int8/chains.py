@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from graphopt import Decline, Node, Rewriter, Value
+from graphopt.toolkit import operands
 
 from ...common.uses import readers
 from ..layers import Layer, follower
@@ -39,10 +40,9 @@ class Chains:
             if layer := layers.get(node):
                 self._add(Stage(node, (layer.x,), *_activated(rw, layer.output), layer))
             elif self._is_link(rw, node):
-                inputs = tuple(value for value in node.inputs if value is not None)
                 is_add = node.op_type == "Add"
                 result = _activated(rw, node.outputs[0]) if is_add else (node.outputs[0], math.inf)
-                self._add(Stage(node, inputs, *result))
+                self._add(Stage(node, tuple(operands(node)), *result))
         self.links = [stage for stage in self.by_node.values() if stage.layer is None]
         self.links = self.links_between(convs)
         kept = {*self.links, *(self.by_node[node] for node in layers)}
@@ -82,7 +82,7 @@ class Chains:
             return False
         if node.op_type == "MaxPool":
             return len(node.outputs) == 1 and rw.opset >= _UINT8_MAX_POOL_OPSET
-        left, right = (rw.shapes.shape(value) for value in node.inputs if value is not None)
+        left, right = map(rw.shapes.shape, operands(node))
         return bool(left and right and len(left) == len(right) and left[1] == right[1])
 
 

@@ -21,7 +21,7 @@ def table(*shape):
     return [given(name, *shape) for name in ("cos", "sin")]
 
 
-class Spelling:
+class Decomposing:
     """A plugin whose one pass replaces operators by their definitions."""
 
     @graphopt.hookimpl
@@ -31,14 +31,14 @@ class Spelling:
         }
 
         @graphopt.rule(graphopt.op(*functions)(name="node"))
-        def spell(rw, node):
+        def decompose(rw, node):
             return functions[node.op_type](rw, node)
 
-        return [graphopt.Pass("spell", [spell])]
+        return [graphopt.Pass("decompose", [decompose])]
 
 
-def spelled(before):
-    after = graphopt.optimize(before, plugins=[Spelling()], passes=["spell"]).model
+def decomposed(before):
+    after = graphopt.optimize(before, plugins=[Decomposing()], passes=["decompose"]).model
     assert operators(after).keys().isdisjoint(known.op_type for known in STANDARD_DEFINITIONS)
     return after
 
@@ -69,7 +69,7 @@ def spelled(before):
 )
 def test_definitions_agree_with_the_kernels(y):
     before = model(y)
-    assert_same_outputs(before, spelled(before), random_feeds(before))
+    assert_same_outputs(before, decomposed(before), random_feeds(before))
 
 
 def test_attention_with_a_cache_and_a_row_of_the_lowest_float():
@@ -81,7 +81,7 @@ def test_attention_with_a_cache_and_a_row_of_the_lowest_float():
     for name in before.graph.node[-1].output[1:]:
         before.graph.output.add(name=name, type=before.graph.input[2].type)
         before.graph.output[-1].type.tensor_type.shape.dim[2].dim_value = 7
-    assert_same_outputs(before, spelled(before), random_feeds(before))
+    assert_same_outputs(before, decomposed(before), random_feeds(before))
 
 
 @pytest.mark.parametrize("target", ["portable", "ort-cpu", "ort-cuda"])
@@ -93,7 +93,7 @@ def test_layer_norm_before_its_opset_has_the_standards_defaults(target):
         k=normal(8),
         b=normal(8, seed=1),
     )
-    assert_same_outputs(before, spelled(before), random_feeds(before))
+    assert_same_outputs(before, decomposed(before), random_feeds(before))
     result = graphopt.optimize(before, target=target, provider="cpu", strict=True)
     assert not result.report.problems
     assert_same_outputs(before, result.model, random_feeds(before))
