@@ -19,7 +19,8 @@ from graphopt.ort.placement import find_placement
 from graphopt.ort.session import Program, RunError
 from graphopt.ort.worker import WorkerError
 
-_OBSTACLES = (RunError, Unwritable, WorkerError)
+OBSTACLES = (RunError, Unwritable, WorkerError)
+"""What keeps a check from an answer."""
 
 
 class Checker:
@@ -39,13 +40,13 @@ class Checker:
             return done(self._concluded(partial(self._check_model, claim, relation)))
         try:
             return self._begin_region(claim, relation, background)
-        except _OBSTACLES as error:
+        except OBSTACLES as error:
             return done(self._signed(_unchecked(error)))
 
     def _concluded(self, check: Callable[[], Evidence]) -> Evidence:
         try:
             return self._signed(check())
-        except _OBSTACLES as error:
+        except OBSTACLES as error:
             return self._signed(_unchecked(error))
 
     def _signed(self, evidence: Evidence) -> Evidence:
@@ -106,7 +107,7 @@ class Checker:
         try:
             program = Program(str(side.path)) if side.path else Writer(side, self.context).program()
             self.context.call(run_each, program, self.context.backend(), [], self.context.arrays)
-        except (RunError, Unwritable, WorkerError) as error:
+        except OBSTACLES as error:
             return str(error)
         return None
 

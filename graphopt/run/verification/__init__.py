@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from graphopt.check.checker import OBSTACLES
 from graphopt.check.claim import Side
 from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Verdict
@@ -38,10 +40,13 @@ def where_they_differ(reference: Reference, new: Side, so_far: Evidence) -> Evid
         {v.name or "": item for v, item in doubt.counterexample.items() if _is_input(v, reference)}
         for doubt in doubts
     ]
-    if (shown := find_rejection(reference, new, list(filter(None, hints)))) is None:
-        reason = so_far.reason or _explained(doubts[0])
-        return replace(so_far, verdict=Verdict.UNCHECKED, reason=reason)
-    return replace(so_far, verdict=shown.verdict, reason=shown.reason, difference=shown.difference)
+    with suppress(*OBSTACLES):
+        if (shown := find_rejection(reference, new, list(filter(None, hints)))) is not None:
+            return replace(
+                so_far, verdict=shown.verdict, reason=shown.reason, difference=shown.difference
+            )
+    reason = so_far.reason or _explained(doubts[0])
+    return replace(so_far, verdict=Verdict.UNCHECKED, reason=reason)
 
 
 def _is_input(value: ir.Value, reference: Reference) -> bool:
