@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphopt.check.claim import Claim, Equal, Side
 from graphopt.check.compare.comparing import Comparer
@@ -22,6 +23,7 @@ from graphopt.check.inputs.planning import Planner
 from graphopt.check.inputs.probes import ORDINARY, REAL, Fallbacks, Probe
 from graphopt.files.ports import name_of
 from graphopt.graph.dataflow import Structure
+from graphopt.graph.shapes import Size
 from graphopt.ort.arrays import fetch, is_float
 from graphopt.ort.session import RunError
 
@@ -264,8 +266,9 @@ class Sampling:
     def _never_compared(self) -> str | None:
         """An output with no evidence. One that both models compute alike needs none."""
         old = self._claim.old
-        for at in self._informative:
-            is_blank = all(at in finding.blank for finding in self.findings)
+        for at, is_sized_by_data in self._informative.items():
+            sizes = [finding.blank.get(at) for finding in self.findings]
+            is_blank = None not in sizes and (is_sized_by_data or any(sizes))
             if is_blank and not (old.path and old.outputs[at].producer() in self.plain.common):
                 return old.outputs[at].name or ""
         return None
@@ -284,14 +287,20 @@ class Sampling:
         return replace(evidence, verdict=Verdict.REJECTED, reason=reason, difference=difference)
 
 
-def _informative_outputs(claim: Claim) -> list[int]:
-    """Those that depend on data and can have elements. Of any other, one run shows all."""
+def _informative_outputs(claim: Claim) -> dict[int, bool]:
+    """The outputs that depend on data, and whether their sizes do too.
+
+    One that the sizes of the inputs leave empty is shown to be so by the probes of sizes.
+    """
     old, structure = claim.old, Structure(claim.old.inputs.values())
-    return [
-        at
-        for at, value in enumerate(old.outputs[: len(claim.new.outputs)])
-        if value not in structure and 0 not in (old.shapes.shape(value) or ())
-    ]
+
+    def is_sized_by_data(value: ir.Value) -> bool:
+        shape = old.shapes.shape(value)
+        names = (name for dim in shape or () if isinstance(dim, Size) for name in dim.symbols)
+        return shape is None or not (0 in shape or all(map(old.shapes.is_of_inputs, names)))
+
+    outputs = enumerate(old.outputs[: len(claim.new.outputs)])
+    return {at: is_sized_by_data(value) for at, value in outputs if value not in structure}
 
 
 def _like_for_like(claim: Claim, context: Context) -> Comparer:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.base.types import Array
-from graphopt.ort.arrays import is_float, is_narrow
+from graphopt.ort.arrays import is_float, is_narrow, size_of
 
 ULPS = 4
 NOISE_FACTOR = 2
@@ -46,7 +46,7 @@ class Judge:
 
     growth: how many times rounding adds up on the old side. At 0, every bit must agree.
     may_overflow: whether to skip the elements at which the old side has left the range of floats.
-    `blank` are the outputs with nothing to compare: no element, or only NaN.
+    `blank` has the bytes of each output with nothing to compare: no element, or only NaN.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Judge:
                     self._gaps[at, part] = _Gap(a, b, growth, may_overflow)
         self.error = max((gap.error for gap in self._gaps.values()), default=0.0)
         self.overflowed = any(gap.overflowed for gap in self._gaps.values())
-        self.blank = frozenset(at for at, old in enumerate(expected) if _is_blank(old))
+        self.blank = {at: size_of(old) for at, old in enumerate(expected) if _is_blank(old)}
         self._is_widened = False
 
     def widen(self, perturbed: Sequence[Any]) -> None:

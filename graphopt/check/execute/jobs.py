@@ -5,7 +5,7 @@ Like `probes` and `tolerance`, this imports no onnx, so that the worker stays sm
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -75,7 +75,7 @@ class Finding:
     noise: float | None = None
     is_inconclusive: bool = False
     is_composed: bool = False
-    blank: frozenset[int] = frozenset()
+    blank: Mapping[int, int] = field(default_factory=dict)
 
 
 def answer(old: Program, setup: Setup, plan: Sequence[Fallbacks]) -> Iterator[Sample | Refusal]:
