@@ -15,6 +15,8 @@ FOLDER = Path(__file__).parent / "faults"
 EXACT = {
     "attention_float32_core": {},
     "broadcast_one_weight": {},
+    "ceil_after_if": {},
+    "ceil_behind_reduce_max": {},
     "ceil_resampled_length": {},
     "conv_transpose_1d_empty_batch": {"target": "ort-cpu"},
     "float16_shift_then_scale": {},
