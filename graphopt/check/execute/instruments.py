@@ -34,6 +34,7 @@ from graphopt.ort.arrays import INLINE_BYTES
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _NOISE_ULPS = {_HALF: 1, _SINGLE: 2, ir.DataType.DOUBLE: 2}
 _TINY, _TURNS, _GOLDEN_RATIO = np.float32(1e-37), 1e4, 0.618034
+_GAIN_OF_LOST_BITS = np.float32(300)
 # Their types are in their attributes or their other operands, or they only hand values on.
 _NOT_WIDENED = frozenset(
     """BitCast Cast CastLike Constant ConstantOfShape DequantizeLinear EyeLike QuantizeLinear Shape
@@ -173,7 +174,7 @@ class Perturbed(Float16Emulation):
             is_ordinary = emit("Less", magnitude, limit)
             width = emit("Mul", width, emit("Cast", is_ordinary, to=int(wide)))
             magnitude = emit("Min", magnitude, limit)
-        noise = emit("Mul", self._scatter(graph, magnitude, wide), width)
+        noise = emit("Mul", self._scatter(graph, magnitude, wide, _are_scores(value)), width)
         if size is None:  # A product keeps the sign of a zero.
             perturbed = emit("Mul", name, emit("Add", noise, one))
         else:
@@ -182,12 +183,21 @@ class Perturbed(Float16Emulation):
         self._perturbed.add(perturbed)
         return perturbed
 
-    def _scatter(self, graph: onnx.GraphProto, magnitude: str, dtype: ir.DataType) -> str:
-        """A number within a half of 0 for each element. As with rounding, equals get the same."""
+    def _scatter(
+        self, graph: onnx.GraphProto, magnitude: str, dtype: ir.DataType, by_every_bit: bool
+    ) -> str:
+        """A number within a half of 0 for each element. As with rounding, equals get the same.
+
+        So do neighbours, which a logarithm cannot tell apart, unless it is `by_every_bit`.
+        """
         emit = partial(self.emit, graph)
         is_double = dtype is not _SINGLE
         single = emit("Cast", magnitude, to=int(_SINGLE)) if is_double else magnitude
-        digits = emit("Log", emit("Add", single, self._number(_TINY)))
+        digits = emit("Log", positive := emit("Add", single, self._number(_TINY)))
+        if by_every_bit:
+            one, gain = map(self._number, (np.float32(1), _GAIN_OF_LOST_BITS))
+            lost = emit("Sub", emit("Div", positive, emit("Exp", digits)), one)
+            digits = emit("Add", digits, emit("Mul", lost, gain))
         speed = self._number(np.float32(_TURNS * (1 + len(self._perturbed) * _GOLDEN_RATIO % 1)))
         turns = emit("Mul", digits, emit("Mul", NOISE_SEED, speed))
         turns = emit("Add", turns, NOISE_SEED)
@@ -230,6 +240,14 @@ def _settings(dtype: ir.DataType, wide: ir.DataType) -> tuple[Array, ...]:
 def is_noisy(node: ir.Node) -> bool:
     """Whether a rewrite may round `node` otherwise: not so, where the last bit decides a step."""
     return rounds(node) and not (node.op_type in ELEMENTWISE and feeds_a_step(node.outputs[0]))
+
+
+def _are_scores(value: ir.Value) -> bool:
+    """Products of two activations. They can be huge, and yet compete by their last bits."""
+    node = value.producer()
+    if node is None or node.op_type not in ("Einsum", "MatMul"):
+        return False
+    return all(constant_tensor(operand) is None for operand in node.inputs)
 
 
 def _scales_exactly(node: ir.Node) -> bool:
