@@ -92,6 +92,39 @@ def test_a_difference_that_is_out_of_reach_passes(a, b):
     assert found, found.reason
 
 
+SOFTMAX = "float[N,16] x", "h = MatMul(x, w) s = Softmax(h) t = ReduceMax(s) y = Less(t, a)"
+COUNTING = """y = Loop(%s, yes, x) <body = b (int64 i, bool c, float s) => (bool d, float o) {
+    o = Add(s, a) d = Less(o, b) }>"""
+OTHERWISE = {
+    "renamed": (*SOFTMAX, "u = MatMul(x, w) z = Softmax(u) q = ReduceMax(z) y = Greater(b, q)"),
+    "reworded": (
+        *SOFTMAX,
+        "h = MatMul(x, w) s = LogSoftmax(h) t = ReduceMax(s) k = Log(c) y = Less(t, k)",
+    ),
+    "score threshold": (
+        "float[1,20,4] x, float[1,1,20] s",
+        *(f'p = Sigmoid(s) y = NonMaxSuppression(x, p, many, "", {level})' for level in "ab"),
+    ),
+    "trip count": ("float x", COUNTING % "many", COUNTING % "fewer"),
+    "column": ("int64[1,2] x", "y = Gather<axis=1>(table, x)", "y = Gather<axis=1>(other, x)"),
+}
+
+
+@pytest.mark.parametrize("name", OTHERWISE)
+def test_other_rare_differences_do_not_pass(name):
+    signature, *bodies = OTHERWISE[name]
+    table = normal(2, 5000)
+    constants = {
+        "w": normal(16, 16) / 4,
+        **dict(zip("abc", np.float32([0.81, 0.8101, 0.83]), strict=True)),
+        **{"many": 100, "fewer": 90, "yes": True},
+        **{"table": table, "other": table + (np.arange(5000) == 4321).astype(np.float32)},
+    }
+    assert not graphopt.verify(
+        *(parse(f"g ({signature}) => (y) {{ {body} }}", **constants) for body in bodies)
+    )
+
+
 def test_two_keys_of_many_are_found():
     def model(values):
         table = f"keys_int64s = {[7**20 + 3 * n for n in range(900)]}, values_int64s = {values}"

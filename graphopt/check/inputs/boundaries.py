@@ -186,6 +186,8 @@ def _marks(use: _Use) -> Iterator[Array]:
         levels = [np.array(a.value) for a in node.attributes.values() if a.value is not None]
     elif node.op_type in _THRESHOLDS:
         levels = [_operand(node, other) for other in range(len(node.inputs)) if other != at]
+    elif node.op_type == "NonMaxSuppression" and at == 1:
+        levels = [_operand(node, 4)]
     elif node.op_type in _STEPS:
         levels = [np.array(level) for level in (0.5, 1.0, 2.5, 7.0)]
     elif node.op_type in ("Add", "Sub") and _operand(node, 1 - at) is not None:
@@ -209,25 +211,31 @@ def _operand(node: ir.Node, position: int) -> Array | None:
     return tensor.numpy().astype(np.float64)
 
 
+def _indexed_axis(node: ir.Node) -> int:
+    axis = node.attributes["axis"].value if "axis" in node.attributes else None
+    return axis if isinstance(axis, int) else _INDEXING[node.op_type]
+
+
 def _table(node: ir.Node, shapes: Shapes) -> int:
     """The length of the indexed axis, or 1 if that varies."""
-    shape = (node.inputs[0] and shapes.shape(node.inputs[0])) or ()
-    axis = node.attributes["axis"].value if "axis" in node.attributes else _INDEXING[node.op_type]
-    size = shape[axis] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else 1
+    shape, axis = (node.inputs[0] and shapes.shape(node.inputs[0])) or (), _indexed_axis(node)
+    size = shape[axis] if -len(shape) <= axis < len(shape) else 1
     return max(size, 1) if isinstance(size, int) else 1
 
 
 def _differing_rows(lookups: Sequence[ir.Node]) -> Iterator[Array]:
-    """The rows in which tables of one shape are furthest apart."""
-    tables = (constant_tensor(node.inputs[0]) for node in lookups if node.inputs[0])
+    """The indices at which tables of one shape are furthest apart."""
     first: dict[tuple[int, ...], ir.TensorProtocol] = {}
-    for table in (t for t in tables if t is not None and t.size):
+    for node in lookups:
+        table, axis = constant_tensor(node.inputs[0]), _indexed_axis(node)
+        if table is None or not (table.size and -len(table.shape) <= axis < len(table.shape)):
+            continue
         if (other := first.setdefault(tuple(table.shape.numpy()), table)) is not table:
-            a, b = (np.atleast_1d(each.numpy()) for each in (table, other))
-            rows = np.flatnonzero((a != b).reshape(len(a), -1).any(axis=1))
+            a, b = (np.moveaxis(each.numpy(), axis, 0) for each in (table, other))
+            a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
+            rows = np.flatnonzero((a != b).any(axis=1))
             if is_plain(table.dtype) and is_plain(other.dtype):
-                apart = np.abs(a[rows].astype(np.float32) - b[rows]).reshape(len(rows), a[0].size)
-                rows = rows[np.argsort(-apart.max(axis=1))]
+                rows = rows[np.argsort(-np.abs(a[rows].astype(np.float32) - b[rows]).max(axis=1))]
             yield rows[:_DIFFERING_ROWS].astype(np.float64)
 
 

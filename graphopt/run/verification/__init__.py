@@ -33,7 +33,10 @@ def where_they_differ(reference: Reference, new: Side, so_far: Evidence) -> Evid
     So a region that differs on inputs of its own is a doubt, which only a whole input can confirm.
     """
     log.info("checking where the models differ")
-    if not (reference.samples and (doubts := list(Differences(reference, new.model)))):
+    if not reference.samples:
+        return so_far
+    differences = Differences(reference, new.model)
+    if not (doubts := list(differences)) and not differences.has_decisions:
         return so_far
     log.info("looking for an input that shows the difference")
     hints = [
@@ -45,6 +48,8 @@ def where_they_differ(reference: Reference, new: Side, so_far: Evidence) -> Evid
             return replace(
                 so_far, verdict=shown.verdict, reason=shown.reason, difference=shown.difference
             )
+    if not doubts:
+        return so_far
     reason = so_far.reason or _explained(doubts[0])
     return replace(so_far, verdict=Verdict.UNCHECKED, reason=reason)
 

@@ -9,6 +9,7 @@ may only be a wrong guess, or its difference may cancel later, so it becomes par
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from difflib import SequenceMatcher
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -19,6 +20,7 @@ from graphopt.files.load import copy_of
 from graphopt.files.walk import bodies
 from graphopt.graph.dataflow import Structure, upstream
 from graphopt.graph.editor import Editor
+from graphopt.graph.operators import COMPARISONS, FLOATS
 from graphopt.graph.shapes import Shapes
 from graphopt.opset.conversion import at_opset
 from graphopt.plugins.diff.matching import Matching
@@ -27,10 +29,15 @@ from graphopt.run.verification.equal_values import EqualValues
 from graphopt.run.verification.regions import Doubt, Region, RegionChecks
 
 _RETRIES = 3
+_CHOOSING = ("If", "Loop", "NonMaxSuppression")
+_JUMPING = (*COMPARISONS, *"ArgMax ArgMin Ceil Floor NonZero Round Sign TopK".split())
 
 
 class Differences:
-    """The regions in which `new` cannot be shown to equal the model of `reference`."""
+    """The regions in which `new` cannot be shown to equal the model of `reference`.
+
+    has_decisions: whether a region held a threshold or the like, which its probes may have missed.
+    """
 
     def __init__(self, reference: Reference, new: ir.Model) -> None:
         old, new = _comparable(reference.model, new)
@@ -38,6 +45,8 @@ class Differences:
         self._new_shapes, self._structure = Shapes(new), Structure()
         self._matching, self._equal = Matching(old, new, fine=True), EqualValues(old, new)
         self._checks = RegionChecks(self._editor, reference)
+        self._guessed: set[ir.Value | None] = set()
+        self.has_decisions = False
         # For each value that failed, the size of its region and the first cause.
         self._failed: dict[ir.Value, tuple[int, Doubt]] = {}
 
@@ -68,6 +77,8 @@ class Differences:
         if self._equal.are_equal([old], [new]) or not (is_last or self._may_be_drawn(old, new)):
             return None
         region = self._region(old, new)
+        if self._check_inside(region):
+            region = self._region(old, new)
         inner = (value for node in region.old_nodes for value in node.outputs)
         failed, size = [self._failed[v] for v in inner if v in self._failed], len(region.old_nodes)
         # Regions soon have to double, so that a difference that persists costs few checks.
@@ -75,11 +86,42 @@ class Differences:
             return None
         causes = dict.fromkeys(d for _, d in failed if d.counterexample and not d.is_wrong_guess)
         doubt = self._checks.check(region, list(causes))
+        self.has_decisions |= any(map(self._decides, region.old_nodes))
         if doubt is None or (is_last and not doubt.is_wrong_guess):
             self._equal.merge(old, new)
         else:
             self._failed[old] = size, doubt
         return doubt
+
+    def _check_inside(self, region: Region) -> bool:
+        """Pair the operands of a node that decides, so that it gets inputs of its own.
+
+        Returns whether there were any. The same operator at the same place is a likely guess.
+        """
+        sides = region.old_nodes, region.new_nodes
+        deciding = (v for node in region.old_nodes if self._decides(node) for v in node.inputs)
+        wanted = set(deciding).difference(self._matching.paired, self._guessed)
+        a, b = ([node.op_type for node in each] for each in sides)
+        aligned = SequenceMatcher(None, a, b)
+        pairs = [
+            (old, new)
+            for at, other, count in (aligned.get_matching_blocks() if wanted else ())
+            for before, after in zip(sides[0][at : at + count], sides[1][other:], strict=False)
+            for old, new in zip(before.outputs, after.outputs, strict=False)
+            if old in wanted
+        ]
+        self._guessed.update(wanted)
+        for pair in pairs:
+            self._check(*pair)
+        return bool(pairs)
+
+    def _decides(self, node: ir.Node) -> bool:
+        """Whether its result jumps at some values of data, which random ones may well miss."""
+        if node.outputs[0] in self._structure:
+            return False
+        dtypes = (self._editor.shapes.dtype(value) for value in node.inputs[:1] if value)
+        is_of_floats = any(dtype in FLOATS for dtype in dtypes)
+        return node.op_type in _CHOOSING or (is_of_floats and node.op_type in _JUMPING)
 
     def _may_be_drawn(self, old: ir.Value, new: ir.Value) -> bool:
         """Whether one input of later regions could stand for both. A size is always computed."""
