@@ -14,6 +14,7 @@ from graphopt.graph.shapes import Shapes
 from graphopt.ort.devices import cuda_driver, is_device_fault
 from graphopt.ort.jobs import run_each
 from graphopt.ort.session import LoadError
+from graphopt.plugins.registry import load_registry
 from tests.cuda_support import lowered, parse_cuda
 from tests.gpu.kernel_cases import KERNEL_CASES, by_definition
 from tests.support import assert_same_outputs, normal, parse, random_feeds
@@ -46,7 +47,8 @@ def test_no_definition_vouches_for_a_node_that_the_kernel_refuses():
 
 def test_the_weight_of_nhwc_conv_reaches_the_runtime_as_an_initializer():
     graph = "g (float[1,4,4,64] x) => (y) { y = com.microsoft.NhwcConv(x, w) }"
-    model, context = load(parse_cuda(graph, w=normal(64, 3, 3, 64))), Context("cpu", 0)
+    as_on_cuda = [replace(each, providers=("cpu",)) for each in load_registry().definitions]
+    model, context = load(parse_cuda(graph, w=normal(64, 3, 3, 64))), Context("cpu", 0, as_on_cuda)
     program = Writer(Side.whole(model, Shapes(model)), context).program()
     assert [weight.shape for weight in program.constants.values()] == [(64, 3, 3, 64)]
     # With that data the model loads as far as the search for a kernel, and without it not.

@@ -45,7 +45,7 @@ def _described(name, item):
         for member, content in inspect.getmembers(item):
             if not member.startswith("_") and not hasattr(Exception, member):
                 yield from _described(f"{name}.{member}", content)
-    elif inspect.isfunction(item):
+    elif inspect.isfunction(inspect.unwrap(item)):
         yield from _parameters(name, item)
 
 
