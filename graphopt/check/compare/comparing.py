@@ -122,10 +122,18 @@ class Comparer:
 
         On inputs that break an operator's own rules, a kernel may read stray memory.
         """
-        setup = self._setup(domains)
-        job = partial(jobs.compare, self.old)
-        again = self._context.survive(job, setup, [sample] * 2, lambda s, e: Finding(s, str(e)))
-        return not any(finding.problem for finding in self._with_rounding(again, setup))
+        setup, job = self._setup(domains), partial(jobs.compare, self.old)
+        samples = [sample] * (self.form is programs.plain)
+        samples += [
+            it for it in self.answer(domains, [[sample.probe]] * 2) if isinstance(it, Sample)
+        ]
+        if self._backend.is_repeatable:
+            # Measuring the rounding would excuse stray values. Only the negligible pass.
+            setup = replace(setup, is_composed=True)
+            samples = [replace(each, perturbed=()) for each in samples]
+        again = self._context.survive(job, setup, samples * 2, lambda s, e: Finding(s, str(e)))
+        again = again if self._backend.is_repeatable else self._with_rounding(again, setup)
+        return not any(finding.problem for finding in again)
 
     def write_programs(self) -> None:
         """Take all that `compare` may need from a region's model, which is then free to change."""
