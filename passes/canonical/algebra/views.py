@@ -11,6 +11,7 @@ from graphopt import (
     Replacement,
     Rewriter,
     Value,
+    constraint,
     exclusive,
     extractor,
     op,
@@ -21,7 +22,7 @@ from graphopt import (
 from graphopt.toolkit import BROADCASTING, REDUCTIONS, UNARY, VIEWS, padding, perm_of, reduced_axes
 
 from ...common.reshaping import viewed_as, without_ones
-from ...common.uses import data
+from ...common.uses import data, readers
 
 _VIEW = op(*VIEWS)
 
@@ -39,12 +40,17 @@ def _any_view(x: Pattern | str) -> Pattern:
     return _VIEW(x, ...) | _idle_transpose("_", x)
 
 
-@rule(data(value("y", _any_view(_any_view("x")))))
+@constraint("runtimes take it for a GroupNorm, which gives the shape of this view's input")
+def _outside_group_norm(rw: Rewriter, view: Value) -> bool:
+    return not any(node.op_type == "InstanceNormalization" for node in readers(view))
+
+
+@rule(_outside_group_norm(data(value("y", _any_view(_any_view("x"))))))
 def merge_views(rw: Rewriter, x: Value, y: Value) -> Replacement:
     return viewed_as(rw, x, rw.shape(y))
 
 
-@rule(data(op.Reshape(_VIEW("x", ...), "_", name="outer")))
+@rule(_outside_group_norm(data(op.Reshape(_VIEW("x", ...), "_", name="outer"))))
 def reshape_from_the_source(rw: Rewriter, x: Value, outer: Node) -> Replacement:
     """A Reshape looks at the shape of its input only where its target is 0."""
     (result,) = rw.copy(outer, x).outputs
