@@ -1,0 +1,1 @@
+"""The table of what each release of ONNX Runtime loads."""
