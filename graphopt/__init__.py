@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from graphopt.rewrite.rule import rule as rule
     from graphopt.rewrite.target import Target as Target
     from graphopt.run.latency import bench as bench
+    from graphopt.runtimes.runtime import Runtime as Runtime
 
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
 _MODULES = {
@@ -101,6 +102,7 @@ _MODULES = {
     "graphopt.graph.shapes": ["Dim", "Size", "at_least"],
     "graphopt.rewrite.target": ["Target"],
     "graphopt.run.latency": ["bench"],
+    "graphopt.runtimes.runtime": ["Runtime"],
     "onnx_ir": ["DataType", "Node", "Value"],
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}

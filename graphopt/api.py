@@ -2,10 +2,10 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from graphopt.base.options import Options, Role, StrPath, options_for
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side
 from graphopt.check.compare.reference import Reference
-from graphopt.check.evidence import Evidence, Verdict
+from graphopt.check.evidence import Evidence, Outcome, Verdict
 from graphopt.check.execute.context import Context
 from graphopt.check.reproducer import clear_stale
 from graphopt.files import atomic
@@ -37,6 +37,7 @@ from graphopt.run.pipeline import Pipeline
 from graphopt.run.spread import Speedup
 from graphopt.run.tuning import speedup_between, tune
 from graphopt.run.verification import verify_equal
+from graphopt.runtimes.deployments import Runtimes, verify_deployed
 
 _BRIEF_SECONDS = 1.0
 
@@ -50,9 +51,9 @@ class Result:
         report: Report,
         staging: Scratch,
         origin: Origin,
-        timer: Callable[[], Speedup] | None = None,
+        timers: Mapping[str, Callable[[], Speedup]],
     ) -> None:
-        self.report, self._timer = report, timer
+        self.report, self._timers = report, timers
         self._path, self._staging, self._origin = path, staging, origin
 
     @cached_property
@@ -105,12 +106,17 @@ def optimize(model: ModelSource, **options: Any) -> Result:
         raise error
     original, sample = pipeline.original_file, pipeline.first_sample
 
-    def timer() -> Speedup:
-        return speedup_between(original(), path, sample or {}, settings, "cpu", _BRIEF_SECONDS)
+    def timer(*runtimes: str) -> Speedup:
+        asked = replace(settings, runtimes=runtimes)
+        return speedup_between(original(), path, sample, asked, "cpu", _BRIEF_SECONDS)
 
-    is_timed = sample is not None and pipeline.plan.target.provider == "cpu"
-    origin = Origin.of(pipeline.original)
-    return Result(path, report, pipeline.staging, origin, timer if is_timed else None)
+    timers: dict[str, Callable[[], Speedup]] = {}
+    if sample is not None and pipeline.plan.target.provider == "cpu":
+        timers[""] = timer
+    for installation, check in zip(pipeline.started, report.runtimes, strict=True):
+        if check.verdict is Outcome.VERIFIED and not check.original_fault:
+            timers[f"{check.name} {check.version}"] = partial(timer, str(installation))
+    return Result(path, report, pipeline.staging, Origin.of(pipeline.original), timers)
 
 
 @_few_collections()
@@ -127,7 +133,8 @@ def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
     original, other = load(a), load(b)
     registry = load_registry(settings.plugins)
     context = Context(settings.provider, settings.seed, registry.definitions, settings.custom_ops)
-    with closing(context.scratch):
+    runtimes = Runtimes(registry.installations(settings.runtimes), settings)
+    with closing(context.scratch), runtimes:
         presented = Presented(original, settings, registry, context)
         original, given = presented.model, presented.samples(settings.inputs)
         budget = Budget.of(settings, [value.name or "" for value in original.graph.outputs])
@@ -140,6 +147,9 @@ def verify(a: ModelSource, b: ModelSource, **options: Any) -> Evidence:
             comparison = verify_equal(reference, side)
         else:
             comparison = verify_within(reference, side, budget)
+        if comparison.verdict is not Verdict.REJECTED:
+            limits = budget if settings.is_lossy else None
+            comparison = verify_deployed(comparison, runtimes, reference, side, limits)
         return replace(comparison, notes=(*comparison.notes, *registry.problems))
 
 

@@ -1,6 +1,6 @@
 """The built-in passes, registered like those of any other plugin."""
 
-from graphopt import Definition, Pass, Target, hookimpl
+from graphopt import Definition, Pass, Runtime, Target, hookimpl
 
 from .canonical.algebra import ALGEBRA
 from .canonical.batch_norm import BATCH_NORM
@@ -14,6 +14,7 @@ from .layout import CHANNELS_LAST
 from .precision.float16 import FLOAT16
 from .precision.int4 import INT4
 from .precision.int8 import INT8
+from .runtimes import RUNTIMES
 from .targets import TARGETS
 from .targets.cpu import CPU_PASSES
 from .targets.cuda.biases import BIASES, SPLIT_CONV_BIAS
@@ -56,6 +57,11 @@ def graphopt_passes() -> list[Pass]:
 @hookimpl
 def graphopt_targets() -> list[Target]:
     return TARGETS
+
+
+@hookimpl
+def graphopt_runtimes() -> list[Runtime]:
+    return RUNTIMES
 
 
 @hookimpl

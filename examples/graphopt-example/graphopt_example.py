@@ -1,4 +1,6 @@
-"""An example plugin: a pass with an option, a target that runs it, and a gate."""
+"""An example plugin: a pass with an option, a target that runs it, a gate, and a runtime."""
+
+from pathlib import Path
 
 import graphopt
 from graphopt import Array, Candidate, Decline, Replacement, Rewriter, Value, const, op
@@ -41,3 +43,9 @@ def graphopt_targets() -> list[graphopt.Target]:
 @graphopt.hookimpl
 def graphopt_gates() -> list[graphopt.Gate]:
     return [graphopt.Gate("documented", check_doc_string)]
+
+
+@graphopt.hookimpl
+def graphopt_runtimes() -> list[graphopt.Runtime]:
+    driver = Path(__file__).with_name("graphopt_example_tract.py")
+    return [graphopt.Runtime("tract", driver, "Sonos' tract", install="pip install tract")]

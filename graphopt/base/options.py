@@ -81,8 +81,19 @@ class Options:
     """The keyword arguments of `optimize`."""
 
     target: str = _option(
-        "portable", "portable (default), ort-cpu, ort-cuda, tensorrt, or a plugin's.", "NAME"
+        "portable",
+        "portable (default), ort-cpu, ort-cuda, openvino, tensorrt, directml, or a plugin's.",
+        "NAME",
     )
+    runtimes: Sequence[str] = _option(
+        (),
+        "Check in this runtime too: onnxruntime, openvino, opencv or tensorrt.",
+        "NAME[=PYTHON]",
+        Role.CHECKS,
+        read.each,
+        name="--runtime",
+    )
+    ort_version: str | None = _option(None, "The oldest ONNX Runtime that must load it.", "X.Y")
     opset: int | None = _option(None, "Raise or lower the model to this opset.", "N", Role.CHECKS)
     passes: Sequence[str] | None = _option(None, "Run only these passes.", "A,B", reader=read.names)
     enable: Sequence[str] = _option((), "Run these passes too.", "A,B", Role.CHECKS, read.names)

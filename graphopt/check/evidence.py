@@ -34,6 +34,44 @@ class Difference:
     inputs: dict[str, Any] = field(repr=False, compare=False)
 
 
+class Outcome(enum.StrEnum):
+    """A `Verdict`, or that a runtime built the model and cannot run it."""
+
+    VERIFIED = "verified"
+    BUILT = "built"
+    REJECTED = "rejected"
+    UNCHECKED = "unchecked"
+
+
+@dataclass(frozen=True)
+class RuntimeCheck:
+    """What one runtime made of a model. It is true if that was verified or built there.
+
+    is_failure: the model does not load or run there.
+    original_fault: what is wrong there with the original, if anything is.
+    inputs: those on which the model went wrong.
+    """
+
+    name: str
+    version: str
+    verdict: Outcome
+    reason: str = ""
+    samples: int = 0
+    error: float = 0.0
+    accuracy: Accuracy | None = None
+    is_failure: bool = False
+    original_fault: str = ""
+    inputs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return self.verdict in (Outcome.VERIFIED, Outcome.BUILT)
+
+    @property
+    def problem(self) -> str:
+        too = self.is_failure and self.verdict is Outcome.UNCHECKED
+        return f"in {self.name} {self.version}, {'like the original, ' * too}{self.reason}"
+
+
 @dataclass(frozen=True)
 class Evidence:
     """The answer to a claim. It is true only if the claim was `verified`.
@@ -45,6 +83,7 @@ class Evidence:
     placement: where the nodes of the model ran, if the provider is not the CPU.
     failing_shapes: input shapes that the old side declares, and on which it fails.
     left_out: the probes that were not run, for their cost.
+    runtimes: what the further runtimes of `verify` made of the new side.
     """
 
     verdict: Verdict
@@ -66,6 +105,7 @@ class Evidence:
     failing_shapes: list[dict[str, list[int]]] = field(default_factory=list)
     left_out: tuple[str, ...] = ()
     reproducer: str | None = None
+    runtimes: tuple[RuntimeCheck, ...] = ()
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.VERIFIED

@@ -2,9 +2,10 @@
 
 import io
 import re
+import shlex
 import tempfile
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ _INSTRUCTIONS = """\
 
 To see it again, in this folder:
 
-    graphopt verify before.onnx after.onnx --inputs inputs.npz
+    graphopt verify before.onnx after.onnx --inputs inputs.npz{flags}
 """
 
 
@@ -43,6 +44,7 @@ class Reproducers:
         reason: str,
         sides: tuple[onnx.ModelProto | ir.Model, onnx.ModelProto | ir.Model],
         inputs: Mapping[str, Any],
+        flags: Sequence[str] = (),
     ) -> str:
         self._root = self._root or Path(tempfile.mkdtemp(prefix="graphopt-reproducers-"))
         self._count += 1
@@ -55,9 +57,9 @@ class Reproducers:
             else:
                 atomic.write_atomically(folder / name, side.SerializeToString())
         atomic.write_atomically(folder / "inputs.npz", archive(inputs))
-        atomic.write_atomically(
-            folder / "README.txt", _INSTRUCTIONS.format(title=title, reason=reason)
-        )
+        further = "".join(f" {shlex.quote(flag)}" for flag in flags)
+        instructions = _INSTRUCTIONS.format(title=title, reason=reason, flags=further)
+        atomic.write_atomically(folder / "README.txt", instructions)
         return str(folder)
 
 

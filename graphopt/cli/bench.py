@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 @flags.taking(
-    *("inputs", "dim", "shape", "provider", "threads"),
+    *("inputs", "dim", "shape", "provider", "threads", "runtimes", "plugins"),
+    runtimes="Time them in this runtime: onnxruntime, openvino or opencv.",
     provider="Where the models run: cpu (default), cuda, webgpu or auto.",
 )
 def bench(
@@ -50,6 +51,9 @@ def _show(result: "Benchmark", *, made_up: bool) -> None:
         quartiles = " to ".join(map(_milliseconds, row.quartiles))
         times = _milliseconds(row.median), quartiles, _milliseconds(row.load_time)
         rows.append([row.model, *times, format_size(row.size), row.speedup or ""][: len(headings)])
+    if runtimes := [row.runtime for row in result.models if row.runtime]:
+        headings = ["Runtime", *headings]
+        rows = [[runtime, *row] for runtime, row in zip(runtimes, rows, strict=True)]
     show_table(screen := console(), headings, rows)
     threads = counted(result.threads, "thread")
     show_line(screen, f"{result.rounds} interleaved rounds on {result.provider}, {threads}.")

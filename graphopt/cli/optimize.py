@@ -1,6 +1,6 @@
 """`graphopt optimize`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,11 +45,8 @@ def optimize(
         with progress(quiet=quiet):
             result = api.optimize(model, **options)
             # Before the result is saved, which may replace the original.
-            speed = (
-                None
-                if no_bench or quiet or json
-                else _speed(result, options.get("threads", Options.threads))
-            )
+            threads = options.get("threads", Options.threads)
+            speeds = [] if no_bench or quiet or json else list(_speeds(result, threads))
             result.save(output)
     except GraphoptError as error:
         if error.report is not None:
@@ -58,20 +55,22 @@ def optimize(
     conclude(result.report, model.name, reports, quiet=quiet, json=json)
     if not (quiet or json):
         print(f"Wrote {', '.join(map(str, [output, *reports]))}")
-    if speed:
+    for speed in speeds:
         print(printable(speed))
 
 
-def _speed(result: "Result", threads: int) -> str | None:
-    if result._timer is None:
-        return None
-    log.info("timing the result; --no-bench skips that")
-    try:
-        speedup = result._timer()
-    except GraphoptError as error:
-        return f"The speed-up could not be measured: {error}"
-    advice = "; --tune finds the passes that cost time" * speedup.is_loss
-    return f"Speed-up over the original, on {counted(threads, 'thread')}: {speedup}{advice}"
+def _speeds(result: "Result", threads: int) -> Iterator[str]:
+    for runtime, timer in result._timers.items():
+        log.info("timing the result; --no-bench skips that")
+        place = f" in {runtime}" if runtime else ""
+        try:
+            speedup = timer()
+        except GraphoptError as error:
+            yield f"The speed-up{place} could not be measured: {error}"
+            continue
+        advice = "; --tune finds the passes that cost time" * speedup.is_loss
+        setting = f"{place}, on {counted(threads, 'thread')}"
+        yield f"Speed-up over the original{setting}: {speedup}{advice}"
 
 
 def conclude(

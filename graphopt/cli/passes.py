@@ -43,6 +43,10 @@ def _listing(registry: "Registry") -> dict[str, list[dict[str, Any]]]:
             for found in sorted(registry.passes.values(), key=lambda found: found.phase)
         ],
         "targets": [{"name": target.name, "description": target.description} for target in targets],
+        "runtimes": [
+            {"name": each.name, "description": each.description}
+            for each in registry.runtimes.values()
+        ],
     }
 
 
@@ -58,3 +62,4 @@ def _show(listing: dict[str, list[dict[str, Any]]]) -> None:
     screen = console()
     show_table(screen, ["Pass", "Origin", "Targets", "What it does"], rows)
     show_table(screen, ["Target", "Aim"], [list(row.values()) for row in listing["targets"]])
+    show_table(screen, ["Runtime", "What it is"], [list(it.values()) for it in listing["runtimes"]])

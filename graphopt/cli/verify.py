@@ -40,8 +40,10 @@ def verify(
 
     with progress(quiet=quiet):
         comparison = api.verify(a, b, **options)
-    if save_inputs and comparison.difference:
-        write_atomically(save_inputs, archive(comparison.difference.inputs))
+    findings = (comparison.difference, *comparison.runtimes)
+    exposing = [each.inputs for each in findings if each is not None and each.inputs]
+    if save_inputs and exposing:
+        write_atomically(save_inputs, archive(exposing[0]))
     if json:
         print_json(plain(comparison))
     elif not quiet:

@@ -30,7 +30,7 @@ def keep_outputs(model: ir.Model, names: Iterable[str]) -> None:
         raise InputError(f"--outputs names no output; choose from: {choices}")
     graph.outputs.clear()
     graph.outputs.extend(kept)
-    _drop_unused_nodes(graph)
+    drop_unused_nodes(graph)
 
 
 def start_at(model: ir.Model, names: Iterable[str]) -> None:
@@ -44,7 +44,7 @@ def start_at(model: ir.Model, names: Iterable[str]) -> None:
             inner.replace_all_uses_with(value)
             inner.name = f"{value.name}/unused"
         starts.append(value)
-    _drop_unused_nodes(graph)
+    drop_unused_nodes(graph)
     if unused := [value.name for value in starts if not value.uses()]:
         raise InputError(f"no output depends on '{unused[0]}' once it is cut; leave it out")
     others = [v for v in graph.inputs if v not in starts and is_used(v)]
@@ -96,7 +96,7 @@ def _declare(model: ir.Model, values: Iterable[ir.Value]) -> None:
             )
 
 
-def _drop_unused_nodes(graph: ir.Graph) -> None:
+def drop_unused_nodes(graph: ir.Graph) -> None:
     for node in reversed(graph):
         if not any(map(is_used, node.outputs)):
             detach([node])

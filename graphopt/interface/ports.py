@@ -8,8 +8,10 @@ import onnx_ir as ir
 from graphopt.base.errors import InputError
 from graphopt.base.spelling import unknown
 from graphopt.files.ports import describe, fits, name_of, required_inputs
+from graphopt.graph.shapes import Dim, Shapes
 
 _MAX_SIZE = 2**63 - 1
+_DECLARED_SHAPE = "graphopt.declared_shape"
 
 
 def fix_sizes(
@@ -109,6 +111,23 @@ def interface_differences(a: ir.Model, b: ir.Model) -> list[str]:
     return differences
 
 
+def untie_names(model: ir.Model, shapes: Shapes) -> None:
+    """Name after its input and axis each size that shares its name with an unrelated one."""
+    holders: dict[str | None, dict[Dim, list[tuple[ir.Value, int]]]] = {}
+    for value in model.graph.inputs:
+        pairs = zip(value.shape or (), shapes.shape(value) or (), strict=False)
+        for axis, (declared, size) in enumerate(pairs):
+            if not isinstance(declared, int):
+                holders.setdefault(declared.value, {}).setdefault(size, []).append((value, axis))
+    for name, sizes in holders.items():
+        for size, places in sizes.items() if name and len(sizes) > 1 else ():
+            for value, axis in places if str(size) != name else ():
+                assert value.shape is not None
+                value.meta.setdefault(_DECLARED_SHAPE, value.shape)
+                value.shape = value.shape.copy()
+                value.shape[axis] = f"{places[0][0].name}_{places[0][1]}"
+
+
 def calling_differences(a: ir.Model, b: ir.Model) -> list[str]:
     """Why `b` cannot be called in place of `a`: other names, or other element types."""
     differences = []
@@ -138,6 +157,6 @@ def _change(before: ir.Value, after: ir.Value, is_input: bool) -> str | None:
 
 
 def _dims(value: ir.Value) -> list[int | str | None] | None:
-    if value.shape is None:
+    if (shape := value.meta.get(_DECLARED_SHAPE, value.shape)) is None:
         return None
-    return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+    return [dim if isinstance(dim, int) else dim.value for dim in shape]

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from timeit import timeit
 
 from graphopt.ort.arrays import Stored, fetch
 from graphopt.ort.session import Backend, Program, RunError, Session
@@ -27,43 +28,23 @@ class Timings:
     run_seconds: list[float]
 
 
-class _Contender:
-    def __init__(self, entry: Entry, backend: Backend) -> None:
-        feeds = {name: fetch(stored) for name, stored in entry.feeds.items()}
-        self._repeats = 1
-        try:
-            start = time.perf_counter()
-            session = Session(Program(entry.path), backend)
-            self.timings = Timings(time.perf_counter() - start, [])
-            is_bound = backend.provider == "cuda"
-            self._run = session.bound(feeds, "cuda") if is_bound else partial(session.run, feeds)
-            self._run()  # The first runs plan memory and pick kernels.
-        except RunError as error:
-            raise RunError(f"{entry.label} ({error})") from None
-        self._repeats = math.ceil(_SAMPLE_SECONDS / self._fastest_run())
+class Contender:
+    """`timed` gives the mean seconds of so many runs of a model that has loaded and run once."""
+
+    def __init__(self, timed: Callable[[int], float], load_seconds: float) -> None:
+        self.timings, self._timed = Timings(load_seconds, []), timed
+        # One interrupted run must not leave a model with shorter samples than the others.
+        runs = [timed(1)]
+        while sum(runs) < _CALIBRATION_SECONDS and len(runs) < _CALIBRATION_RUNS:
+            runs.append(timed(1))
+        self._repeats = math.ceil(_SAMPLE_SECONDS / min(runs))
 
     def take_sample(self) -> None:
-        self.timings.run_seconds.append(self._time())
-
-    def _fastest_run(self) -> float:
-        """One interrupted run must not leave a model with shorter samples than the others."""
-        runs = [self._time()]
-        while sum(runs) < _CALIBRATION_SECONDS and len(runs) < _CALIBRATION_RUNS:
-            runs.append(self._time())
-        return min(runs)
-
-    def _time(self) -> float:
-        start = time.perf_counter()
-        for _ in range(self._repeats):
-            self._run()
-        return (time.perf_counter() - start) / self._repeats
+        self.timings.run_seconds.append(self._timed(self._repeats))
 
 
-def time_models(
-    entries: Sequence[Entry], backend: Backend, seconds: float, min_rounds: int
-) -> list[Timings]:
+def race(contenders: list[Contender], seconds: float, min_rounds: int) -> list[Timings]:
     """Run the models in turn for about `seconds`, with a different one first in each round."""
-    contenders = [_Contender(entry, backend) for entry in entries]
     deadline = time.perf_counter() + seconds
     for finished in range(_MAX_ROUNDS):
         if finished >= min_rounds and time.perf_counter() > deadline:
@@ -72,3 +53,23 @@ def time_models(
         for contender in contenders[first:] + contenders[:first]:
             contender.take_sample()
     return [contender.timings for contender in contenders]
+
+
+def time_models(
+    entries: Sequence[Entry], backend: Backend, seconds: float, min_rounds: int
+) -> list[Timings]:
+    return race([_loaded(entry, backend) for entry in entries], seconds, min_rounds)
+
+
+def _loaded(entry: Entry, backend: Backend) -> Contender:
+    feeds = {name: fetch(stored) for name, stored in entry.feeds.items()}
+    try:
+        start = time.perf_counter()
+        session = Session(Program(entry.path), backend)
+        load_seconds = time.perf_counter() - start
+        is_bound = backend.provider == "cuda"
+        run = session.bound(feeds, "cuda") if is_bound else partial(session.run, feeds)
+        run()  # The first runs plan memory and pick kernels.
+    except RunError as error:
+        raise RunError(f"{entry.label} ({error})") from None
+    return Contender(lambda repeats: timeit(run, number=repeats) / repeats, load_seconds)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphopt.plugins.gate import Gate
     from graphopt.rewrite.rule import Pass
     from graphopt.rewrite.target import Target
+    from graphopt.runtimes.runtime import Runtime
 
 PROJECT = "graphopt"
 
@@ -26,6 +27,11 @@ def graphopt_passes() -> "Iterable[Pass] | None":
 @_hookspec
 def graphopt_targets() -> "Iterable[Target] | None":
     """Targets for `--target`."""
+
+
+@_hookspec
+def graphopt_runtimes() -> "Iterable[Runtime] | None":
+    """Runtimes for `--runtime`."""
 
 
 @_hookspec

@@ -10,6 +10,8 @@ from graphopt.plugins.registry import Registry
 from graphopt.plugins.settings import configured, group_by_pass
 from graphopt.rewrite.rule import Pass
 from graphopt.rewrite.target import Target
+from graphopt.runtimes.releases import Release, held_to
+from graphopt.runtimes.runtime import Installation
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,18 @@ class Plan:
 
     target: Target
     passes: list[Pass]
-    needed_opset: int | None = None
+    needed_opset: int | None
+    runtimes: list[Installation]
+    release: Release | None
 
 
 def make_plan(registry: Registry, options: Options) -> Plan:
     """The passes of the target and of `--plugin`, or `--passes`; then `--enable` and `--skip`."""
     registry.require("target", [options.target], registry.targets)
     target = registry.targets[options.target]
+    release = None if options.ort_version is None else Release.named(str(options.ort_version))
+    target = held_to(target, release) if release else target
+    holder = f"ONNX Runtime {release}" if release else f"the target {target.name}"
     _require_layout(registry, target, options.layout)
     settings = group_by_pass(options.pass_options)
     if options.passes is None:
@@ -46,7 +53,14 @@ def make_plan(registry: Registry, options: Options) -> Plan:
         )
     needed = [found.needs(options, target) for found in chosen.values() if found.needs]
     opset = max(filter(None, needed), default=None)
-    return Plan(target, _in_running_order(chosen), opset)
+    if target.newest_opset and (asked := max(opset or 0, options.opset or 0)) > target.newest_opset:
+        remedy = "leave out --opset" if asked == options.opset else "choose another precision"
+        raise InputError(
+            f"{holder} takes opsets up to {target.newest_opset}, and these options need {asked}; "
+            f"{remedy}"
+        )
+    runtimes = registry.installations(options.runtimes, target.runtimes)
+    return Plan(target, _in_running_order(chosen), opset, runtimes, release)
 
 
 def _require_layout(registry: Registry, target: Target, layout: str | None) -> None:

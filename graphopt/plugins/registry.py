@@ -19,10 +19,11 @@ from graphopt.plugins.edit import Edit
 from graphopt.plugins.gate import Gate
 from graphopt.rewrite.rule import GraphRule, Pass, Phase, Rule
 from graphopt.rewrite.target import Target
+from graphopt.runtimes.runtime import Installation, Runtime
 
 log = logging.getLogger("graphopt")
 
-_Named = TypeVar("_Named", Pass, Target, Gate, Edit)
+_Named = TypeVar("_Named", Pass, Target, Runtime, Gate, Edit)
 _PASS_NAME = re.compile(r"[^\s,=]+")
 
 
@@ -36,6 +37,7 @@ class Registry:
 
     passes: dict[str, Pass] = field(default_factory=dict)
     targets: dict[str, Target] = field(default_factory=dict)
+    runtimes: dict[str, Runtime] = field(default_factory=dict)
     gates: dict[str, Gate] = field(default_factory=dict)
     edits: dict[str, Edit] = field(default_factory=dict)
     definitions: list[Definition] = field(default_factory=list)
@@ -65,6 +67,17 @@ class Registry:
                 causes = "".join(f" ({problem})" for problem in self.problems)
                 raise InputError(unknown(kind, name, known) + causes)
 
+    def installations(
+        self, asked: Iterable[str], optional: Iterable[str] = ()
+    ) -> list[Installation]:
+        """The runtimes `asked` for as NAME[=PYTHON], and the `optional` ones that are not."""
+        parts = (text.partition("=") for text in asked)
+        pairs = dict.fromkeys((name.strip(), python.strip()) for name, _, python in parts)
+        others = [name for name in optional if name not in dict(list(pairs))]
+        self.require("runtime", [*(name for name, _ in pairs), *others], self.runtimes)
+        named = [Installation(self.runtimes[name], python) for name, python in pairs]
+        return named + [Installation(self.runtimes[name], is_optional=True) for name in others]
+
     def edits_for(self, options: Options) -> list[Edit]:
         return [
             edit
@@ -86,6 +99,7 @@ class Registry:
             return
         self._enter("pass", self.passes, supplies[Pass], plugin)
         self._enter("target", self.targets, supplies[Target], plugin)
+        self._enter("runtime", self.runtimes, supplies[Runtime], plugin)
         self._enter("gate", self.gates, supplies[Gate], plugin)
         self._enter("edit", self.edits, supplies[Edit], plugin)
         self.definitions += supplies[Definition]
@@ -123,6 +137,7 @@ def _supplies(plugin: object) -> dict[type, list[Any]]:
     return {
         Pass: [_sound(found) for found in _call(manager.hook.graphopt_passes, Pass)],
         Target: _call(manager.hook.graphopt_targets, Target),
+        Runtime: _call(manager.hook.graphopt_runtimes, Runtime),
         Gate: _call(manager.hook.graphopt_gates, Gate),
         Edit: _call(manager.hook.graphopt_edits, Edit),
         Definition: _call(manager.hook.graphopt_definitions, Definition),

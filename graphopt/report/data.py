@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy.metrics import Accuracy
 from graphopt.base.spelling import operator_name
-from graphopt.check.evidence import Evidence
+from graphopt.check.evidence import Evidence, RuntimeCheck
 from graphopt.files import walk
 from graphopt.rewrite.records import Hint, RewriteRecord
 
@@ -41,7 +41,10 @@ class Summary:
 
 @dataclass
 class Report:
-    """`problems` names each plugin or pass that failed; the run went on without it."""
+    """`problems` names each plugin or pass that failed; the run went on without it.
+
+    `oldest_onnxruntime` is the first release that loads the result, from 1.17 on, if any does.
+    """
 
     target: str
     provider: str
@@ -59,6 +62,8 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
+    runtimes: list[RuntimeCheck] = field(default_factory=list)
+    oldest_onnxruntime: str | None = None
 
     def count(self, verdict: str) -> int:
         return sum(record.verdict == verdict for record in self.rewrites)

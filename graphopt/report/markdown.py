@@ -22,6 +22,7 @@ def to_markdown(report: Report, title: str) -> str:
         _text(wording.rewrites_sentence(report)),
         _text(wording.model_sentence(check, wording.check_subject(report))),
         _text(wording.sizes_sentence(check) or ""),
+        *map(_text, wording.deployment_sentences(report)),
         *_accuracy(report),
         _table(wording.overview(report)),
         _table(wording.pass_table(report)),

@@ -30,6 +30,8 @@ def show_report(console: Console, report: Report, title: str) -> None:
     _show_check(console, report.model_check, wording.check_subject(report))
     if report.accuracy:
         _show_accuracy(console, report.accuracy)
+    for sentence in wording.deployment_sentences(report):
+        show_line(console, sentence)
     for note in wording.notes(report):
         show_line(console, f"Note: {note}")
     for hint in report.hints:
@@ -43,6 +45,8 @@ def show_comparison(console: Console, comparison: Evidence) -> None:
         _show_check(console, comparison, "Comparison")
     else:
         _show_difference(console, comparison.difference, comparison.provider)
+    for check in comparison.runtimes:
+        show_line(console, wording.runtime_sentence(check), "green" if check else "red")
     if comparison.definitions:
         show_line(console, f"Note: definitions stood in for {', '.join(comparison.definitions)}")
     for note in wording.check_notes(comparison):

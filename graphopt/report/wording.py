@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from graphopt.base.units import counted, format_size
 from graphopt.check.compare.exemptions import Exemption
-from graphopt.check.evidence import Evidence, Method, Verdict
+from graphopt.check.evidence import Evidence, Method, Outcome, RuntimeCheck, Verdict
 from graphopt.report.data import Report
 from graphopt.rewrite.records import RewriteRecord
 
@@ -122,6 +122,33 @@ def model_sentence(check: Evidence, subject: str = "Whole model") -> str:
         f"{counted(len(check.shapes), 'size')}, on the {check.provider} provider; "
         f"largest error {format_error(check.error)}{floor}.{device}"
     )
+
+
+def runtime_sentence(check: RuntimeCheck) -> str:
+    """How a model fares in a further runtime, and how the original does if that is worse."""
+    finding = f"{check.verdict}: {check.reason}"
+    if check.verdict is Outcome.BUILT:
+        finding = "an engine was built, and not run"
+    elif check and check.accuracy:
+        finding = f"the budget is met, with {check.accuracy.figures}"
+    elif check:
+        finding = f"verified on {counted(check.samples, 'input')}"
+        finding += f"; largest error {format_error(check.error)}"
+    sentence = f"In {check.name} {check.version}: {finding}."
+    if check.original_fault:
+        cure = "The result cures that" if check else "The result does not cure that"
+        sentence += f" As for the original, {check.original_fault}. {cure}."
+    return sentence
+
+
+def deployment_sentences(report: Report) -> list[str]:
+    """Where the result runs."""
+    oldest = report.oldest_onnxruntime
+    loads = f"ONNX Runtime loads the result from release {oldest} on."
+    return [
+        *map(runtime_sentence, report.runtimes),
+        loads if oldest else "No release of ONNX Runtime is known to load the result.",
+    ]
 
 
 def sizes_sentence(check: Evidence) -> str | None:

@@ -3,9 +3,9 @@
 import itertools
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import onnx_ir as ir
@@ -55,10 +55,29 @@ class _LimitReached(BaseException):
 
 
 @dataclass(frozen=True)
+class Ban:
+    """Rewrites of one pass that were taken back: all, or those that meet the further terms."""
+
+    pass_name: str
+    evidence: Evidence
+    rule: str | None = None
+    identity: Identity | None = None
+    writing: str | None = None
+
+    def covers(self, identity: Identity, change: Change) -> bool:
+        return (
+            identity[0] == self.pass_name
+            and self.rule in (None, identity[1])
+            and self.identity in (None, identity)
+            and self.writing in (None, *(node.op_type for node in change.added))
+        )
+
+
+@dataclass(frozen=True)
 class Restrictions:
     """What a replay does differently: rewrites that it refuses, and the commit that is its last."""
 
-    banned: Mapping[Identity, Evidence] = field(default_factory=dict)
+    bans: Sequence[Ban] = ()
     limit: int | None = None
 
 
@@ -145,7 +164,7 @@ class Driver:
                 self._run_pass(found)
                 if len(commits) == before:
                     self._last_idle[found.name] = before
-                else:
+                elif self._restrictions.limit is None:
                     log.info("%s: %d committed", found.name, len(commits) - before)
             if len(commits) == before_round and not self._learns_more():
                 return
@@ -266,7 +285,8 @@ class Driver:
             return None
         if len(self.journal.commits) == self._restrictions.limit:
             raise _LimitReached
-        evidence = self._restrictions.banned.get(identity, self._against_target(change))
+        bans = (ban.evidence for ban in self._restrictions.bans if ban.covers(identity, change))
+        evidence = next(bans, self._against_target(change))
         if evidence is None:
             evidence = self._evidence(identity, change)
         if evidence.verdict is not Verdict.VERIFIED and change.tentative:
@@ -309,7 +329,9 @@ class Driver:
         if identity not in self._refused:
             self._refused.add(identity)
             self.journal.record(identity, change, evidence, committed=False)
-            log.info("%s/%s: %s, %s", *identity[:2], evidence.verdict, evidence.reason)
+            is_known = any(ban.evidence is evidence for ban in self._restrictions.bans)
+            level = logging.DEBUG if is_known else logging.INFO
+            log.log(level, "%s/%s: %s, %s", *identity[:2], evidence.verdict, evidence.reason)
 
     def _unsettled(self) -> Unsettled:
         latest = reversed(self.journal.commits[-_MAX_REPEATS:])

@@ -28,9 +28,11 @@ class Target:
     passes: the names of the passes that run by default.
     tunable: passes, on by default or not, that `--tune` tries both ways, in this order.
     opset: the opset to which an older model is raised, unless the user names one.
+    newest_opset: the opset to which a newer model is lowered.
     operators: what may be written, within limits. A limit is a function of the model and a
         drafted node, and answers why the runtime cannot take the node, or None. A standard
         operator that is not listed has no limits; any other may not be written.
+    limits: those that hold for every operator.
     avoids: standard operators that are not written, each with the reason.
     layouts: the values of `--layout` that it has kernels for. The first is the default.
     notes: what the report says when an operator is written.
@@ -39,6 +41,9 @@ class Target:
     unshared: operators of which equal nodes are never merged into one.
     computes_in_half: whether half-precision arithmetic pays. If not, only weights are stored so.
     provider: ONNX Runtime's provider that the target stands for, on which results are timed.
+    runtimes: those in which each result is checked, if they are installed.
+    names_tie_sizes: whether the runtime takes all sizes of one name for equal. Unrelated sizes of
+        the inputs then get names of their own.
     screen: what the runtime would refuse in the finished model. Each answer is a problem.
     describe: what else the report says about the finished model.
     advise: what `inspect` suggests for a model, as flags of `optimize` and the finding behind them.
@@ -50,7 +55,9 @@ class Target:
     _: KW_ONLY
     tunable: Sequence[str] = ()
     opset: int | None = None
+    newest_opset: int | None = None
     operators: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
+    limits: Sequence[Limit] = ()
     avoids: Mapping[str, str] = field(default_factory=dict)
     layouts: Sequence[str] = ("nchw",)
     notes: Mapping[str, str] = field(default_factory=dict)
@@ -58,6 +65,8 @@ class Target:
     unshared: Sequence[str] = ()
     computes_in_half: bool = True
     provider: str | None = None
+    runtimes: Sequence[str] = ()
+    names_tie_sizes: bool = False
     screen: Review | None = None
     describe: Review | None = None
     advise: Callable[[Builder], Iterable[tuple[str, str]]] | None = None
@@ -73,5 +82,5 @@ class Target:
         operator = operator_name(node.domain, node.op_type)
         if not self.writes(operator):
             return self.avoids.get(operator, f"it has no {operator}")
-        reasons = (limit(rw, node) for limit in self.operators.get(operator, ()))
+        reasons = (limit(rw, node) for limit in (*self.operators.get(operator, ()), *self.limits))
         return next(filter(None, reasons), None)

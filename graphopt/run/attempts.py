@@ -16,7 +16,7 @@ from graphopt.base.options import Options
 from graphopt.check.claim import Side
 from graphopt.check.compare.reference import ROUTINE_EFFORT, Reference
 from graphopt.check.evaluation import Evaluator
-from graphopt.check.evidence import Evidence, Verdict
+from graphopt.check.evidence import Evidence, Outcome, RuntimeCheck, Verdict
 from graphopt.check.execute.context import Context
 from graphopt.check.inputs.probes import BROADCAST
 from graphopt.check.reproducer import Reproducers
@@ -27,15 +27,18 @@ from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
 from graphopt.graph.editor import Editor
 from graphopt.graph.shapes.symbols import Aliases
+from graphopt.interface.ports import untie_names
 from graphopt.ort.arrays import Feeds, shapes_of
 from graphopt.ort.background import Background
 from graphopt.plugins.plan import Plan
 from graphopt.plugins.registry import Registry
-from graphopt.rewrite.driver import Driver, Premature, Restrictions, Unsettled
-from graphopt.rewrite.journal import Identity, Journal
+from graphopt.rewrite.driver import Ban, Driver, Premature, Restrictions, Unsettled
+from graphopt.rewrite.journal import Journal
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import Pass, Phase
 from graphopt.run.verification import where_they_differ
+from graphopt.runtimes.deployment import Deployment
+from graphopt.runtimes.deployments import Deployments, Runtimes
 
 log = logging.getLogger("graphopt")
 
@@ -55,6 +58,24 @@ class Attempt:
     @property
     def journal(self) -> Journal:
         return self.driver.journal
+
+
+@dataclass(frozen=True)
+class _Fault:
+    """What is wrong with a whole model, on which inputs, and in which further runtime."""
+
+    reason: str
+    inputs: Feeds
+    runtime: str = ""
+
+    @staticmethod
+    def of(comparison: Evidence) -> "_Fault":
+        inputs = comparison.difference.inputs if comparison.difference else {}
+        return _Fault(comparison.reason, inputs)
+
+    @staticmethod
+    def in_runtime(deployment: Deployment, check: RuntimeCheck) -> "_Fault":
+        return _Fault(check.problem, check.inputs, str(deployment.process.installation))
 
 
 class WrongStart(Exception):
@@ -77,6 +98,7 @@ class Attempts:
         plan: Plan,
         staging: Scratch,
         given: Sequence[Feeds],
+        runtimes: Runtimes,
     ) -> None:
         self.stopped: dict[str, str] = {}
         self._original, self._context = original, context
@@ -85,7 +107,8 @@ class Attempts:
         self._given = given
         self._reproducers = Reproducers(options.reproducers)
         self.definitions = registry.definitions
-        self._banned: dict[Identity, Evidence] = {}
+        self.deployments = Deployments(runtimes, original.result)
+        self.bans: list[Ban] = []
         # Built-in rules seldom fail, so waiting for each of their checks would be time lost.
         self._trusted = {found.name for found in plan.passes if registry.is_builtin(found.name)}
 
@@ -115,14 +138,17 @@ class Attempts:
                 log.debug("on inputs of %s, %s", shapes_of(inputs), comparison.reason)
                 self.reference.untie(inputs)
                 attempt = self.settled(attempt.start)
-            if comparison.verdict is not Verdict.REJECTED:
+            if comparison.verdict is Verdict.REJECTED:
+                self._ban_culprit(attempt, self._difference, _Fault.of(comparison))
+            elif refusal := next(self.deployments.rejections(_is_equal(attempt)), None):
+                judge = partial(_fault_in, refusal[0])
+                self._ban_culprit(attempt, judge, _Fault.in_runtime(*refusal))
+            else:
                 return attempt, comparison
-            log.info("the whole model differs (%s); looking for the cause", comparison.reason)
-            self._ban_culprit(attempt, comparison)
             attempt = self.settled(attempt.start)
         raise CheckError(
-            f"the result still differs from the original after {_MAX_CULPRITS} rewrites were "
-            f"taken back ({comparison.reason}); skip the pass {list(self._banned)[-1][0]}"
+            f"the result is still wrong after {_MAX_CULPRITS} rewrites were taken back "
+            f"({self.bans[-1].evidence.reason}); skip the pass {self.bans[-1].pass_name}"
         )
 
     def _attempt(self, start: ir.Model, limit: int | None) -> Attempt:
@@ -146,13 +172,15 @@ class Attempts:
         reference = partial(self._reference_with, aliases)
         checks = RewriteChecks(editor, reference, self._reproducers, background)
         rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._context))
-        restrictions = Restrictions(self._banned, limit)
+        restrictions = Restrictions(self.bans, limit)
         driver = Driver(editor, rewriter, checks.check, restrictions, self._trusted)
         waiting = Phase.QUANTIZE if options.is_lossy else None
         path = self._staging.file(".onnx")
         with _confirming(reference, driver.confirm):
             driver.run([found for found in self.passes if found.phase is not waiting])
             editor.finish()
+            if self._plan.target.names_tie_sizes:
+                untie_names(editor.model, editor.shapes)
             save(editor.model, path)
         return Attempt(start, editor.model, path, driver, checks)
 
@@ -176,27 +204,48 @@ class Attempts:
         closer = where_they_differ(self.reference, side, evidence)
         return closer if closer.verdict is Verdict.REJECTED else evidence
 
-    def _ban_culprit(self, attempt: Attempt, comparison: Evidence) -> None:
-        """Find the first commit after which the whole model differs."""
-        commits = attempt.journal.commits
-        wrong = {len(commits): comparison}
+    def _difference(self, attempt: Attempt) -> _Fault | None:
+        comparison = self._compare(attempt)
+        is_wrong = comparison.verdict is Verdict.REJECTED and not _broadcast_inputs(comparison)
+        return _Fault.of(comparison) if is_wrong else None
 
-        def differs(limit: int) -> bool:
-            partial = self._attempt(attempt.start, limit)
-            wrong[limit] = self._compare(partial)
-            self._staging.discard(partial.path)
-            return wrong[limit].verdict is Verdict.REJECTED and not _broadcast_inputs(wrong[limit])
+    def _ban_culprit(
+        self, attempt: Attempt, judge: Callable[[Attempt], _Fault | None], fault: _Fault
+    ) -> None:
+        """Find the first commit after which `judge` finds fault with the whole model."""
+        log.info("the whole model differs (%s); looking for the cause", fault.reason)
+        commits = attempt.journal.commits
+        faults = {len(commits): fault}
+
+        def is_wrong(limit: int) -> bool:
+            if found := judge(earlier := self._attempt(attempt.start, limit)):
+                faults[limit] = found
+            self._staging.discard(earlier.path)
+            return found is not None
 
         self._staging.discard(attempt.path)
-        count = bisect.bisect_left(range(len(commits)), True, key=differs)
+        count = bisect.bisect_left(range(len(commits)), True, key=is_wrong)
         if count == 0:
-            raise WrongStart(wrong[0].reason)
-        culprit, difference = commits[count - 1], wrong[count].difference
-        reason = f"with it, the whole model is wrong: {wrong[count].reason}"
+            raise WrongStart(faults[0].reason)
+        culprit, fault = commits[count - 1], faults[count]
+        name, rule = culprit[:2]
+        reason = f"with it, the whole model is wrong: {fault.reason}"
         sides = self.reference.model, self._attempt(attempt.start, count).model
-        inputs = difference.inputs if difference else {}
-        folder = self._reproducers.write("/".join(culprit[:2]), reason, sides, inputs)
-        self._banned[culprit] = Evidence(Verdict.REJECTED, reason=reason, reproducer=folder)
+        flags = ["--runtime", fault.runtime] if fault.runtime else []
+        folder = self._reproducers.write(f"{name}/{rule}", reason, sides, fault.inputs, flags)
+        evidence = Evidence(Verdict.REJECTED, reason=reason, reproducer=folder)
+        # A runtime that refuses two rewrites of one rule will refuse the next fifty too.
+        is_habit = fault.runtime and any((b.pass_name, b.rule) == (name, rule) for b in self.bans)
+        self.bans.append(Ban(name, evidence, rule, None if is_habit else culprit))
+
+
+def _is_equal(attempt: Attempt) -> Callable[[Deployment], RuntimeCheck]:
+    return lambda deployment: deployment.equal(attempt.path)
+
+
+def _fault_in(deployment: Deployment, attempt: Attempt) -> _Fault | None:
+    check = deployment.equal(attempt.path)
+    return _Fault.in_runtime(deployment, check) if check.verdict is Outcome.REJECTED else None
 
 
 def _broadcast_inputs(comparison: Evidence) -> Feeds:

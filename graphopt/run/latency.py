@@ -3,35 +3,45 @@
 import math
 import os
 import statistics
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError, UncheckedError
-from graphopt.base.options import Samples, StrPath
+from graphopt.base.options import Options, Samples, StrPath
 from graphopt.check.checker import Checker
+from graphopt.check.claim import Side
 from graphopt.check.compare.reference import Reference
 from graphopt.check.execute.context import Context
 from graphopt.files.load import load
 from graphopt.files.own_file import own_file
 from graphopt.files.samples import read_samples
 from graphopt.files.save import runnable_path, save, size_on_disk
+from graphopt.graph.shapes import Shapes
 from graphopt.interface.ports import fix_sizes
 from graphopt.ort.arrays import Stored, fetch
 from graphopt.ort.session import Backend, RunError
-from graphopt.ort.timing_job import Entry, Timings, time_models
+from graphopt.ort.timing_job import Contender, Entry, Timings, race, time_models
 from graphopt.ort.worker import WORKER, WorkerError
+from graphopt.plugins.registry import load_registry
 from graphopt.run.spread import MIN_ROUNDS, Speedup, paired_speedup
+from graphopt.runtimes.deployments import Runtimes
+from graphopt.runtimes.process import Failure, RuntimeProcess
 
 _SPARE_SECONDS_PER_MODEL = 1800
 
 
 @dataclass(frozen=True)
 class Latency:
-    """One model's figures. Times are in seconds, and `speedup` is over the first model."""
+    """One model's figures. Times are in seconds, and `speedup` is over the first model.
+
+    `runtime` is the name and version of the one in which it ran, if `bench` was given any.
+    """
 
     model: str
     median: float
@@ -40,6 +50,7 @@ class Latency:
     load_time: float
     size: int
     shapes: dict[str, list[int]]
+    runtime: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,12 +71,15 @@ def bench(
     seconds: float = 3.0,
     custom_ops: Sequence[StrPath] = (),
     cuda_graph: bool = False,
+    runtimes: Sequence[str] = (),
+    plugins: Sequence[object] = (),
 ) -> Benchmark:
     """Time model files in turn, under ONNX Runtime's default optimizations.
 
     They run on the first sample of `inputs`, or else on made-up values at the sizes that `dim` and
     `shape` give. `seconds` is the time to spend; slow models take longer. On CUDA the tensors
     stay on the device, and with `cuda_graph` each run is replayed as a CUDA graph.
+    With `runtimes`, as NAME[=PYTHON], they are timed in each of those instead.
     """
     _validate(models, threads, seconds, has_two_sources=inputs is not None and bool(dim or shape))
     if cuda_graph and provider != "cuda":
@@ -81,15 +95,23 @@ def bench(
             Entry(os.fspath(path), str(_runnable_file(model, context)), given)
             for path, model, given in zip(models, loaded, feeds, strict=True)
         ]
-        backend = Backend(
-            context.provider, threads=threads, deployed=True, libraries=context.libraries
-        )
-        timings = _time(entries, replace(backend, captured=cuda_graph), seconds)
+        if runtimes:
+            asked = Options(
+                runtimes=runtimes, plugins=plugins, threads=threads, custom_ops=custom_ops
+            )
+            races = _time_in_runtimes(entries, loaded, asked, context, seconds)
+        else:
+            backend = Backend(
+                context.provider, threads=threads, deployed=True, libraries=context.libraries
+            )
+            races = [("", _time(entries, replace(backend, captured=cuda_graph), seconds))]
     rows = [
-        _latency(entry, model, own, timings[0])
+        replace(_latency(entry, model, own, timings[0]), runtime=runtime)
+        for runtime, timings in races
         for entry, model, own in zip(entries, loaded, timings, strict=True)
     ]
-    return Benchmark(context.provider, threads, len(timings[0].run_seconds), rows)
+    rounds = min(len(timings[0].run_seconds) for _, timings in races)
+    return Benchmark(context.provider, threads, rounds, rows)
 
 
 def require_threads(threads: int) -> None:
@@ -170,6 +192,35 @@ def _time(entries: list[Entry], backend: Backend, seconds: float) -> list[Timing
         raise InputError(f"ONNX Runtime cannot run {error}; {remedy}") from None
     except WorkerError as error:
         raise UncheckedError(f"the models could not be timed: {error}") from None
+
+
+def _time_in_runtimes(
+    entries: list[Entry], models: list[ir.Model], options: Options, context: Context, seconds: float
+) -> list[tuple[str, list[Timings]]]:
+    installations = load_registry(options.plugins).installations(options.runtimes)
+    for runtime in (each.runtime for each in installations if not each.runtime.runs):
+        raise InputError(f"{runtime.name} only builds models here, so it cannot time; leave it out")
+    context.allow_time_for(Side.whole(models[0], Shapes(models[0])))
+
+    def loaded(process: RuntimeProcess, entry: Entry, model: ir.Model) -> Contender:
+        path, names = Path(entry.path), [value.name or "" for value in model.graph.outputs]
+        process.seconds, start = context.time_limit, time.perf_counter()
+        try:
+            process.load(path, names)
+            load_seconds = time.perf_counter() - start
+            process.run(path, names, entry.feeds)
+        except Failure as failure:
+            raise UncheckedError(
+                f"{process} cannot run {entry.label} ({failure}); `graphopt verify --runtime` "
+                "names the node at fault"
+            ) from None
+        return Contender(partial(process.time, path), load_seconds)
+
+    with Runtimes(installations, options, context.provider) as started:
+        return [
+            (str(it), race(list(map(partial(loaded, it), entries, models)), seconds, MIN_ROUNDS))
+            for it in started.processes
+        ]
 
 
 def _latency(entry: Entry, model: ir.Model, own: Timings, baseline: Timings) -> Latency:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -20,17 +21,19 @@ from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.base.options import Options
 from graphopt.check.claim import Side, Within
 from graphopt.check.compare.reference import Reference
-from graphopt.check.evidence import Evidence, Method, Verdict
+from graphopt.check.evidence import Evidence, Method, RuntimeCheck, Verdict
 from graphopt.check.structure import structural_fault
 from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
+from graphopt.graph.dataflow import nested, upstream
 from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import Feeds
-from graphopt.rewrite.driver import Unsettled
+from graphopt.rewrite.driver import Ban, Unsettled
 from graphopt.rewrite.records import RewriteRecord
 from graphopt.rewrite.rule import Pass, Phase
 from graphopt.run.attempts import Attempt, Attempts
 from graphopt.run.interface import Presented
+from graphopt.runtimes.deployment import Deployment
 
 log = logging.getLogger("graphopt")
 
@@ -69,14 +72,25 @@ class LossyStage:
             exact_records = len(journal.records)
             calibration = Calibration(editor, reference.context, split, scorer, caution)
             self._convert(attempt, attempts.passes, calibration)
-            evidence = self._measure(reference, _saved(attempt, reference), calibration.split)
-            if evidence.verdict is not Verdict.REJECTED:
-                break
-            caution = calibration.caution * _SHARE_AFTER_A_MISS
-            if caution < _LEAST_SHARE or not any(found.lossy for found in attempts.passes):
-                raise CheckError(f"{evidence.reason}, so no model was written; loosen the budget")
-            log.info("%s; searching again", evidence.reason)
-            split = calibration.split.after_miss() or calibration.split
+            side = _saved(attempt, reference)
+            within, evidence = self._measure(reference, side, calibration.split)
+            miss = evidence.reason if evidence.verdict is Verdict.REJECTED else ""
+            if not miss:
+                question = partial(Deployment.within, path=attempt.path, within=within)
+                if (refusal := next(attempts.deployments.rejections(question), None)) is None:
+                    break
+                if (ban := _ban_for(*refusal, attempt, exact_records)) is not None:
+                    attempts.bans.append(ban)
+                elif refusal[1].is_failure:
+                    raise CheckError(f"{refusal[1].problem}; choose another precision or target")
+                else:
+                    miss = refusal[1].problem
+            if miss:
+                caution = calibration.caution * _SHARE_AFTER_A_MISS
+                if caution < _LEAST_SHARE or not any(found.lossy for found in attempts.passes):
+                    raise CheckError(f"{miss}, so no model was written; loosen the budget")
+                log.info("%s; searching again", miss)
+                split = calibration.split.after_miss() or calibration.split
             staging.discard(attempt.path)
             attempt = attempts.settled(exact.start)
         if evidence.accuracy is None or not (evidence or self._options.allow_unchecked):
@@ -126,13 +140,16 @@ class LossyStage:
         with open_trial(editor, context, [], list(editor.model.graph.outputs), {}, ()) as trial:
             return split.with_flags_flipped(trial, decoder)
 
-    def _measure(self, reference: Reference, side: Side, split: Split) -> Evidence:
-        evidence = reference.measure(side, Within(split.unseen, split.source, self._budget))
+    def _measure(self, reference: Reference, side: Side, split: Split) -> tuple[Within, Evidence]:
+        evidence = reference.measure(
+            side, within := Within(split.unseen, split.source, self._budget)
+        )
         if evidence.accuracy and evidence.accuracy.gap:
             source = "synthetic" if split.source == "synthetic" else "calibration"
-            everything = Within(split.samples, source, self._budget)
-            evidence = reference.measure(side, everything)
-        return evidence
+            evidence = reference.measure(
+                side, within := Within(split.samples, source, self._budget)
+            )
+        return within, evidence
 
     def _relabel(
         self, records: list[RewriteRecord], start: int, reference: Reference, accuracy: Accuracy
@@ -147,6 +164,24 @@ class LossyStage:
                 records[at] = replace(record, method=Method.SAMPLED)
                 if doubt and record.committed:
                     records[at] = replace(records[at], verdict=Verdict.UNCHECKED, reason=doubt)
+
+
+def _ban_for(
+    deployment: Deployment, check: RuntimeCheck, attempt: Attempt, exact_records: int
+) -> Ban | None:
+    """On the lossy rewrites that write the operator nearest before the node at fault.
+
+    Bisecting them would repeat the search at each step. None if only their errors add up.
+    """
+    if (node := deployment.faulty_node(attempt.model, check)) is None:
+        return None
+    landed = [record for record in attempt.journal.records[exact_records:] if record.committed]
+    writers = {name: it for it in reversed(landed) for name in it.added if name not in it.removed}
+    before, _ = upstream(node.outputs, lambda _: True)
+    for name in (each.op_type for each in nested(before[::-1]) if each.op_type in writers):
+        reason = f"with its {name}, the whole model is wrong: {check.problem}"
+        return Ban(writers[name].pass_name, Evidence(Verdict.REJECTED, reason=reason), writing=name)
+    return None
 
 
 def _saved(attempt: Attempt, reference: Reference) -> Side:

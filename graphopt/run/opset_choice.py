@@ -39,7 +39,13 @@ def at_requested_opset(
 
 def at_best_opset(attempts: Attempts, model: ir.Model, plan: Plan) -> tuple[Attempt, str]:
     """The passes' result at an opset in which every operator left in it has a kernel."""
+    newest, own = plan.target.newest_opset, model.opset_imports.get("", 0)
+    if newest and own > newest:
+        model = at_requested_opset(model, newest, attempts.definitions)
     attempt, note = _at_most(attempts, model, plan, plan.target.opset)
+    if newest:
+        hints = attempt.journal.hints
+        attempt.journal.hints = [hint for hint in hints if (hint.opset or 0) <= newest]
     limits, reached = plan.target.last_opsets, attempt.model.opset_imports.get("", 0)
     left = {node.op_type for node in nested(attempt.model.graph) if not node.domain}
     lost = sorted(name for name in left if limits.get(name, reached) < reached)

@@ -1,14 +1,14 @@
 """One run: load, plan, rewrite, check the whole model, and report."""
 
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from graphopt.base.errors import CheckError
+from graphopt.base.errors import CheckError, InputError
 from graphopt.base.installation import versions
 from graphopt.base.options import Options
 from graphopt.check.checker import Checker
@@ -30,6 +30,8 @@ from graphopt.run.attempts import Attempt, Attempts, WrongStart
 from graphopt.run.interface import Presented
 from graphopt.run.lossy_stage import LossyStage
 from graphopt.run.opset_choice import at_best_opset, at_requested_opset
+from graphopt.runtimes.deployments import Runtimes
+from graphopt.runtimes.releases import Release, oldest_release
 
 log = logging.getLogger("graphopt")
 
@@ -55,7 +57,11 @@ class Pipeline:
 
     def run(self) -> tuple[Path, Report]:
         """The result's file, which lasts as long as `staging`, and the report."""
-        with closing(self.context.scratch), Background() as background:
+        runtimes = Runtimes(self.plan.runtimes, self.options, self.plan.target.provider)
+        with closing(self.context.scratch), runtimes, Background() as background:
+            self._notes += runtimes.notes
+            self.started = [process.installation for process in runtimes.processes]
+            self._hold_to_releases_of(runtimes)
             given = self.presented.samples(self.options.inputs)
             lossy = LossyStage(self.options, self.presented) if self.options.is_lossy else None
             self.first_sample = given[0] if given else None
@@ -67,12 +73,31 @@ class Pipeline:
             original = Reference(self.original, path, given, Checker(self.context), survey=True)
             reference = background.submit(original.explored)
             self._attempts = Attempts(
-                reference, self.context, self.options, self.registry, self.plan, self.staging, given
+                reference,
+                self.context,
+                self.options,
+                self.registry,
+                self.plan,
+                self.staging,
+                given,
+                runtimes,
             )
             attempt, comparison = self._first_right_attempt(start)
             if lossy is None:
                 return attempt.path, self._report(attempt, comparison)
             return self._finish_lossy(lossy, attempt, comparison)
+
+    def _hold_to_releases_of(self, runtimes: Runtimes) -> None:
+        """It is quicker to write for an older ONNX Runtime than to take back what that refuses."""
+        others = (each for each in runtimes.processes if each.installation.python)
+        releases = [
+            Release.named(each.version) for each in others if each.runtime.name == "onnxruntime"
+        ]
+        if releases and self.plan.release is None:
+            with suppress(InputError):
+                self.plan = make_plan(
+                    self.registry, replace(self.options, ort_version=str(min(releases)))
+                )
 
     def _finish_lossy(
         self, lossy: LossyStage, exact: Attempt, comparison: Evidence
@@ -126,6 +151,17 @@ class Pipeline:
         target, result = self.plan.target, Builder(attempt.model, attempt.driver.editor.shapes)
         problems += target.screen(result) if target.screen else ()
         notes += target.describe(result) if target.describe else ()
+        checks = self._attempts.deployments.explained(attempt.model)
+        problems += [check.problem for check in checks if not check]
+        need, asked = oldest_release(result), self.plan.release
+        if asked and need.release > asked:
+            raise InputError(
+                f"ONNX Runtime {asked} cannot load the model, for its {need.feature}; export it "
+                "without that" + f", or give --ort-version {need.release}" * need.is_met_by_any
+            )
+        if not self.options.allow_unchecked:
+            self._attempts.deployments.require_answers(checks)
+        is_loaded = need.is_met_by_any and self._attempts.reference.loads
         return Report(
             target=target.name,
             provider=self.context.provider,
@@ -141,4 +177,6 @@ class Pipeline:
             versions=versions() | self.registry.versions(),
             options=self._asked.chosen(),
             seed=self.options.seed,
+            runtimes=checks,
+            oldest_onnxruntime=str(need.release) if is_loaded else None,
         )

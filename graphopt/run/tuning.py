@@ -35,7 +35,8 @@ class _Run:
         assert sample is not None
         # A GPU that happens to be there for checking says nothing of where the model is deployed.
         provider = options.provider.replace("auto", self.pipeline.plan.target.provider or "cpu")
-        return speedup_between(before, after, sample, options, provider)
+        timed = [str(each) for each in self.pipeline.started if each.runtime.runs][:1]
+        return speedup_between(before, after, sample, replace(options, runtimes=timed), provider)
 
 
 def tune(source: ModelSource, options: Options) -> tuple[Pipeline, Path, Report]:
@@ -100,6 +101,8 @@ def speedup_between(
         threads=options.threads,
         seconds=seconds,
         custom_ops=options.custom_ops,
+        runtimes=options.runtimes,
+        plugins=options.plugins,
     )
     speedup = timed.models[1].speedup
     assert speedup is not None

@@ -107,6 +107,8 @@ TENSORRT = Target(
     tuple(name for name in _EVERYWHERE if name != "fuse-attention"),
     operators=TENSORRT_OPERATORS,
     unshared=("QuantizeLinear", "DequantizeLinear"),
+    runtimes=("tensorrt",),
+    names_tie_sizes=True,
     screen=screen,
     avoids={"DynamicQuantizeLinear": "TensorRT needs the range of each activation in advance"},
 )

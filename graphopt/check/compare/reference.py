@@ -76,13 +76,14 @@ class Reference:
         self._undrawn = {name: item for name, item in first.items() if name not in self.domains}
         self._size(first)
         self._surveyed = worth_surveying(model.graph, self.side.shapes) if survey else []
-        self._given_samples, self.obstacle = given, ""
+        self._given_samples, self.obstacle, self.loads = given, "", True
 
     def explored(self) -> Self:
         """This reference, after the runs of the model that all else needs."""
         try:
             self.obstacle = self._find_samples(self._given_samples)
         except (RunError, Unwritable) as error:
+            self.loads = False
             self.obstacle = (
                 f"ONNX Runtime cannot load the original ({error}); "
                 "if it has custom operators, give --custom-ops or a plugin that defines them"

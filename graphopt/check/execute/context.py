@@ -62,7 +62,7 @@ class Context:
         self.definitions = Definitions(definitions, self.provider)
         self.scratch = Scratch()
         self.arrays = self.scratch.file(".bin")
-        self._seconds, self._weight_seconds = _base_seconds(), 0.0
+        self._seconds, self._weight_seconds = base_seconds(), 0.0
         self._outlines: dict[Path, bytes] = {}
 
     def outline(self, path: Path) -> onnx.ModelProto:
@@ -76,6 +76,11 @@ class Context:
 
     def allow_time_for(self, side: Side) -> None:
         self._weight_seconds = _SECONDS_PER_MEGABYTE * _weight_bytes(side) / 1e6
+
+    @property
+    def time_limit(self) -> float:
+        """The seconds that one job may take."""
+        return self._seconds + self._weight_seconds
 
     def backend_for(self, side: Side) -> Backend:
         """Small runs are mostly Python, for which threads would only take turns."""
@@ -147,7 +152,7 @@ class Context:
     def _time_limit(self) -> Iterator[float]:
         try:
             with atomic.explaining_failure(self.scratch.folder):
-                yield self._seconds + self._weight_seconds
+                yield self.time_limit
         except WorkerTimeout:
             # An endless loop is met again and again, and must not cost the full wait each time.
             self._seconds = max(self._seconds / 4, min(self._seconds, _LEAST_SECONDS))
@@ -188,7 +193,7 @@ def _weight_bytes(side: Side) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def _base_seconds() -> float:
+def base_seconds() -> float:
     setting = os.environ.get("GRAPHOPT_TIME_LIMIT")
     if not setting:
         return _BASE_SECONDS

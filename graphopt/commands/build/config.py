@@ -112,9 +112,18 @@ def _job(shared: Table, own: Table, folder: Path) -> Job:
 
 
 def _option(flag: Flag, setting: Any, folder: Path) -> Any:
+    if flag is FLAGS["runtimes"]:
+        return [_runtime(each, folder) for each in _listed(setting)]
     if not flag.is_path:
         return setting
     return [folder / each for each in _listed(setting)] if flag.reader else folder / setting
+
+
+def _runtime(setting: str, folder: Path) -> str:
+    """An interpreter that has no folder is a command, as in a shell."""
+    name, _, python = setting.partition("=")
+    path = Path(python.strip()).expanduser()
+    return f"{name}={(folder / path).absolute()}" if python.strip() != path.name else setting
 
 
 def _check_destinations(jobs: Sequence[Job]) -> None:

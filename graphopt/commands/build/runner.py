@@ -30,6 +30,7 @@ from graphopt.plugins.registry import Registry, load_registry
 from graphopt.report.data import Report
 from graphopt.report.files import check_destinations, write_reports
 from graphopt.run.interface import Presented
+from graphopt.runtimes.deployments import Runtimes
 
 
 class Status(enum.StrEnum):
@@ -59,7 +60,7 @@ class Build:
         self._registry = load_registry([builtin_gates, *self._options.plugins])
         self._obstacle: InputError | None = None
         try:
-            make_plan(self._registry, self._options)
+            self._runtimes = make_plan(self._registry, self._options).runtimes
             self._gates = _parsed_gates(job, self._registry)
         except InputError as error:
             if not self._registry.problems:
@@ -73,7 +74,9 @@ class Build:
                     return Built(Status.STALE, [str(self._obstacle)], CheckError.exit_code)
                 raise self._obstacle
             provider, _ = choose_provider(self._options.provider)
-            ingredients = ingredients_of(self.job, self._registry, provider)
+            with Runtimes(self._runtimes, self._options) as started:
+                runtimes = list(map(str, started.processes))
+            ingredients = ingredients_of(self.job, self._registry, provider, runtimes)
             staleness = why_stale(self.job, ingredients)
             if check and staleness:
                 return Built(Status.STALE, [staleness], CheckError.exit_code)

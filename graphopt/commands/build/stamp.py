@@ -23,7 +23,9 @@ Ingredients = dict[str, str]
 _REPORTS = "the reports"
 
 
-def ingredients_of(job: Job, registry: Registry, provider: str) -> Ingredients:
+def ingredients_of(
+    job: Job, registry: Registry, provider: str, runtimes: Iterable[str]
+) -> Ingredients:
     """Everything that decides what `job` writes. Each key is worded to go before "changed"."""
     given = [path for name, setting in job.options.items() for path in _inputs(name, setting)]
     packages = [plugin.origin for plugin in registry.plugins if not plugin.requested]
@@ -36,6 +38,7 @@ def ingredients_of(job: Job, registry: Registry, provider: str) -> Ingredients:
         "the options or gates": hashlib.sha256(settings.encode()).hexdigest(),
         "the input or plugin files": _digest(given),
         "the provider": provider,
+        "the runtimes": ", ".join(runtimes),
         "the versions": ", ".join([*packages, *(f"{name} {version(name)}" for name in libraries)]),
         "the set of plugins that do not import": str(len(registry.problems) or ""),
         "the code that plugins import": _digest(helpers) if helpers else "",
