@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from graphopt.accuracy.metrics import LayerChoice as LayerChoice
     from graphopt.accuracy.metrics import decibels as decibels
     from graphopt.api import Result as Result
+    from graphopt.api import bench as bench
     from graphopt.api import optimize as optimize
     from graphopt.api import verify as verify
     from graphopt.base.errors import CheckError as CheckError
@@ -58,14 +59,13 @@ if TYPE_CHECKING:
     from graphopt.rewrite.rule import graph_rule as graph_rule
     from graphopt.rewrite.rule import rule as rule
     from graphopt.rewrite.target import Target as Target
-    from graphopt.run.latency import bench as bench
     from graphopt.runtimes.runtime import Runtime as Runtime
 
 # Names load on first use, so that `graphopt --help` and the worker process start quickly.
 _MODULES = {
     "graphopt.accuracy.metrics": ["AccuracyMeter", "LayerChoice", "decibels"],
     "graphopt.base.options": ["Options"],
-    "graphopt.api": ["Result", "optimize", "verify"],
+    "graphopt.api": ["Result", "bench", "optimize", "verify"],
     "graphopt.check.definitions": ["Definition", "definition"],
     "graphopt.base.errors": ["CheckError", "GraphoptError", "InputError", "UncheckedError"],
     "graphopt.plugins.edit": ["Edit"],
@@ -101,7 +101,6 @@ _MODULES = {
     "graphopt.rewrite.rule": ["Pass", "Phase", "graph_rule", "rule"],
     "graphopt.graph.shapes": ["Dim", "Size", "at_least"],
     "graphopt.rewrite.target": ["Target"],
-    "graphopt.run.latency": ["bench"],
     "graphopt.runtimes.runtime": ["Runtime"],
     "onnx_ir": ["DataType", "Node", "Value"],
 }

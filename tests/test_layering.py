@@ -11,7 +11,7 @@ from graphopt import toolkit
 ROOT = Path(__file__).parent.parent
 FROM_THE_BOTTOM = (
     "base files graph opset interface ort check,accuracy rewrite runtimes report plugins run "
-    "api toolkit commands testing demo cli __main__"
+    "folder api toolkit commands testing demo cli __main__"
 ).split()
 HEIGHT = {name: height for height, row in enumerate(FROM_THE_BOTTOM) for name in row.split(",")}
 

@@ -88,10 +88,10 @@ class _Budgeted:
         self._scorer.replay(run, steps, self._score)
 
     def evidence(self) -> Evidence:
-        return _by_budget(self._score.accuracy(self._within.source, len(self._within.samples)))
+        return by_budget(self._score.accuracy(self._within.source, len(self._within.samples)))
 
 
-def _by_budget(accuracy: Accuracy) -> Evidence:
+def by_budget(accuracy: Accuracy) -> Evidence:
     notes = [_CAVEATS[accuracy.source]] if accuracy.source in _CAVEATS else []
     notes += [
         f"the budget does not bound output '{output.name}', which is not a float; "

@@ -23,6 +23,14 @@ class InputError(GraphoptError):
     exit_code = 2
 
 
+class Inapplicable(InputError):
+    """The model is not of the kind that `option` is for. In a folder, another one may be."""
+
+    def __init__(self, message: str, option: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+
 class UncheckedError(GraphoptError):
     """A check that was asked for could not run."""
 

@@ -21,7 +21,7 @@ Metric = Callable[[dict[str, Any], dict[str, Any]], float]
 Samples = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 
-_DEFAULT_SQNR = 20.0
+_DEFAULT_SQNR, _LARGEST_BATCH = 20.0, 1024
 
 
 class Role(enum.Flag):
@@ -177,10 +177,16 @@ class Options:
     threads: int = _option(1, "The threads that models are timed on (default: 1).", "N")
     inputs: Samples | None = _option(
         None,
-        "Real inputs: .npz files, pictures, or test_data_set_N folders.",
+        "Real inputs: .npz files, texts, recordings or pictures.",
         "PATH",
         Role.CHECKS,
         is_path=True,
+    )
+    text_columns: Sequence[str] = _option(
+        (), "The text, or the pair, in a .csv or .jsonl.", "A,B", Role.CHECKS, read.names
+    )
+    batch_size: int | None = _option(
+        None, "How many texts or recordings make one sample.", "N", Role.CHECKS
     )
     provider: str = _option(
         "auto", "Where checks run: auto (default), cpu, cuda or webgpu.", "NAME", Role.CHECKS
@@ -207,6 +213,10 @@ class Options:
                 object.__setattr__(self, name, list(setting))
         if self.seed < 0:
             raise InputError(f"--seed {self.seed} is no seed; give 0 or more")
+        if self.batch_size is not None and not 0 < self.batch_size <= _LARGEST_BATCH:
+            raise InputError(
+                f"--batch-size {self.batch_size} is no size; give 1 to {_LARGEST_BATCH}"
+            )
         self._check_precision()
 
     def _check_precision(self) -> None:
@@ -272,6 +282,9 @@ def _flag(option: Field[Any]) -> Flag:
 
 
 FLAGS = {option.name: _flag(option) for option in fields(Options)}
+BENCH_OPTIONS = (
+    "inputs text_columns batch_size dim shape provider threads runtimes plugins custom_ops".split()
+)
 
 
 def options_for(role: Role) -> list[str]:

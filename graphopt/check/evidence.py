@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphopt.accuracy.generation import Generation
 from graphopt.accuracy.metrics import Accuracy
 from graphopt.check.compare.exemptions import Exemption
 from graphopt.ort.placement import Placement
@@ -49,6 +50,7 @@ class RuntimeCheck:
 
     is_failure: the model does not load or run there.
     original_fault: what is wrong there with the original, if anything is.
+    model: in a folder, which one it is about.
     inputs: those on which the model went wrong.
     """
 
@@ -61,6 +63,7 @@ class RuntimeCheck:
     accuracy: Accuracy | None = None
     is_failure: bool = False
     original_fault: str = ""
+    model: str = ""
     inputs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __bool__(self) -> bool:
@@ -84,6 +87,7 @@ class Evidence:
     failing_shapes: input shapes that the old side declares, and on which it fails.
     left_out: the probes that were not run, for their cost.
     runtimes: what the further runtimes of `verify` made of the new side.
+    generation, models: from `verify`, what the sides generate, and each model of a folder.
     """
 
     verdict: Verdict
@@ -106,6 +110,8 @@ class Evidence:
     left_out: tuple[str, ...] = ()
     reproducer: str | None = None
     runtimes: tuple[RuntimeCheck, ...] = ()
+    generation: list[Generation] = field(default_factory=list)
+    models: dict[str, "Evidence"] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.VERIFIED

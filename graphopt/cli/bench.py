@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from graphopt.base.options import BENCH_OPTIONS
 from graphopt.base.units import counted, format_size
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json
@@ -13,15 +14,18 @@ from graphopt.cli.output import console, print_json
 if TYPE_CHECKING:
     from graphopt.run.latency import Benchmark
 
+_SHOWN_INPUTS = 8
+
 
 @flags.taking(
-    *("inputs", "dim", "shape", "provider", "threads", "runtimes", "plugins"),
+    *BENCH_OPTIONS,
     runtimes="Time them in this runtime: onnxruntime, openvino or opencv.",
     provider="Where the models run: cpu (default), cuda, webgpu or auto.",
 )
 def bench(
     models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="The first is the baseline.")
+        list[Path],
+        typer.Argument(metavar="MODEL...", help="Files or folders. The first is the baseline."),
     ],
     *,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 3.0,
@@ -32,9 +36,9 @@ def bench(
     **options: Any,
 ) -> None:
     """Compare the latency, load time and size of models."""
-    from graphopt.run import latency
+    from graphopt import api
 
-    result = latency.bench(*models, seconds=seconds, cuda_graph=cuda_graph, **options)
+    result = api.bench(*models, seconds=seconds, cuda_graph=cuda_graph, **options)
     if json:
         print_json(asdict(result))
     else:
@@ -68,4 +72,5 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _sizes(shapes: dict[str, list[int]]) -> str:
-    return ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "none"
+    shown = [f"{name} {shape}" for name, shape in shapes.items()]
+    return ", ".join(shown[:_SHOWN_INPUTS]) + ", ..." * (len(shown) > _SHOWN_INPUTS) or "none"

@@ -21,7 +21,9 @@ def switch(name: str, help: str) -> Any:
     return typer.Option(name, help=help)
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.")]
+Model = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An .onnx or .onnxtxt file, or a folder.")
+]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
 Json = Annotated[bool, switch("--json", "Print JSON on standard output, and nothing else there.")]
 

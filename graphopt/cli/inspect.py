@@ -1,8 +1,10 @@
 """`graphopt inspect`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from graphopt.base.options import Options
 from graphopt.cli import flags
 from graphopt.cli.output import console, print_json, progress
 
@@ -26,27 +28,43 @@ def inspect(
     """Show a model's interface, operators, weights and cost, and what could be improved."""
     from graphopt.commands.inspect.display import show_inspection
     from graphopt.commands.inspect.facts import inspect_model
+    from graphopt.files.model_folder import is_folder
+
+    models = _sized(model, Options(**sizes))
+    if find is not None:
+        found = {name: _values(loaded, find) for name, loaded in models.items()}
+    else:
+        with progress(quiet=True):
+            facts = {name: inspect_model(it, with_advice=not brief) for name, it in models.items()}
+        found = {name: asdict(each) for name, each in facts.items()}
+    if json:
+        print_json({"models": found} if is_folder(model) else found[model.name])
+        return
+    for name, loaded in models.items():
+        if find is None:
+            show_inspection(console(), facts[name], name)
+        else:
+            _list_values(loaded, find, found[name]["values"], f"{name}: " * is_folder(model))
+
+
+def _sized(source: Path, sizes: Options) -> dict[str, "ir.Model"]:
     from graphopt.files.load import load
+    from graphopt.files.model_folder import is_folder
+    from graphopt.folder.members import Member, members_of, options_by_member
     from graphopt.interface.ports import fix_sizes
 
-    loaded = load(model)
-    fix_sizes(loaded, sizes.get("dim", {}), sizes.get("shape", {}))
-    if find is not None:
-        _list_values(loaded, find, json)
-        return
-    with progress(quiet=True):
-        found = inspect_model(loaded, with_advice=not brief)
-    if json:
-        print_json(asdict(found))
+    if is_folder(source):
+        members = options_by_member(sizes, members_of(source))
     else:
-        show_inspection(console(), found, model.name)
+        members = {Member(source.name, source, load(source)): sizes}
+    for member, own in members.items():
+        fix_sizes(member.model, own.dim, own.shape)
+    return {member.name: member.model for member in members}
 
 
-def _list_values(model: "ir.Model", glob: str, json: bool) -> None:
-    from graphopt.base.spelling import nearest
+def _values(model: "ir.Model", glob: str) -> dict[str, Any]:
     from graphopt.files.ports import describe
     from graphopt.interface.cutting import typed_values
-    from graphopt.report.text import printable
 
     found = [
         {
@@ -56,10 +74,18 @@ def _list_values(model: "ir.Model", glob: str, json: bool) -> None:
         }
         for value in typed_values(model, glob) or typed_values(model, f"*{glob}*")
     ]
-    if json:
-        print_json({"values": found})
-    elif not found:
+    return {"values": found}
+
+
+def _list_values(model: "ir.Model", glob: str, found: list[dict[str, str]], label: str) -> None:
+    from graphopt.base.spelling import nearest
+    from graphopt.interface.cutting import typed_values
+    from graphopt.report.text import printable
+
+    if not found:
         close = nearest(glob, [value.name or "" for value in typed_values(model, "*")])
-        print(printable(f"No value matches {glob}." + f" Did you mean {close}?" * bool(close)))
-    for row in () if json else found:
-        print(printable("  ".join(map(str, row.values()))))
+        print(
+            printable(f"{label}No value matches {glob}." + f" Did you mean {close}?" * bool(close))
+        )
+    for row in found:
+        print(printable(label + "  ".join(map(str, row.values()))))

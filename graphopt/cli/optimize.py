@@ -33,14 +33,14 @@ def optimize(
     json: flags.Json = False,
     **options: Any,
 ) -> None:
-    """Optimize a model. Only rewrites that check out are kept."""
+    """Optimize a model, or a folder of them. Only rewrites that check out are kept."""
     WORKER.start()  # It loads ONNX Runtime while this process loads onnx.
     from graphopt import api
     from graphopt.report.files import check_destinations
 
     options.setdefault("reproducers", f"{output}.reproducers")
-    reports = reports or []
-    check_destinations(model, output, reports)
+    reports, title = reports or [], model.resolve().name if model.name in ("", "..") else model.name
+    check_destinations(model, output, reports, options["reproducers"])
     try:
         with progress(quiet=quiet):
             result = api.optimize(model, **options)
@@ -50,9 +50,9 @@ def optimize(
             result.save(output)
     except GraphoptError as error:
         if error.report is not None:
-            conclude(error.report, model.name, reports, quiet=quiet, json=json, error=str(error))
+            conclude(error.report, title, reports, quiet=quiet, json=json, error=str(error))
         raise
-    conclude(result.report, model.name, reports, quiet=quiet, json=json)
+    conclude(result.report, title, reports, quiet=quiet, json=json)
     if not (quiet or json):
         print(f"Wrote {', '.join(map(str, [output, *reports]))}")
     for speed in speeds:

@@ -19,8 +19,8 @@ from graphopt.ort.worker import WORKER
     skip="Leave out these edits of plugins.",
 )
 def verify(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
+    a: Annotated[Path, typer.Argument(metavar="A", help="The reference model or folder.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The one to compare with it.")],
     *,
     save_inputs: Annotated[
         Path | None, flags.flag("Write the inputs that expose a difference.", "FILE.npz")

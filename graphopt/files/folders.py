@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
+_LITTER = (".ds_store", "thumbs.db", "desktop.ini", "__macosx", "__pycache__")
 
 
 def files_below(folder: Path) -> list[Path]:
@@ -23,4 +23,8 @@ def files_below(folder: Path) -> list[Path]:
 
 
 def _is_meant(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _LITTER
+    return not (name.startswith(".") or is_litter(name))
+
+
+def is_litter(name: str) -> bool:
+    return name.lower() in _LITTER or name.startswith("._")

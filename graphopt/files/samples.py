@@ -4,8 +4,9 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, overload
@@ -16,14 +17,20 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphopt.base.errors import InputError
-from graphopt.base.options import Samples
+from graphopt.base.options import Options, Samples
 from graphopt.files import limits
 from graphopt.files.feeds import Feeds, fit_feeds, unstacked
 from graphopt.files.folders import files_below
+from graphopt.files.model_folder import is_folder
 from graphopt.files.pictures import is_picture, read_picture
 from graphopt.files.ports import required_inputs
+from graphopt.files.raw import Batch, audio_batches, is_audio, text_batches
+from graphopt.files.texts import is_text
 
-_FORMS = "give an .npz keyed by input name, a folder of them, test_data_set_N folders, or pictures"
+_FORMS = (
+    "give an .npz keyed by input name, a folder of them, test_data_set_N folders, pictures, "
+    "recordings, or texts as .txt, .csv or .jsonl"
+)
 _UNREADABLE = (
     ValueError,
     TypeError,
@@ -40,7 +47,9 @@ _UNREADABLE = (
 )
 
 
-def read_samples(source: Samples, model: ir.Model, *, by_item: bool = False) -> Sequence[Feeds]:
+def read_samples(
+    source: Samples, model: ir.Model, *, by_item: bool = False, options: Options | None = None
+) -> Sequence[Feeds]:
     """The samples in `source`, each read and fitted to the inputs of `model` when it is indexed.
 
     The first is tried at once, so that the usual mistakes show before any work is done. A lone
@@ -55,7 +64,9 @@ def read_samples(source: Samples, model: ir.Model, *, by_item: bool = False) -> 
         entries = list(source)
     if not entries:
         raise InputError("no samples were given; pass at least one dict of arrays by input name")
-    if len(entries) == 1:
+    if batches := _raw_reader(entries[0]):
+        entries = batches(list(map(Path, entries)), model, options or Options())
+    elif len(entries) == 1:
         with suppress(InputError):
             is_path = isinstance(entries[0], str | os.PathLike)
             content = _read(Path(entries[0]), model) if is_path else entries[0]
@@ -63,6 +74,22 @@ def read_samples(source: Samples, model: ir.Model, *, by_item: bool = False) -> 
     samples = _Samples(entries, model)
     samples[0]
     return samples
+
+
+def is_raw(source: Samples | None) -> bool:
+    """Whether it is texts or recordings."""
+    if isinstance(source, str | os.PathLike):
+        with suppress(InputError):
+            return bool(_raw_reader(_find_samples(Path(source))[0]))
+    return isinstance(source, list | tuple) and any(map(_raw_reader, source[:1]))
+
+
+def _raw_reader(entry: Any) -> Callable[[list[Path], ir.Model, Options], list[Batch]] | None:
+    if not isinstance(entry, str | os.PathLike) or is_folder(entry):
+        return None
+    return (
+        text_batches if is_text(Path(entry)) else audio_batches if is_audio(Path(entry)) else None
+    )
 
 
 class _Samples(Sequence[Feeds]):
@@ -82,6 +109,7 @@ class _Samples(Sequence[Feeds]):
             return _Samples(self._entries[index], self._model)
         entry = self._entries[index]
         is_path = isinstance(entry, str | os.PathLike)
+        entry = entry() if isinstance(entry, partial) else entry
         try:
             return fit_feeds(_read(Path(entry), self._model) if is_path else entry, self._model)
         except InputError as error:
@@ -101,7 +129,10 @@ def _find_samples(path: Path) -> list[Path]:
             and (
                 _tensor_files(child) if child.is_dir() else child.suffix.lower() in (".npz", ".npy")
             )
-        ] or list(filter(is_picture, files_below(path)))
+        ]
+        # Pictures and recordings often have notes or transcripts beside them.
+        for is_sample in (is_picture, is_audio, is_text):
+            found = found or list(filter(is_sample, files_below(path)))
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check its access") from error
     if not found:

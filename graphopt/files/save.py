@@ -77,9 +77,14 @@ def size_on_disk(model: ir.Model) -> int:
 
 
 def save(
-    model: ir.Model, path: str | os.PathLike[str], *, external_data: bool | None = None
+    model: ir.Model,
+    path: str | os.PathLike[str],
+    *,
+    external_data: bool | None = None,
+    data_path: Path | None = None,
 ) -> None:
-    """Write `model` to `path`, and with external data its weights to `path` + ".data".
+    """Write `model` to `path`, and with external data its weights to `data_path`, which is beside
+    it and by default `path` + ".data".
 
     By default the model keeps the form that its source had. Past 2 GB it always has external data.
     """
@@ -92,7 +97,7 @@ def save(
     has_weights = len(pieces) > 1
     with atomic.explaining_failure(target):
         if has_weights and (external_data or wire.size_of(pieces) > limits.MAX_FILE_BYTES):
-            _save_pair(skeleton, target, Origin.of(model))
+            _save_pair(skeleton, target, data_path or _unshared_data_path(target), Origin.of(model))
         else:
             _save_single(pieces, target)
 
@@ -106,8 +111,7 @@ def _save_single(pieces: Sequence[wire.Piece], target: Path) -> None:
         _follow(moves, target)
 
 
-def _save_pair(skeleton: Skeleton, target: Path, origin: Origin) -> None:
-    data_path = _unshared_data_path(target)
+def _save_pair(skeleton: Skeleton, target: Path, data_path: Path, origin: Origin) -> None:
     atomic.check_writable(data_path)
     _check_data_destination(origin, target)
     pieces, places = _lay_out(skeleton)

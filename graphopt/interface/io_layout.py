@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.base.errors import InputError
+from graphopt.base.errors import Inapplicable
 from graphopt.interface.images import FIRST, LAST, PERM_TO, find_images
 from graphopt.interface.wrapping import connect, note_step, take_place_of
 
@@ -17,9 +17,10 @@ def set_io_layout(model: ir.Model, layout: str) -> list[str]:
     """Make the images of the interface "nchw" or "nhwc". Returns the names of those that change."""
     images = find_images(model)
     if not images:
-        raise InputError(
+        raise Inapplicable(
             f"--io-layout {layout}: no input or output of the model is a 4-D image; leave it out, "
-            "or give an input of unknown rank its sizes with --shape"
+            "or give an input of unknown rank its sizes with --shape",
+            "io_layout",
         )
     wanted = _CHANNEL_AXIS[layout]
     changed = {value: axis for value, axis in images.items() if axis != wanted}

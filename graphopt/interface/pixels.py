@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.base.errors import InputError
+from graphopt.base.errors import Inapplicable, InputError
 from graphopt.base.types import Array
 from graphopt.files.pictures import PICTURE_FORM, PictureForm
 from graphopt.interface.images import FIRST, LAST, PERM_TO, find_images
@@ -24,8 +24,9 @@ def take_pixels(model: ir.Model, order: str, form: PictureForm) -> list[str]:
         if value.shape and not (isinstance(count := value.shape[axis], int) and count not in (1, 3))
     }
     if not images:
-        raise InputError(
-            "--take-pixels: no input is a 4-D float picture of one or three channels; leave it out"
+        raise Inapplicable(
+            "--take-pixels: no input is a 4-D float picture of one or three channels; leave it out",
+            "take_pixels",
         )
     names = [value.name or "" for value in images]
     for value, axis in images.items():

@@ -29,8 +29,11 @@ class Gate:
 
     check: takes the candidate and the key's value, and returns why the model fails, or None.
     parse: converts the value before any work is done, and raises ValueError if it is wrong.
+    takes_folder: it is asked once about a folder, and not about each model. The candidate's `path`,
+        `source` and `report` are then the folder's, and `model` is its first.
     """
 
     name: str
     check: Callable[[Candidate, Any], str | None]
     parse: Callable[[Any], Any] = lambda setting: setting
+    takes_folder: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.accuracy.generation import Generation
 from graphopt.accuracy.metrics import Accuracy
 from graphopt.base.spelling import operator_name
 from graphopt.check.evidence import Evidence, RuntimeCheck
@@ -39,6 +40,16 @@ class Summary:
         )
 
 
+@dataclass(frozen=True)
+class Part:
+    """One model of a folder."""
+
+    before: Summary
+    after: Summary
+    model_check: Evidence
+    accuracy: Accuracy | None
+
+
 @dataclass
 class Report:
     """`problems` names each plugin or pass that failed; the run went on without it.
@@ -64,6 +75,8 @@ class Report:
     seed: int = 0
     runtimes: list[RuntimeCheck] = field(default_factory=list)
     oldest_onnxruntime: str | None = None
+    models: dict[str, Part] = field(default_factory=dict)
+    generation: list[Generation] = field(default_factory=list)
 
     def count(self, verdict: str) -> int:
         return sum(record.verdict == verdict for record in self.rewrites)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graphopt.base.errors import InputError
+from graphopt.base.options import StrPath
 from graphopt.files.atomic import check_writable, write_atomically
 from graphopt.files.external import Origin
+from graphopt.files.model_folder import check_folder_destination, is_folder
 from graphopt.files.save import check_destination
 from graphopt.report.data import Report
 from graphopt.report.html import to_html
@@ -18,9 +20,14 @@ _FORMS: dict[str, Callable[[Report, str], str]] = {
 }
 
 
-def check_destinations(model: Path, output: Path, reports: Sequence[Path]) -> None:
+def check_destinations(
+    model: Path, output: Path, reports: Sequence[Path], reproducers: StrPath
+) -> None:
     """Fail now, rather than after the work, if the result or a report cannot be written."""
-    check_destination(Origin(), output)
+    if is_folder(model):
+        check_folder_destination(model, output, [*reports, Path(reproducers)])
+    else:
+        check_destination(Origin(), output)
     for path in reports:
         if path.suffix.lower() not in _FORMS:
             raise InputError(f"cannot write the report {path}; end it with .json, .md or .html")

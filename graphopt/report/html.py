@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphopt.base.units import counted, format_size
 from graphopt.check.evidence import Verdict
-from graphopt.report import lossy, wording
+from graphopt.report import folder, lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.diagram import BOX_HEIGHT, Diagram, diagram
 from graphopt.report.text import printable
@@ -45,6 +45,7 @@ def to_html(report: Report, title: str) -> str:
         report=report,
         wording=wording,
         lossy=lossy,
+        folder=folder,
         verdicts=list(Verdict),
         pictures=_pictures(report),
         box_height=BOX_HEIGHT,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from graphopt.report import lossy, wording
+from graphopt.report import folder, lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.text import printable
 
@@ -23,6 +23,8 @@ def to_markdown(report: Report, title: str) -> str:
         _text(wording.model_sentence(check, wording.check_subject(report))),
         _text(wording.sizes_sentence(check) or ""),
         *map(_text, wording.deployment_sentences(report)),
+        _table(folder.model_table(report)),
+        *map(_text, folder.generation_sentences(report.generation)),
         *_accuracy(report),
         _table(wording.overview(report)),
         _table(wording.pass_table(report)),

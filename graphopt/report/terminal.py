@@ -11,7 +11,7 @@ from rich.text import Text
 
 from graphopt.accuracy.metrics import Accuracy
 from graphopt.check.evidence import Difference, Evidence, Verdict
-from graphopt.report import lossy, wording
+from graphopt.report import folder, lossy, wording
 from graphopt.report.data import Report
 from graphopt.report.text import printable
 
@@ -24,13 +24,14 @@ _SHOWN_LAYERS = 30
 def show_report(console: Console, report: Report, title: str) -> None:
     show_line(console, f"{title}, optimized for {report.target}", "bold")
     console.line()
-    for table in (wording.overview(report), wording.pass_table(report)):
+    for table in (folder.model_table(report), wording.overview(report), wording.pass_table(report)):
         show_table(console, table.headings, table.rows)
     show_line(console, wording.rewrites_sentence(report))
     _show_check(console, report.model_check, wording.check_subject(report))
     if report.accuracy:
         _show_accuracy(console, report.accuracy)
-    for sentence in wording.deployment_sentences(report):
+    generation = folder.generation_sentences(report.generation)
+    for sentence in (*generation, *wording.deployment_sentences(report)):
         show_line(console, sentence)
     for note in wording.notes(report):
         show_line(console, f"Note: {note}")
@@ -39,12 +40,16 @@ def show_report(console: Console, report: Report, title: str) -> None:
 
 
 def show_comparison(console: Console, comparison: Evidence) -> None:
+    verdicts = [[name, check.verdict, check.reason] for name, check in comparison.models.items()]
+    show_table(console, ["Model", "Verdict", ""], verdicts)
     if comparison.accuracy:
         _show_accuracy(console, comparison.accuracy)
     elif comparison.difference is None:
         _show_check(console, comparison, "Comparison")
     else:
         _show_difference(console, comparison.difference, comparison.provider)
+    for sentence in folder.generation_sentences(comparison.generation):
+        show_line(console, sentence)
     for check in comparison.runtimes:
         show_line(console, wording.runtime_sentence(check), "green" if check else "red")
     if comparison.definitions:

@@ -107,7 +107,8 @@ def rewrites_sentence(report: Report) -> str:
 
 def check_subject(report: Report) -> str:
     """What `model_check` is about. With a budget, that is not the model that was written."""
-    return "Whole model, before lossy rewrites" if report.accuracy else "Whole model"
+    subject = "Whole models" if len(report.models) > 1 else "Whole model"
+    return f"{subject}, before lossy rewrites" if report.accuracy else subject
 
 
 def model_sentence(check: Evidence, subject: str = "Whole model") -> str:
@@ -134,7 +135,8 @@ def runtime_sentence(check: RuntimeCheck) -> str:
     elif check:
         finding = f"verified on {counted(check.samples, 'input')}"
         finding += f"; largest error {format_error(check.error)}"
-    sentence = f"In {check.name} {check.version}: {finding}."
+    subject = f"{check.model} in" if check.model else "In"
+    sentence = f"{subject} {check.name} {check.version}: {finding}."
     if check.original_fault:
         cure = "The result cures that" if check else "The result does not cure that"
         sentence += f" As for the original, {check.original_fault}. {cure}."
@@ -222,7 +224,8 @@ def describe_doubt(record: RewriteRecord) -> str:
     fate = "committed unchecked" if record.committed else record.verdict
     reason = f": {record.reason}" if record.reason else ""
     place = f" (reproducer: {record.reproducer})" if record.reproducer else ""
-    return f"rewrite {record.id} of {record.pass_name}/{record.rule} was {fate}{reason}{place}"
+    rule = f"{record.pass_name}/{record.rule}" + f" in {record.model}" * bool(record.model)
+    return f"rewrite {record.id} of {rule} was {fate}{reason}{place}"
 
 
 def warnings(report: Report) -> list[str]:

@@ -24,7 +24,10 @@ class Drawing:
 
 @dataclass(frozen=True)
 class RewriteRecord:
-    """One proposal. The first of each kind has a `drawing`, up to a few for each rule."""
+    """One proposal. The first of each kind has a `drawing`, up to a few for each rule.
+
+    model: in the report of a folder, the one that it was made in.
+    """
 
     id: int
     pass_name: str
@@ -43,6 +46,7 @@ class RewriteRecord:
     method: Method = Method.SAMPLED
     exceptions: list[Exemption] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    model: str = ""
 
     @property
     def kind(self) -> tuple[object, ...]:

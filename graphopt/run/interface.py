@@ -3,9 +3,10 @@
 Each edit that adds or changes nodes is first checked against the original, by a route of its own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -45,6 +46,10 @@ from graphopt.run.opset_choice import at_requested_opset
 
 _SCAN_OPSET = 11
 
+SideFiles = Callable[[Path], Mapping[str, str]]
+"""What an edit adds to an output folder, as texts by name, to go beside the model. It gets the path
+of the result in that folder, where all other files are in place already."""
+
 
 class Presented:
     """`model` is the original after the edits. They take the names that it has in its file."""
@@ -58,6 +63,7 @@ class Presented:
         self._options, self._registry, self._context = options, registry, context
         self._form = PictureForm.of(options)
         self._front: ir.Model | None = None
+        self.side_files: list[SideFiles] = []
         if options.dim or options.shape:
             fix_sizes(model, options.dim, options.shape)
         self._cut()
@@ -71,13 +77,13 @@ class Presented:
         """They may be for the new interface, or for the one in the file."""
         if source is None:
             return []
+        read = partial(read_samples, source, by_item=by_item, options=self._options)
         try:
-            return read_samples(source, self.model, by_item=by_item)
+            return read(self.model)
         except InputError:
             if self._front is not None:
                 with suppress(InputError):
-                    found = read_samples(source, self._front, by_item=by_item)
-                    return read_samples(self._run(self._front, found), self.model)
+                    return read_samples(self._run(self._front, read(self._front)), self.model)
             raise
 
     def _run(self, model: ir.Model, samples: Sequence[Feeds]) -> list[Feeds]:
@@ -207,7 +213,7 @@ class Presented:
         context, given = self._context, list[Feeds]()
         self._take_pictures(model)
         with suppress(InputError):  # The samples may be for another edit's interface.
-            given += read_samples(self._options.inputs or [], model)[:2]
+            given += read_samples(self._options.inputs or [], model, options=self._options)[:2]
         reference = partial(Reference, model, own_file(None, model, context.scratch))
         with suppress(InputError):  # They may also be of a size that only the result takes.
             return reference(given, Checker(context)).explored()

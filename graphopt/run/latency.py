@@ -41,6 +41,7 @@ class Latency:
     """One model's figures. Times are in seconds, and `speedup` is over the first model.
 
     `runtime` is the name and version of the one in which it ran, if `bench` was given any.
+    With `is_generation`, a run is the generation of a batch of texts.
     """
 
     model: str
@@ -51,6 +52,7 @@ class Latency:
     size: int
     shapes: dict[str, list[int]]
     runtime: str = ""
+    is_generation: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,45 +63,29 @@ class Benchmark:
     models: list[Latency]
 
 
-def bench(
-    *models: StrPath,
-    inputs: Samples | None = None,
-    dim: Mapping[str, int] | None = None,
-    shape: Mapping[str, Sequence[int]] | None = None,
-    provider: str = "cpu",
-    threads: int = 1,
-    seconds: float = 3.0,
-    custom_ops: Sequence[StrPath] = (),
-    cuda_graph: bool = False,
-    runtimes: Sequence[str] = (),
-    plugins: Sequence[object] = (),
+def bench_models(
+    models: Sequence[StrPath], options: Options, seconds: float, cuda_graph: bool = False
 ) -> Benchmark:
-    """Time model files in turn, under ONNX Runtime's default optimizations.
-
-    They run on the first sample of `inputs`, or else on made-up values at the sizes that `dim` and
-    `shape` give. `seconds` is the time to spend; slow models take longer. On CUDA the tensors
-    stay on the device, and with `cuda_graph` each run is replayed as a CUDA graph.
-    With `runtimes`, as NAME[=PYTHON], they are timed in each of those instead.
-    """
+    """On CUDA the tensors stay on the device, and with `cuda_graph` each run is replayed as a CUDA
+    graph. With `runtimes`, the models are timed in each of those instead."""
+    inputs, dim, shape = options.inputs, options.dim, options.shape
+    provider, threads = options.provider, options.threads
     _validate(models, threads, seconds, has_two_sources=inputs is not None and bool(dim or shape))
     if cuda_graph and provider != "cuda":
         raise InputError("--cuda-graph works only on CUDA; add --provider cuda")
     loaded = [load(path) for path in models]
-    context = Context(provider, seed=0, custom_ops=custom_ops)
+    context = Context(provider, seed=0, custom_ops=options.custom_ops)
     with closing(context.scratch):
         if inputs is None:
-            feeds = _made_up_feeds(loaded, dim or {}, shape or {}, context)
+            feeds = _made_up_feeds(loaded, dim, shape, context)
         else:
             feeds = _given_feeds(loaded, inputs, context)
         entries = [
             Entry(os.fspath(path), str(_runnable_file(model, context)), given)
             for path, model, given in zip(models, loaded, feeds, strict=True)
         ]
-        if runtimes:
-            asked = Options(
-                runtimes=runtimes, plugins=plugins, threads=threads, custom_ops=custom_ops
-            )
-            races = _time_in_runtimes(entries, loaded, asked, context, seconds)
+        if options.runtimes:
+            races = _time_in_runtimes(entries, loaded, options, context, seconds)
         else:
             backend = Backend(
                 context.provider, threads=threads, deployed=True, libraries=context.libraries
@@ -135,7 +121,8 @@ def _given_feeds(
     models: list[ir.Model], inputs: Samples, context: Context
 ) -> list[Mapping[str, Stored]]:
     source = inputs if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
-    samples = [read_samples(source, model)[0] for model in models]
+    first = read_samples(source, models[0])[0]  # Only it may have a processor beside it.
+    samples = [first if _fits(first, it) else read_samples(source, it)[0] for it in models]
     return [{name: context.store(content) for name, content in feeds.items()} for feeds in samples]
 
 

@@ -10,7 +10,7 @@ from graphopt.base.options import Options, Samples
 from graphopt.files.load import ModelSource
 from graphopt.report.data import Report
 from graphopt.rewrite.rule import Phase
-from graphopt.run.latency import bench, require_threads
+from graphopt.run.latency import bench_models, require_threads
 from graphopt.run.pipeline import Pipeline
 from graphopt.run.spread import Speedup
 
@@ -93,17 +93,8 @@ def speedup_between(
     provider: str,
     seconds: float = _SECONDS,
 ) -> Speedup:
-    timed = bench(
-        before,
-        after,
-        inputs=sample,
-        provider=provider,
-        threads=options.threads,
-        seconds=seconds,
-        custom_ops=options.custom_ops,
-        runtimes=options.runtimes,
-        plugins=options.plugins,
-    )
+    asked = replace(options, inputs=sample, provider=provider, dim={}, shape={})
+    timed = bench_models([before, after], asked, seconds)
     speedup = timed.models[1].speedup
     assert speedup is not None
     return speedup

@@ -102,7 +102,7 @@ def _checked(table: Table, kinds: Mapping[str, Any]) -> Table:
 def _job(shared: Table, own: Table, folder: Path) -> Job:
     for key in ("model", "output"):
         if key not in own:
-            raise InputError(f"an entry of `models` has no `{key}`; give it the path of a file")
+            raise InputError(f"an entry of `models` has no `{key}`; give it a path")
     gates = _hyphenated(shared.get("gates", {})) | _hyphenated(own.get("gates", {}))
     settings = shared | own | {"gates": gates}
     given = {name: settings[key] for key, name in _KEYS.items() if key in settings}
@@ -132,7 +132,7 @@ def _check_destinations(jobs: Sequence[Job]) -> None:
     for path in (path for job in jobs for path in (job.output, *job.reports)):
         if path.resolve() in sources:
             raise InputError(f"{path} is both read and written; give the output another name")
-        if path.resolve() in written:
+        if any(map(path.resolve().is_relative_to, written)):
             raise InputError(f"{path} is written twice; give each model its own files")
         written.add(path.resolve())
 

@@ -9,33 +9,34 @@ from pydantic import FiniteFloat
 
 from graphopt import api
 from graphopt.accuracy.metrics import SQNR_LIMIT
-from graphopt.base.options import Limits, Options, by_glob
+from graphopt.base.options import Limits, Options, Role, by_glob, options_for
 from graphopt.base.units import counted, format_size, parse_size
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.commands.build.validation import validated
+from graphopt.files.model_folder import is_folder
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.hooks import hookimpl
 from graphopt.report.wording import format_operators
-from graphopt.run.tuning import speedup_between
 
 
 @hookimpl
 def graphopt_gates() -> list[Gate]:
     whole, number = partial(_setting, int), partial(_setting, FiniteFloat)
+    overall = partial(Gate, takes_folder=True)
     return [
-        Gate("max-size", _max_size, parse_size),
-        Gate("max-nodes", _max_nodes, whole),
+        overall("max-size", _max_size, parse_size),
+        overall("max-nodes", _max_nodes, whole),
         Gate("max-opset", _max_opset, whole),
         Gate("forbidden-operators", _forbidden_operators, partial(_setting, list[str])),
         Gate("allowed-operators", _allowed_operators, partial(_setting, list[str])),
         Gate("nothing-unchecked", _nothing_unchecked, partial(_setting, bool)),
-        Gate("min-sqnr", _min_sqnr, partial(_limits, "min_sqnr")),
-        Gate("max-kl", partial(_shortfall, "max_kl"), partial(_limits, "max_kl")),
-        Gate(
+        overall("min-sqnr", _min_sqnr, partial(_limits, "min_sqnr")),
+        overall("max-kl", partial(_shortfall, "max_kl"), partial(_limits, "max_kl")),
+        overall(
             "min-agreement", partial(_shortfall, "min_agreement"), partial(_limits, "min_agreement")
         ),
-        Gate("max-metric", _max_metric, number),
-        Gate("min-speedup", _min_speedup, number),
+        overall("max-metric", _max_metric, number),
+        overall("min-speedup", _min_speedup, number),
     ]
 
 
@@ -112,25 +113,27 @@ def _max_metric(candidate: Candidate, most: float) -> str | None:
 
 
 def _verified(candidate: Candidate, **budget: Any) -> Evidence:
-    options = candidate.options
-    return api.verify(
-        candidate.source,
-        candidate.path,
-        inputs=options.inputs or options.calibration,
-        provider=options.provider,
-        seed=options.seed,
-        plugins=options.plugins,
-        skip=options.skip,
-        custom_ops=options.custom_ops,
-        **budget,
-    )
+    """The source of a lone model has the result's interface already."""
+    edits = options_for(Role.INTERFACE | Role.PICTURES) if is_folder(candidate.source) else []
+    names = [*edits, "seed", "skip", "provider"]
+    return api.verify(candidate.source, candidate.path, **_settings(candidate, names), **budget)
 
 
 def _min_speedup(candidate: Candidate, least: float) -> str | None:
-    options = candidate.options
-    samples, provider = options.inputs or options.calibration, candidate.report.provider
-    speedup = speedup_between(candidate.source, candidate.path, samples, options, provider)
+    """Where models generate, that is what counts."""
+    settings = _settings(candidate, ["threads", "runtimes"])
+    timed = api.bench(
+        candidate.source, candidate.path, provider=candidate.report.provider, **settings
+    ).models
+    rows = [row for row in timed if row.is_generation] or timed
+    speedup = min((row.speedup for row in rows if row.speedup), key=lambda each: each.ratio)
     return f"it is {speedup}, under {least:g}x" if speedup.ratio < least else None
+
+
+def _settings(candidate: Candidate, names: list[str]) -> dict[str, Any]:
+    options, shared = candidate.options, ["text_columns", "batch_size", "plugins", "custom_ops"]
+    settings = {name: getattr(options, name) for name in (*shared, *names)}
+    return settings | {"inputs": options.inputs or options.calibration}
 
 
 def _setting(kind: Any, setting: Any) -> Any:

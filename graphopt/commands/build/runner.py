@@ -23,6 +23,7 @@ from graphopt.commands.build.stamp import (
 )
 from graphopt.files.load import load
 from graphopt.files.save import save
+from graphopt.folder.result import FolderResult
 from graphopt.ort.providers import choose_provider
 from graphopt.plugins.gate import Candidate, Gate
 from graphopt.plugins.plan import make_plan
@@ -91,7 +92,7 @@ class Build:
 
     def _build(self, ingredients: Ingredients) -> Built:
         job = self.job
-        check_destinations(job.model, job.output, job.reports)
+        check_destinations(job.model, job.output, job.reports, self._settings["reproducers"])
         try:
             result = api.optimize(job.model, **self._settings)
         except GraphoptError as error:
@@ -114,12 +115,32 @@ class Build:
         if not self._gates:
             return []
         with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-            path = Path(folder, "candidate.onnx")
-            result.save(path)
-            source, options = self._presented(Path(folder))
-            candidate = Candidate(load(path), path, source, options, result.report)
-            verdicts = [(gate, _ask(gate, candidate, setting)) for gate, setting in self._gates]
-        return [f"gate {gate.name}: {reason}" for gate, reason in verdicts if reason]
+            whole, parts = self._candidates(result, Path(folder))
+            return [
+                f"gate {gate.name}: {label}{reason}"
+                for gate, setting in self._gates
+                for label, candidate in ({"": whole} if gate.takes_folder else parts).items()
+                if (reason := _ask(gate, candidate, setting))
+            ]
+
+    def _candidates(
+        self, result: api.Result, folder: Path
+    ) -> tuple[Candidate, dict[str, Candidate]]:
+        """The result, and each of its models under the words that begin a complaint about it."""
+        if not isinstance(result, FolderResult):
+            result.save(path := folder / "candidate.onnx")
+            whole = Candidate(load(path), path, *self._presented(folder), result.report)
+            return whole, {"": whole}
+        result.save(path := folder / "candidate")
+        source, options = self.job.model, self._options
+        parts = {
+            f"{name}: ": Candidate(
+                load(path / name), path / name, source / name, options, it.report
+            )
+            for name, it in result.models.items()
+        }
+        first = next(iter(parts.values()))
+        return replace(first, path=path, source=source, report=result.report), parts
 
     def _presented(self, folder: Path) -> tuple[Path, Options]:
         """The original with the interface of the result, and the samples as that takes them."""

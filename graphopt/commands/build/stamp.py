@@ -11,10 +11,12 @@ from pathlib import Path
 
 from graphopt.base.errors import InputError
 from graphopt.commands.build.config import Job
+from graphopt.files import hub
 from graphopt.files.atomic import write_atomically
 from graphopt.files.external import Origin
 from graphopt.files.folders import files_below
 from graphopt.files.load import load
+from graphopt.files.model_folder import contents, is_folder
 from graphopt.plugins.registry import Registry
 from graphopt.plugins.sources import imported_files
 
@@ -34,7 +36,8 @@ def ingredients_of(
     code = [path for name in ("plugins", "metric") for path in _inputs(name, job.options.get(name))]
     helpers = imported_files(code, filter(None, (plugin.module for plugin in registry.plugins)))
     return {
-        "the model": _digest(model_files(job.model)),
+        "the model": _state(job.model),
+        "the processor": _processor(job),
         "the options or gates": hashlib.sha256(settings.encode()).hexdigest(),
         "the input or plugin files": _digest(given),
         "the provider": provider,
@@ -47,7 +50,7 @@ def ingredients_of(
 
 def why_stale(job: Job, ingredients: Ingredients) -> str | None:
     """Why the output of `job` has to be built, or None if it is up to date."""
-    if not job.output.is_file():
+    if not job.output.exists():
         return "the output is missing"
     if not (recorded := _recorded(job)):
         return f"{_stamp_path(job).name} is missing or damaged"
@@ -79,9 +82,21 @@ def _recorded(job: Job) -> Ingredients:
         return {}
 
 
-def model_files(path: Path) -> list[Path]:
-    """The model at `path`, and the files that hold its external data."""
-    return [path, *Origin.of(load(path)).data_files]
+def _state(path: Path) -> str:
+    """Of a model with its external data, or of a folder with the names of its files."""
+    if not is_folder(path):
+        return _digest([path, *Origin.of(load(path)).data_files])
+    files = {name: _digest([file]) for name, file in contents(path).items()}
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()
+
+
+def _processor(job: Job) -> str:
+    """The files beside a lone model that turn raw data into samples."""
+    if is_folder(job.model) or not job.options.keys() & {"inputs", "calibration"}:
+        return ""
+    model, names = load(job.model), (*hub.TOKENIZER, *hub.PREPROCESSOR, "generation_config.json")
+    files = [file for name in names if (file := hub.beside(model, name))]
+    return _digest(files) if files else ""
 
 
 def _stamp_path(job: Job) -> Path:
@@ -90,7 +105,7 @@ def _stamp_path(job: Job) -> Path:
 
 def _product(job: Job) -> Ingredients:
     try:
-        return {"the output": _digest(model_files(job.output))}
+        return {"the output": _state(job.output)}
     except InputError:
         return {"the output": "damaged"}
 

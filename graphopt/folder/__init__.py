@@ -1,0 +1,1 @@
+"""Models that are deployed together: a folder of them, and what they generate."""
