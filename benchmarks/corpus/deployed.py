@@ -75,6 +75,24 @@ def smollm2_cache(path: Path) -> Feeds:
     return export_with_cache(path, net, tokens(repo, 128)["input_ids"])
 
 
+def distilgpt2_prompt(path: Path) -> Feeds:
+    """A decoder with a cache and its output layer, on a prompt."""
+    repo = "distilbert/distilgpt2"
+    net, ids = tf.AutoModelForCausalLM.from_pretrained(repo), tokens(repo, 64)["input_ids"]
+    step = export_with_cache(path, net, ids)
+    empty = {name: past[:, :, :0] for name, past in step.items() if name.startswith("past")}
+    return step | empty | {"input_ids": ids, "position_ids": np.arange(ids.size)[None]}
+
+
+def reranker(path: Path) -> Feeds:
+    """A BERT encoder that scores a query and a passage by its first token."""
+    repo = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    net = tf.AutoModelForSequenceClassification.from_pretrained(repo)
+    feeds = tokens(repo, 64)
+    feeds["token_type_ids"] = (np.arange(64)[None] >= 12).astype(np.int64)
+    return export(path, net, feeds, dict.fromkeys(feeds, BATCH_SEQ))
+
+
 def sd_unet(path: Path) -> Feeds:
     """Two levels of Stable Diffusion's UNet at their real widths, with seeded weights."""
     torch.manual_seed(0)
@@ -104,4 +122,4 @@ def sd_unet(path: Path) -> Feeds:
     return export(path, net, feeds, axes)
 
 
-MODELS = [smollm2_cache, sd_unet]
+MODELS = [smollm2_cache, distilgpt2_prompt, reranker, sd_unet]

@@ -4,8 +4,9 @@
 
 Writes DIR/NAME.calibration/000.npz... (32 input sets) and DIR/NAME.evaluation/000.npz...
 (48 input sets): seeded, batch 1, keyed by input name. The two share no photograph and
-no sentence. All material ships with scikit-image, scikit-learn and Python (so the text
-varies with the Python version); only the tokenizers come from the model hub.
+no sentence. Text encoders also get DIR/NAME.batches/: padded batches of 32 sentences.
+All material ships with scikit-image, scikit-learn and Python (so the text varies with the Python
+version); only the tokenizers come from the model hub.
 """
 
 import argparse
@@ -28,6 +29,8 @@ Feeds = dict[str, np.ndarray]
 Sampler = Callable[[Generator, str], Feeds]
 MODELS: dict[str, Sampler] = {}
 COUNTS = {"calibration": 32, "evaluation": 48}
+ENCODERS, BATCHES = ("distilbert", "minilm", "reranker"), 5
+QUERY = "How are names bound?"
 PHOTOS = {
     "calibration": ["astronaut", "coffee", "china.jpg", "immunohistochemistry", "coins", "brick"],
     "evaluation": ["chelsea", "rocket", "flower.jpg", "stereo_motorcycle", "camera", "gravel"],
@@ -140,6 +143,21 @@ def distilbert(rng: Generator, split: str) -> Feeds:
 
 
 @model
+def reranker(rng: Generator, split: str) -> Feeds:
+    pair = tokenizer()(QUERY, passage(rng, split, int(rng.integers(1, 4))), return_tensors="np")
+    return dict(pair)
+
+
+def padded_batch(rng: Generator, name: str) -> Feeds:
+    """Any 32 sentences of the language reference, each padded to the longest or to 128 tokens."""
+    text = " ".join(" ".join(topics[key] for key in sorted(topics)).split())
+    chosen = rng.choice([s for s in re.split(r"(?<=\.) ", text) if 30 < len(s) < 600], 32).tolist()
+    texts = ([QUERY] * len(chosen), chosen) if name == "reranker" else (chosen,)
+    batch = tokenizer()(*texts, padding=True, truncation=True, max_length=128, return_tensors="np")
+    return {key: batch[key] for key in MODELS[name](rng, "evaluation")}
+
+
+@model
 def smollm2_cache(rng: Generator, split: str) -> Feeds:
     """A first step: 128 tokens and an empty cache."""
     text = passage(rng, split, 16)
@@ -182,6 +200,11 @@ def main() -> None:
             rng = np.random.default_rng(zlib.crc32(folder.name.encode()))
             for index in range(count):
                 np.savez(folder / f"{index:03}.npz", **MODELS[name](rng, split))
+        if name in ENCODERS:
+            (folder := args.folder / f"{name}.batches").mkdir(exist_ok=True)
+            for index in range(BATCHES):
+                batch = padded_batch(np.random.default_rng(index), name)
+                np.savez(folder / f"{index:03}.npz", **batch)
         print("ready:", name, flush=True)
 
 

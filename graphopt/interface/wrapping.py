@@ -12,6 +12,11 @@ from graphopt.base.types import Array
 from graphopt.files import walk
 from graphopt.files.feeds import FORMER_NAME, FROM_FORMER
 from graphopt.files.ports import required_inputs
+from graphopt.graph.change import is_draft
+from graphopt.graph.dataflow import upstream
+
+Promise = Callable[[Mapping[str, Array], Array], Array]
+"""What an edit makes of an output, in NumPy, from the inputs and the original's output."""
 
 
 def take_place_of(inner: ir.Value, model: ir.Model) -> ir.Value:
@@ -78,6 +83,23 @@ def map_port(model: ir.Model, inner: ir.Value, piece: ir.Model) -> list[ir.Value
     for domain, version in piece.opset_imports.items():
         model.opset_imports.setdefault(domain, version)
     return list(far)
+
+
+def map_outputs(model: ir.Model, drafts: Mapping[ir.Value, ir.Value]) -> None:
+    """Let each drafted value be the output from which it is computed, under that one's name."""
+    graph, names = model.graph, fresh_names(model, "mapped")
+    nodes, leaves = upstream(drafts.values(), is_draft)
+    for constant in (leaf for leaf in leaves if is_draft(leaf)):
+        assert constant.const_value is not None
+        nodes.insert(0, ir.Node("", "Constant", [], [ir.AttrTensor("value", constant.const_value)]))
+        constant.replace_all_uses_with(nodes[0].outputs[0])
+    for node in nodes:
+        node.name = node.outputs[0].name = next(names)
+    graph.extend(nodes)
+    for old, new in drafts.items():
+        new.name, old.name = old.name, new.name
+        new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+        graph.outputs[:] = [new if output is old else output for output in graph.outputs]
 
 
 def rename_ports(model: ir.Model, names: Mapping[str, str]) -> None:

@@ -63,6 +63,7 @@ class Pass:
         with, or None, and raises `InputError` if it cannot serve them at all.
     lossy: its proposals need not be exact. It runs once, under a budget, after all other passes,
         and the precision search decides which of them land.
+    once: it runs only in the first round of its phase, before later passes change what it reads.
     """
 
     name: str
@@ -74,6 +75,7 @@ class Pass:
     after: Sequence[str] = ()
     needs: Callable[[Options, Target], int | None] | None = None
     lossy: bool = False
+    once: bool = False
 
     def __post_init__(self) -> None:
         if self.lossy:
