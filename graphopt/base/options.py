@@ -46,6 +46,7 @@ class Flag:
         configuration is read the same way.
     is_path: in a configuration, it starts from that file's folder.
     sqnr: the default budget of a form, in dB. Of several forms, the lowest holds.
+    passes: those that it turns on, under any target.
     name: the flag, which by default is the option's name with hyphens.
     kind: the type of the option, from its annotation.
     """
@@ -57,6 +58,7 @@ class Flag:
     _: KW_ONLY
     is_path: bool = False
     sqnr: float = _DEFAULT_SQNR
+    passes: Sequence[str] = ()
     name: str = ""
     kind: Any = None
 
@@ -124,6 +126,18 @@ class Options:
     )
     io_type: Mapping[str, str] = _option(
         {}, "Retype inputs and outputs.", "GLOB=float16", Role.INTERFACE, read.pairs
+    )
+    skip_padding: bool = _option(
+        False,
+        "Skip padded tokens, and give zeros for them.",
+        role=Role.INTERFACE,
+        passes=("skip-padding",),
+    )
+    for_generation: bool = _option(
+        False,
+        "Give a decoder's last logits, and update its cache in place.",
+        role=Role.INTERFACE,
+        passes=("cache-in-place", "hoist-selection"),
     )
     take_pixels: str | None = _option(
         None, "Take uint8 NHWC pictures: rgb or bgr.", "ORDER", Role.INTERFACE

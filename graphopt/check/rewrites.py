@@ -55,6 +55,8 @@ class RewriteChecks:
         """If the evidence `may_wait`, its runs can go on while the model changes."""
         if change.error == math.inf and self._fitting is not None:
             return Evidence(Verdict.VERIFIED, method=Method.MEASURED)  # The budget alone judges it.
+        if change.in_place and self._reference.samples:
+            return Evidence(Verdict.VERIFIED)  # Until the check of the whole model says otherwise.
         if is_proved(change, self._editor.model, self._shapes):
             return Evidence(Verdict.VERIFIED, method=Method.PROVED)
         old, new = self._claims.sides(change)

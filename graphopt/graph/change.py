@@ -19,6 +19,7 @@ class Change:
     unused: Sequence[ir.Node | ir.Value] = ()
     tentative: bool = False
     error: float | None = None
+    in_place: bool = False
 
     @property
     def is_empty(self) -> bool:

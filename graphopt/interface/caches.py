@@ -45,5 +45,5 @@ def _onward(value: ir.Value, owners: dict[ir.Graph, ir.Node]) -> Iterator[tuple[
         present = _PRESENTS.get((node.domain, node.op_type), {}).get(position)
         if present is not None and present < len(node.outputs):
             yield node.outputs[present], True
-        elif node.op_type in (*MOVES, "Cast") and not position:
+        elif node.op_type in (*MOVES, "Cast", "Where") and position == (node.op_type == "Where"):
             yield from ((output, node.op_type == "Concat") for output in node.outputs)

@@ -46,7 +46,7 @@ class PortMaps:
                 continue
             if old_name in self.transposed:
                 expected = np.moveaxis(expected, *self._channel_move)
-            if expected.shape != actual.shape or not _agree(expected, actual):
+            if expected.shape != actual.shape or not agree(expected, actual):
                 return name
         return None
 
@@ -64,7 +64,7 @@ class PortMaps:
         return ((pixels[..., ::-1] if is_swapped else pixels).astype(np.float32) - mean) * (1 / std)
 
 
-def _agree(expected: Any, actual: Any) -> bool:
+def agree(expected: Any, actual: Any) -> bool:
     """The same nodes ran on the same numbers. Only a Cast to float16 may be skipped on a CPU."""
     if expected.dtype.kind != "f":
         return bool(np.array_equal(expected, actual))

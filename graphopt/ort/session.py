@@ -146,6 +146,26 @@ class Session:
             raise _explained(error, RunError) from None
         return run
 
+    def run_in_place(self, feeds: Mapping[str, Any], shared: Mapping[str, int]) -> list[Any]:
+        """Run with each input in `shared` as the memory of the output at that position."""
+        binding, on_device = self._session.io_binding(), onnxruntime().OrtValue.ortvalue_from_numpy
+        device = "cuda" if self.backend.provider == "cuda" else "cpu"
+        weights = {name: fetch(stored) for name, stored in self.program.weights.items()}
+        try:
+            given = {name: on_device(item, device) for name, item in {**weights, **feeds}.items()}
+            for name, item in given.items():
+                binding.bind_ortvalue_input(name, item)
+            buffers = {at: given[name] for name, at in shared.items()}
+            for at, output in enumerate(self._session.get_outputs()):
+                if at in buffers:
+                    binding.bind_ortvalue_output(output.name, buffers[at])
+                else:
+                    binding.bind_output(output.name)
+            self._session.run_with_iobinding(binding)
+            return list(binding.copy_outputs_to_cpu())
+        except Exception as error:
+            raise _explained(error, RunError) from None
+
     def rewind(self) -> None:
         """Make random operators start their sequences again."""
         if self.program.random:

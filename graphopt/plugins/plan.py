@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from graphopt.base.errors import InputError
-from graphopt.base.options import Options, Role
+from graphopt.base.options import FLAGS, Options, Role
 from graphopt.plugins.registry import Registry
 from graphopt.plugins.settings import configured, group_by_pass
 from graphopt.rewrite.rule import Pass
@@ -40,6 +40,7 @@ def make_plan(registry: Registry, options: Options) -> Plan:
         wanted = list(options.passes)
     wanted += options.enable
     wanted += options.given(Role.FORM)
+    wanted += [name for option in options.given(Role.INTERFACE) for name in FLAGS[option].passes]
     registry.require("pass", [*wanted, *options.skip, *settings], registry.passes | registry.edits)
     # A plugin's pass is the more specific, so it sees a pattern before a built-in takes it apart.
     chosen = {

@@ -100,6 +100,7 @@ class Driver:
         self._refused: set[Identity] = set()
         self._repeats: Counter[Identity] = Counter()
         self._last_idle: dict[str, int] = {}
+        self._begun: set[str] = set()
         self._refreshed_at = 0
         self._offers: Offers | None = None
         nodes = sum(len(graph) for graph in walk.graphs(editor.model))
@@ -161,6 +162,9 @@ class Driver:
                 before = len(commits)
                 if self._last_idle.get(found.name) == before or found.name in self.journal.problems:
                     continue
+                if found.once and found.name in self._begun:
+                    continue
+                self._begun.add(found.name)
                 self._run_pass(found)
                 if len(commits) == before:
                     self._last_idle[found.name] = before
@@ -297,6 +301,8 @@ class Driver:
             return None
         self.journal.record(identity, change, evidence, committed=True)
         touched = self.editor.commit(change)
+        if change.in_place:  # What was known of the old values rests on the length of a cache.
+            self.editor.shapes.restart()
         self._repeats[identity] += bool(change.replace)
         if self._repeats[identity] > _MAX_REPEATS or len(self.journal.commits) > self._max_commits:
             raise self._unsettled()

@@ -28,6 +28,8 @@ class Rewrite:
     error: makes the rewrite lossy. A bound on the root mean square by which any replaced value
         moves on the fitting samples. It counts only in `Phase.QUANTIZE`, under a budget. With
         `math.inf` it is left to the budget, as the proposals of a search are.
+    in_place: it lets a decoder update its caches in place. That holds only for masks and caches
+        that belong together, so the whole model is checked for it, step by step.
     committed: set by the engine, for a graph rule to read after its `yield`.
     """
 
@@ -38,6 +40,7 @@ class Rewrite:
     note: str = ""
     tentative: bool = False
     error: float | None = None
+    in_place: bool = False
     committed: bool = field(default=False, init=False)
 
 
@@ -99,6 +102,7 @@ def resolve(
         rewrite.remove,
         rewrite.tentative,
         rewrite.error,
+        rewrite.in_place,
     )
 
 

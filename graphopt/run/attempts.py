@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -36,6 +36,7 @@ from graphopt.rewrite.driver import Ban, Driver, Premature, Restrictions, Unsett
 from graphopt.rewrite.journal import Journal
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import Pass, Phase
+from graphopt.run.generation import Served
 from graphopt.run.verification import where_they_differ
 from graphopt.runtimes.deployment import Deployment
 from graphopt.runtimes.deployments import Deployments, Runtimes
@@ -117,6 +118,10 @@ class Attempts:
         """Waits until the original has run."""
         return self._original.result()
 
+    @cached_property
+    def _served(self) -> Served:
+        return Served(self.reference, self._options)
+
     @property
     def passes(self) -> list[Pass]:
         return [found for found in self._plan.passes if found.name not in self.stopped]
@@ -136,7 +141,7 @@ class Attempts:
             log.info("checking the whole model")
             while inputs := _broadcast_inputs(comparison := self._compare(attempt)):
                 log.debug("on inputs of %s, %s", shapes_of(inputs), comparison.reason)
-                self.reference.untie(inputs)
+                self._served.untie(inputs)
                 attempt = self.settled(attempt.start)
             if comparison.verdict is Verdict.REJECTED:
                 self._ban_culprit(attempt, self._difference, _Fault.of(comparison))
@@ -197,7 +202,9 @@ class Attempts:
         side = Side.whole(attempt.model, attempt.driver.editor.shapes, attempt.path)
         landed = [record for record in attempt.journal.records if record.committed]
         is_composed = all(record.verdict is Verdict.VERIFIED for record in landed)
-        evidence = self.reference.compare(side, ROUTINE_EFFORT, is_composed=is_composed)
+        evidence = self._served.compare(side, ROUTINE_EFFORT, is_composed=is_composed)
+        if self._served.applies_to(side):
+            return evidence
         if not evidence or all(self._registry.is_builtin(each.pass_name) for each in landed):
             return evidence
         # A plugin's region may be so wide that no probe reached the place where it is wrong.

@@ -11,9 +11,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphopt.accuracy.trial import SampleError, Trial
-from graphopt.base.errors import CheckError, InputError, UncheckedError
+from graphopt.base.errors import CheckError, Inapplicable, InputError, UncheckedError
 from graphopt.base.faults import describe_fault
-from graphopt.base.options import Options, Role, Samples
+from graphopt.base.options import FLAGS, Options, Role, Samples
 from graphopt.base.spelling import unknown
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Side
@@ -28,23 +28,29 @@ from graphopt.files.pictures import PICTURE_FORM, PictureForm
 from graphopt.files.ports import required_inputs
 from graphopt.files.samples import read_samples
 from graphopt.files.save import to_proto
+from graphopt.graph.decline import Decline
+from graphopt.graph.reader import Reader
 from graphopt.graph.shapes import Shapes
 from graphopt.interface.cutting import keep_outputs, start_at
 from graphopt.interface.dynamic.item_by_item import item_by_item
 from graphopt.interface.dynamic.patcher import make_dynamic
 from graphopt.interface.dynamic.request import dynamic_axes, fix_open_axes
+from graphopt.interface.genai import describe, genai_files
+from graphopt.interface.generation import DecoderPorts, keep_last_logits
 from graphopt.interface.io_layout import set_io_layout
 from graphopt.interface.io_types import set_io_types
+from graphopt.interface.padding import attention_masks, zero_padded_outputs
 from graphopt.interface.pixels import take_pixels
-from graphopt.interface.port_maps import PortMaps
+from graphopt.interface.port_maps import PortMaps, agree
 from graphopt.interface.ports import calling_differences, fix_sizes
-from graphopt.interface.wrapping import map_port, rename_ports
+from graphopt.interface.wrapping import Promise, map_port, rename_ports
 from graphopt.ort.arrays import Feeds, Shape, fetch
 from graphopt.plugins.edit import Edit
 from graphopt.plugins.registry import Registry
 from graphopt.run.opset_choice import at_requested_opset
 
 _SCAN_OPSET = 11
+_MAPPED_SAMPLES = 2
 
 SideFiles = Callable[[Path], Mapping[str, str]]
 """What an edit adds to an output folder, as texts by name, to go beside the model. It gets the path
@@ -71,6 +77,10 @@ class Presented:
             self._apply(edit)
         if options.dynamic:
             self._make_dynamic()
+        if options.skip_padding:
+            self._zero_padding()
+        if options.for_generation:
+            self._keep_last_logits()
         self._wrap()
 
     def samples(self, source: Samples | None, *, by_item: bool = False) -> Sequence[Feeds]:
@@ -104,6 +114,43 @@ class Presented:
     def _take_pictures(self, model: ir.Model) -> None:
         for value in model.graph.inputs:
             value.meta[PICTURE_FORM] = self._form
+
+    def _zero_padding(self) -> None:
+        if not attention_masks(self.model, Shapes(self.model)):
+            raise Inapplicable(
+                "no input is an attention mask of [batch, tokens], so nothing says which tokens "
+                f"are padding; export it with its mask, or leave out {FLAGS['skip_padding'].name}",
+                "skip_padding",
+            )
+        self._map_outputs(zero_padded_outputs, "zero at padded tokens")
+
+    def _keep_last_logits(self) -> None:
+        if (ports := DecoderPorts.of(Reader(self.model, Shapes(self.model)))) is None:
+            raise Inapplicable(
+                "the model is no decoder with a key-value cache; export it with one, as Optimum's "
+                "task text-generation-with-past does, or leave out --for-generation",
+                "for_generation",
+            )
+        self._map_outputs(partial(keep_last_logits, ports=ports), "for each row's last token only")
+        try:
+            describe(self.model)
+        except Decline as decline:
+            self.notes.append(f"onnxruntime-genai cannot serve the model: {decline.reason}")
+        else:
+            self.side_files.append(genai_files)
+
+    def _map_outputs(self, edit: Callable[[ir.Model], Mapping[str, Promise]], meaning: str) -> None:
+        original = load(self.model)
+        if not (promises := edit(self.model)):
+            return
+        self.notes.append(f"{meaning}: {', '.join(promises)}")
+        samples = self._explored(self.model).samples_at_hand()[0]
+        for stored in samples[:_MAPPED_SAMPLES]:
+            feeds = {name: fetch(item) for name, item in stored.items()}
+            [outputs], [former] = (self._run(each, [feeds]) for each in (self.model, original))
+            for name, promise in promises.items():
+                if not agree(promise(feeds, former[name]), outputs[name]):
+                    raise CheckError(f"'{name}' is not the original's {meaning}; leave that out")
 
     def _wrap(self) -> None:
         model, options = self.model, self._options

@@ -32,6 +32,7 @@ from graphopt.rewrite.driver import Ban, Unsettled
 from graphopt.rewrite.records import RewriteRecord
 from graphopt.rewrite.rule import Pass, Phase
 from graphopt.run.attempts import Attempt, Attempts
+from graphopt.run.generation import for_every_token, select_tokens
 from graphopt.run.interface import Presented
 from graphopt.runtimes.deployment import Deployment
 
@@ -62,6 +63,7 @@ class LossyStage:
         reference, attempt = attempts.reference, exact
         if not reference.samples:
             raise UncheckedError(f"accuracy cannot be measured: {reference.obstacle}")
+        measured = for_every_token(reference) if self._options.for_generation else reference
         decoder = Decoder.of(reference.model, reference.side.shapes)
         scorer = Scorer(self._budget, self._names, decoder)
         split, caution = self._split(exact.driver.editor, reference, decoder), 1.0
@@ -70,10 +72,16 @@ class LossyStage:
             attempt = replace(attempt, path=staging.file(".onnx"))
             editor, journal = attempt.driver.editor, attempt.journal
             exact_records = len(journal.records)
+            if measured is not reference:
+                select_tokens(editor, every=True)
             calibration = Calibration(editor, reference.context, split, scorer, caution)
             self._convert(attempt, attempts.passes, calibration)
-            side = _saved(attempt, reference)
-            within, evidence = self._measure(reference, side, calibration.split)
+            side = _saved(attempt, measured)
+            within, evidence = self._measure(measured, side, calibration.split)
+            if measured is not reference:
+                select_tokens(editor, every=False)
+                staging.discard(attempt.path)
+                _saved(attempt := replace(attempt, path=staging.file(".onnx")), reference)
             miss = evidence.reason if evidence.verdict is Verdict.REJECTED else ""
             if not miss:
                 question = partial(Deployment.within, path=attempt.path, within=within)

@@ -1,5 +1,6 @@
 """`optimize` and `verify` for one model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -28,6 +29,7 @@ from graphopt.interface.ports import calling_differences
 from graphopt.plugins.registry import load_registry
 from graphopt.report.data import Report
 from graphopt.run.closeness import verify_within
+from graphopt.run.generation import Served
 from graphopt.run.interface import Presented, SideFiles
 from graphopt.run.pipeline import Pipeline
 from graphopt.run.spread import Speedup
@@ -115,10 +117,12 @@ def verify_model(a: ModelSource, b: ModelSource, settings: Options) -> Evidence:
         path = own_file(None if presented.is_edited else a, original, context.scratch)
         reference = Reference(original, path, given, Checker(context)).explored()
         side = Side.whole(other, Shapes(other), own_file(b, other, context.scratch))
-        if not settings.is_lossy:
-            comparison = verify_equal(reference, side)
-        else:
+        if settings.is_lossy:
             comparison = verify_within(reference, side, budget)
+        elif (served := Served(reference, settings)).applies_to(side):
+            comparison = served.compare(side, math.inf)
+        else:
+            comparison = verify_equal(reference, side)
         if comparison.verdict is not Verdict.REJECTED:
             limits = budget if settings.is_lossy else None
             comparison = verify_deployed(comparison, runtimes, reference, side, limits)

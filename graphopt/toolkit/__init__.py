@@ -32,6 +32,7 @@ from graphopt.graph.rounding import feeds_a_step
 from graphopt.graph.shapes import exact_quotient
 from graphopt.graph.shapes.facts import static
 from graphopt.graph.value_table import ValueTable
+from graphopt.interface.generation import DecoderPorts
 from graphopt.ort.worker import Worker
 from graphopt.rewrite.forms import Candidate, Form, form_rule
 
@@ -49,6 +50,7 @@ __all__ = [
     "Axis",
     "Candidate",
     "Crossing",
+    "DecoderPorts",
     "Form",
     "IndexMap",
     "Loop",

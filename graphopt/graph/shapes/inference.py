@@ -147,6 +147,10 @@ class Shapes:
             return True
         return not all(says_the_same(facts, scope.facts(value)) for value, facts in before.items())
 
+    def restart(self) -> None:
+        """Drop all facts, after a change that gave some values other sizes."""
+        self._derived = None
+
     def forget(self, values: Iterable[ir.Value]) -> None:
         """Drop what is kept about values that have left the model."""
         for value in values:

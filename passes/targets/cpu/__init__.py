@@ -1,5 +1,7 @@
 """Rewrites that make ONNX Runtime's CPU provider faster, even at more nodes."""
 
+from ...generation import CACHE_IN_PLACE
+from ...padding import SKIP_PADDING
 from .affine import SHIFT_AS_CONV
 from .channels import FILL_BLOCKS
 from .conv1d import CONV_1D
@@ -11,7 +13,9 @@ from .upsampling import UPSAMPLED_CONV
 from .winograd import WINOGRAD
 
 CPU_PASSES = [
+    CACHE_IN_PLACE,
     HOIST_SELECTION,
+    SKIP_PADDING,
     SCALE_QUERIES,
     RESIDUAL_NORM,
     SHIFT_AS_CONV,

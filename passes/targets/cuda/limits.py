@@ -65,6 +65,16 @@ def _positive_scale(rw: Builder, attention: Node) -> str | None:
     return None if rw.attribute(attention, "scale", 1) > 0 else "Attention needs a positive scale"
 
 
+def _in_half(rw: Builder, attention: Node) -> str | None:
+    """contrib_ops/cuda/bert/group_query_attention.cc"""
+    if rw.dtype(operand(attention)) in (DataType.FLOAT16, DataType.BFLOAT16):
+        return None
+    return (
+        "CUDA's GroupQueryAttention takes no float32; first convert the model with `--float16`, "
+        "and its caches with `--io-type`"
+    )
+
+
 def _never_empty(rw: Builder, node: Node) -> str | None:
     """The kernels of contrib_ops/cuda/diffusion/ launch a grid of the tensor's size, even of 0."""
     is_at_risk = any(map(rw.shapes.may_be_empty, rw.shape(operand(node))))
@@ -97,6 +107,7 @@ CUDA_OPERATORS: dict[str, Sequence[Limit]] = {
     "com.microsoft::FastGelu": [SINGLE_OR_HALF],
     "com.microsoft::GatherBlockQuantized": [],
     "com.microsoft::GroupNorm": _GROUP_NORM,
+    "com.microsoft::GroupQueryAttention": [_in_half],
     "com.microsoft::MatMulNBits": [],
     "com.microsoft::MultiHeadAttention": [SINGLE_OR_HALF],
     # contrib_ops/cuda/diffusion/nhwc_conv.cc registers the types; the schema is that of images.
