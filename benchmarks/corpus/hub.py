@@ -16,6 +16,7 @@ MODELS = {
     "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification"),
     "detr": ("facebook/detr-resnet-50", "object-detection"),
     "distilgpt2": ("distilbert/distilgpt2", "text-generation-with-past"),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
     "flan-t5-small": ("google/flan-t5-small", "text2text-generation-with-past"),
     "whisper-tiny": ("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
 }
