@@ -58,11 +58,14 @@ _SLOW_GROUP_NORM = (
     "InstanceNormalization pattern"
 )
 
+_SLOW_HARD_SIGMOID = "OpenVINO fuses the Clip form into a Conv, and HardSigmoid halves its speed"
+
 PORTABLE = Target(
     "portable",
     "The smallest, cleanest graph in standard operators",
     _EVERYWHERE,
     notes={"GroupNormalization": f"{_SLOW_GROUP_NORM}; `--target ort-cpu` keeps the pattern"},
+    avoids={"HardSigmoid": _SLOW_HARD_SIGMOID},
     advise=float_weights,
 )
 
