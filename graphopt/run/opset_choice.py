@@ -77,6 +77,9 @@ def _at_most(
     written = {
         name for record in higher.journal.records if record.committed for name in record.added
     }
+    # An operator of another domain may have the name of a standard one.
+    left = {(bool(node.domain), node.op_type) for node in nested(higher.model.graph)}
+    written -= {name for is_foreign, name in left if is_foreign and (False, name) not in left}
     is_new = (onnx.defs.has(name) and not onnx.defs.has(name, current) for name in written)
     if highest is model or any(is_new):
         return higher, higher_note

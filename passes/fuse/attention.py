@@ -30,7 +30,7 @@ from .causal import is_causal
 from .cores import FUSED_TYPES, data_readers, measurements, require_elements
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
 from .hidden_scores import Zeroing, find_zeroing
-from .masks import draft_bias, draft_mask, leaves_rows_to_zero, require_expressible
+from .masks import draft_bias, draft_mask, require_expressible
 from .scores import Core, attention_core
 
 _MERGING = op(*REARRANGEMENTS)(exclusive("previous"), ...) | op.Cast(
@@ -102,32 +102,35 @@ def attention(rw: Rewriter, core: Core) -> Replacement:
     plans = sorted(_plans(rw, core), key=lambda plan: (plan.copies, plan.cost))
     if not plans:
         return Decline("its operands do not come as batches of heads of one type")
-    for plan, fused in _drafts(rw, core, plans):  # noqa: B007
+    for plan, fused, result in _drafts(rw, core, plans):  # noqa: B007
         if not rw.target.objection(rw, fused):
             break
-    replace = {plan.result: reshaped(rw, fused.outputs[0], rw.shape(plan.result), plan.sized)}
+    replace = {plan.result: reshaped(rw, result, rw.shape(plan.result), plan.sized)}
     for keys, present in zip((plan.key, plan.value), fused.outputs[1:], strict=False):
         if keys.cache:
             replace[keys.cache.outputs[0]] = present
     return replace | _measured_elsewhere(rw, core, plan)
 
 
-def _drafts(rw: Rewriter, core: Core, plans: list[_Plan]) -> Iterator[tuple[_Plan, Node]]:
-    """The ways to write it, the fastest first."""
+def _drafts(rw: Rewriter, core: Core, plans: list[_Plan]) -> Iterator[tuple[_Plan, Node, Value]]:
+    """The ways to write it, the fastest first. Some kernels do not broadcast a bias."""
     if rw.target.writes(f"{ORT_DOMAIN}::MultiHeadAttention"):
-        suited = (plan for plan in plans if _suits_multi_head(rw, core, plan, plans[0]))
-        yield from ((plan, _draft_multi_head(rw, core, plan)) for plan in suited)
-    yield from ((plan, _draft(rw, core, plan)) for plan in plans)
+        suited = [plan for plan in plans if _suits_multi_head(rw, core, plan, plans[0])]
+        for plan, whole_axes in itertools.product(suited, (2, 4)):
+            with suppress(Decline):
+                yield plan, *_draft_multi_head(rw, core, plan, whole_axes)
+    for plan in plans:
+        yield plan, (fused := _draft(rw, core, plan)), fused.outputs[0]
 
 
 def _suits_multi_head(rw: Rewriter, core: Core, plan: _Plan, best: _Plan) -> bool:
-    """It has no cap, no shared heads and no zeros for NaN. The standard one is left to do caches
-    and causal masks, and operands that would have to be rearranged first."""
-    is_plain = not (core.scores.softcap or plan.pasts or leaves_rows_to_zero(rw, core))
+    """It has no cap and no shared heads. The standard one is left to do caches and causal masks,
+    and operands that would have to be rearranged first."""
     if (
         plan.form != PACKED
         or plan.copies > best.copies
-        or not is_plain
+        or core.scores.softcap
+        or plan.pasts
         or plan.query.sizes[1] != plan.key.new.sizes[1]
     ):
         return False
@@ -143,18 +146,19 @@ def _suits_multi_head(rw: Rewriter, core: Core, plan: _Plan, best: _Plan) -> boo
     return rw.opset < 23 or not is_better_served
 
 
-def _draft_multi_head(rw: Rewriter, core: Core, plan: _Plan) -> Node:
+def _draft_multi_head(rw: Rewriter, core: Core, plan: _Plan, whole_axes: int) -> tuple[Node, Value]:
     query, key, values = plan.operands(rw, core)
-    bias = draft_bias(rw, core, plan.score_sizes(rw, core), plan.sized)
+    bias, shown = draft_bias(rw, core, plan.score_sizes(rw, core), plan.sized, whole_axes)
     # Without a bias, one of CUDA's float16 kernels takes the usual scale, whatever is asked for.
     ratio = 1.0 if bias else plan.relative_scale(rw, core)
-    return rw.node(
+    fused = rw.node(
         "MultiHeadAttention",
         *(query if ratio == 1 else rw.op.Mul(query, ratio), key, values, None, None, bias),
         domain=ORT_DOMAIN,
         num_heads=plan.query.sizes[1],
         scale=plan.scale(core) / ratio,
     )
+    return fused, fused.outputs[0] if shown is None else rw.op.Mul(fused.outputs[0], shown)
 
 
 def _is_causal(rw: Rewriter, core: Core, plan: _Plan) -> bool:

@@ -62,16 +62,27 @@ def draft_mask(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -
     return total and expanded(rw, _with_same_hidden_rows(rw, core, total), sizes[-2:], sized)
 
 
-def draft_bias(rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value]) -> Value | None:
-    """The same for MultiHeadAttention, which wants all four axes."""
+def draft_bias(
+    rw: Rewriter, core: Core, sizes: Shape, sized: Sequence[Value], axes: int
+) -> tuple[Value | None, Value | None]:
+    """The same for MultiHeadAttention, with four axes, of which the last `axes` are whole.
+
+    It has no zeros for a wholly hidden row. The second value is the factor that then gives them.
+    """
     if (total := total_of(rw, core.scores.masks, sizes, sized)) is None:
-        return None
+        return None, None
+    total, factor = reshaped(rw, total, padded(rw.shape(total), len(sizes)), sized), None
+    if leaves_rows_to_zero(rw, core):
+        if rw.shape(total)[1] != 1:
+            raise Decline("a row may be hidden from some heads only")
+        is_shown = rw.op.Greater(_row_maximum(rw, total), -math.inf)
+        factor = rw.op.Cast(rw.op.Squeeze(is_shown, axes=[1]), to=rw.dtype(total))
+        total = rw.op.Where(is_shown, total, 0.0)
     if rw.dtype(total) == DataType.FLOAT:
         total = _far_from_overflow(rw, total, core.scores.floored)
     elif _would_round_scores(rw, total):
         total = rw.op.Sub(total, _row_maximum(rw, total))
-    total = reshaped(rw, total, padded(rw.shape(total), len(sizes)), sized)
-    return expanded(rw, total, sizes[-2:], sized)
+    return expanded(rw, total, sizes[-axes:], sized), factor
 
 
 def leaves_rows_to_zero(rw: Rewriter, core: Core) -> bool:
