@@ -171,6 +171,7 @@ def test_a_resize_to_the_size_of_another_tensor_can_be_converted(target):
         k=np.random.default_rng(0).standard_normal((4, 4, 1, 1), np.float32),
     )
     options = {"float16": True, "inputs": random_feeds(model), "provider": "cpu"}
+    options["pass_options"] = {"float16.arithmetic": True}
     assert graphopt.optimize(model, target=target, strict=True, **options).report.accuracy.is_met
 
 

@@ -12,6 +12,8 @@ import onnx_ir as ir
 from graphopt.accuracy.metrics import LayerChoice
 from graphopt.accuracy.search import Item, Replacements, Search
 from graphopt.files import walk
+from graphopt.graph.change import is_draft
+from graphopt.graph.dataflow import upstream
 from graphopt.rewrite.proposal import Replacement, Rewrite
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule
@@ -76,6 +78,11 @@ class Form(ABC, Generic[Item]):
             if (yield from self.propose(self.draft([item]))):
                 landed.append(item)
         return landed
+
+    def objection(self, replacements: Replacements) -> str | None:
+        """Why the target would refuse these drafts, if it would."""
+        drafts, _ = upstream(replacements.values(), is_draft)
+        return next(filter(None, (self.rw.target.objection(self.rw, it) for it in drafts)), None)
 
     def propose(
         self, replacements: Replacements, error: float = math.inf

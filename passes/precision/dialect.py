@@ -23,21 +23,18 @@ class Dialect:
     """
     kernels: write ONNX Runtime's integer operators, and not Q/DQ pairs around float ones.
     symmetric: activations are int8 with a zero point of 0, and biases and outputs stay float.
-    casts_weights: store weights as Cast and Mul. ONNX Runtime folds those when it loads the
-        model, whereas it runs a DequantizeLinear every time, and the Conv behind it more slowly.
+        Weights come by DequantizeLinear even where the arithmetic is float. Elsewhere those come by
+        Cast and Mul, which runtimes fold as they load; a DequantizeLinear would run every time.
     """
 
     kernels: bool
     symmetric: bool
-    casts_weights: bool
 
     @classmethod
     def of(cls, target: Target) -> "Dialect":
-        kernels = target.writes("com.microsoft::DynamicQuantizeMatMul")
         return cls(
-            kernels=kernels,
+            kernels=target.writes("com.microsoft::DynamicQuantizeMatMul"),
             symmetric=not target.writes("DynamicQuantizeLinear"),
-            casts_weights=kernels or not target.writes("QuantizeLinear"),
         )
 
 
@@ -63,4 +60,5 @@ def least_opset(options: Options, target: Target) -> int | None:
             "pass --calibration PATH, or use --int8 weights"
             + ("" if dialect.symmetric else " or --int8 dynamic")
         )
-    return _DYNAMIC_OPSET if dialect.casts_weights else PER_AXIS_OPSET
+    writes_pairs = not dialect.kernels and options.has_samples and mode in ("auto", "static")
+    return PER_AXIS_OPSET if dialect.symmetric or writes_pairs else _DYNAMIC_OPSET

@@ -171,7 +171,7 @@ def test_gates_on_labels(gate, said, tmp_path, capsys):
     assert said in "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize("form", [{"float16": True}, {"int8": "dynamic"}])
+@pytest.mark.parametrize("form", [{"float16": True, "target": "ort-cuda"}, {"int8": "dynamic"}])
 def test_arithmetic_on_floats_of_unknown_range_needs_real_samples(form):
     dense = parse("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
     with pytest.raises(graphopt.UncheckedError, match="range of the input 'x'"):
@@ -186,6 +186,8 @@ def test_token_ids_have_a_known_range_and_are_still_not_real_data():
         table=normal(32, 64),
         w=normal(64, 64),
     )
-    accuracy = graphopt.optimize(embedded, float16=True, strict=True).report.accuracy
+    accuracy = graphopt.optimize(
+        embedded, float16=True, target="ort-cuda", strict=True
+    ).report.accuracy
     assert "float16" in [layer.form for layer in accuracy.layers]
     assert "not measured on real data" in accuracy_sentence(accuracy)

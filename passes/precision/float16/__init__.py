@@ -27,14 +27,19 @@ _LEAST_STORED = {False: 64, True: 4096}
 _NODE_WORTH, _WORTH_OF_A_WEIGHT = 1000, 100
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear", "QLinearConv", "QLinearMatMul")
 _NOTHING = "--float16 converted nothing: the model has no float32 weights or arithmetic for it"
+_NO_WEIGHTS = (
+    "--float16 converted nothing: the model has no float32 weights for it, and this target "
+    "converts arithmetic only with --set float16.arithmetic=true"
+)
 
 
 class Float16(Form[Node | Value]):
     """A weight can be stored in float16, and a node can compute in it."""
 
-    def __init__(self, rw: Rewriter) -> None:
+    def __init__(self, rw: Rewriter, computes: bool) -> None:
         super().__init__(rw, "float16")
-        self._hazards = hazards = Hazards(rw)
+        self._hazards = hazards = Hazards(rw, computes)
+        self._computes = computes
         self._drafter, self.reasons = Drafter(rw, hazards), hazards.reasons
         operands = (value for node in rw.model.graph.all_nodes() for value in node.inputs if value)
         for weight in dict.fromkeys(operands):
@@ -43,7 +48,7 @@ class Float16(Form[Node | Value]):
                     "weights",
                     [weight],
                     size * _WORTH_OF_A_WEIGHT,
-                    is_minor=rw.target.computes_in_half,
+                    is_minor=computes,
                 )
         for node in hazards.ports:
             size = weight_bytes(rw, node)
@@ -94,7 +99,7 @@ class Float16(Form[Node | Value]):
         if tensor is None or tensor.dtype != DataType.FLOAT or weight.is_graph_output():
             return 0
         # A quantizer's scale has to be a constant for a runtime to see the pattern.
-        is_exact = tensor.size < _LEAST_STORED[rw.target.computes_in_half] or any(
+        is_exact = tensor.size < _LEAST_STORED[self._computes] or any(
             self._hazards.needs_exact_weights(node)
             or node.op_type in _QUANTIZERS
             or not rw.calibration.reaches(node)
@@ -104,13 +109,13 @@ class Float16(Form[Node | Value]):
 
 
 @form_rule
-def to_float16(rw: Rewriter) -> Iterator[Float16]:
+def to_float16(rw: Rewriter, *, arithmetic: bool = False) -> Iterator[Float16]:
     if rw.options.float16:
-        if rw.target.computes_in_half:
+        if computes := arithmetic or rw.target.computes_in_half:
             rw.calibration.require_ranges("--float16")
         note_functions(rw, "float16")
-        if not (form := Float16(rw)).candidates:
-            rw.calibration.problems.append(_NOTHING)
+        if not (form := Float16(rw, computes)).candidates:
+            rw.calibration.problems.append(_NOTHING if computes else _NO_WEIGHTS)
         yield form
 
 

@@ -32,12 +32,12 @@ class Hazards:
     units: a DequantizeLinear with the layers that read it, which runtimes match as one pattern.
     """
 
-    def __init__(self, rw: Rewriter) -> None:
+    def __init__(self, rw: Rewriter, computes: bool) -> None:
         self.ports: dict[Node, Ports] = {}
         self.reasons: dict[Node, str] = {}
         self.unbounded = Unbounded(rw)
         self._rw, self._on_host = rw, place(rw).on_host
-        nodes = list(rw.model.graph.all_nodes()) if rw.target.computes_in_half else []
+        nodes = list(rw.model.graph.all_nodes()) if computes else []
         candidates = {node: ports for node in nodes if (ports := ports_of(rw, node))}
         values = (value for node, at in candidates.items() for value in chain(*at.of(node)))
         self._peaks = peaks_of(rw, (value for value in values if rw.tensor(value) is None))

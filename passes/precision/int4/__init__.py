@@ -29,12 +29,16 @@ class Int4(Form[Width]):
         self._drafter = Drafter(rw, fitted)
         for width, blocks in fitted.items():
             matrix, bits = width
-            before = matrix.layers[0].dtype.bitwidth if bits == 8 else 8
+            if objection := self.objection(self.draft([width])):
+                self.reasons |= {layer.node: objection for layer in matrix.layers}
+                continue
+            milder = Width(matrix, 8) if Width(matrix, 8) in self.candidates else None
+            before = 8 if milder else matrix.layers[0].dtype.bitwidth
             self.candidates[width] = Candidate(
                 f"int{bits}",
                 [layer.node for layer in matrix.layers],
                 gain=matrix.layers[0].size * (before - bits),
-                milder=None if bits == 8 else Width(matrix, 8),
+                milder=milder,
                 techniques=blocks.techniques,
             )
 

@@ -12,6 +12,8 @@ from ..compensation import compensated
 BLOCK = 32
 _DAMPING = 0.05
 _LEAST_SCALE = 1e-20
+# TensorRT takes no smaller block, and no scale that is 0 in float16.
+SYMMETRIC_BLOCK, _LEAST_SYMMETRIC_SCALE = 64, 2.0**-24
 
 
 class Outliers(NamedTuple):
@@ -51,7 +53,7 @@ def round_in_blocks(
     top = 2**bits - 1
     low, high = np.minimum(cut.min(2), 0), np.maximum(cut.max(2), 0)
     if symmetric:
-        scales = np.maximum(np.maximum(high, -low) / (top // 2), _LEAST_SCALE)
+        scales = np.maximum(np.maximum(high, -low) / (top // 2), _LEAST_SYMMETRIC_SCALE)
         zeros = np.full_like(scales, top // 2 + 1)
     else:
         scales = np.maximum((high - low) / top, _LEAST_SCALE)

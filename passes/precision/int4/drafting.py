@@ -10,7 +10,7 @@ from graphopt.toolkit import ORT_DOMAIN, operand
 
 from ..dialect import Dialect
 from ..layers import Layer, as_stored
-from .blocks import BLOCK, Blocks, packed
+from .blocks import BLOCK, SYMMETRIC_BLOCK, Blocks, packed
 from .matrices import Matrix, Width
 
 # The kernel may round its input to int8, which is what makes it fast on a CPU.
@@ -95,12 +95,13 @@ class Drafter:
         """The rows of a table; or else the transpose, as MatMul takes it."""
         levels, scales, *zeros = self._unpacked(width)
         is_blocked, along = self._rw.rank(scales) == 2, int(self._in_rows(width.matrix))
+        block = SYMMETRIC_BLOCK if Dialect.of(self._rw.target).symmetric else BLOCK
         return self._rw.op.DequantizeLinear(
             levels,
             scales,
             *zeros,
             axis=along if is_blocked else 1 - along,
-            block_size=BLOCK if is_blocked else None,
+            block_size=block if is_blocked else None,
         )
 
     def _in_rows(self, matrix: Matrix) -> bool:

@@ -14,7 +14,7 @@ from graphopt import Array, Node, Rewriter, Value
 from ..dialect import Dialect
 from ..layers import Layer, frees_weight
 from ..observing import observed
-from .blocks import BLOCK, Blocks, Outliers, round_in_blocks
+from .blocks import BLOCK, SYMMETRIC_BLOCK, Blocks, Outliers, round_in_blocks
 
 _BYTES_OF_PRODUCTS = 512 << 20
 # A feature this many times as strong as the median one is an outlier. Up to this share may be.
@@ -76,8 +76,9 @@ def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
             )
             fitted[Width(matrix, 8)] = replace(fine, outliers=_outliers(rows, products))
             is_plain = matrix.is_table or rw.calibration.is_synthetic
+            block = SYMMETRIC_BLOCK if symmetric else BLOCK
             fitted[Width(matrix, 4)] = round_in_blocks(
-                rows, 4, BLOCK, symmetric=symmetric, products=None if is_plain else products
+                rows, 4, block, symmetric=symmetric, products=None if is_plain else products
             )
     return fitted
 

@@ -116,7 +116,7 @@ class Drafter:
 
     def _table(self, recipe: Recipe) -> Value:
         rw, indices = self._rw, self._now(recipe.layer.x)
-        if self._dialect.symmetric and not self._dialect.casts_weights:
+        if self._dialect.symmetric:
             return rw.op.Gather(self._weight(recipe, recipe.steps), indices)
         rows = rw.op.Cast(rw.op.Gather(recipe.levels, indices), to=DataType.FLOAT)
         return rw.op.Mul(rows, rw.op.Gather(recipe.steps[:, None], indices))
@@ -140,7 +140,7 @@ class Drafter:
     def _stored_weight(self, recipe: Recipe) -> Value:
         # ONNX Runtime fails to load a body in which it would fuse a DequantizeLinear of outer data.
         is_outermost = recipe.layer.node.graph is self._rw.model.graph
-        if is_outermost and not self._dialect.casts_weights:
+        if is_outermost and self._dialect.symmetric:
             return self._weight(recipe, recipe.steps)
         rw, layer = self._rw, recipe.layer
         steps = recipe.steps.reshape(-1, *[1] * (len(layer.shape) - layer.filter_axis - 1))

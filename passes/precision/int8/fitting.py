@@ -112,17 +112,19 @@ class Fitting:
             # A body is most often a decoder's step, where unseen outliers change the tokens.
             self.reasons[layer.node] = "integer arithmetic in a body needs real samples"
             return Scheme.WEIGHTS
+        # Ranges found at run time cost ONNX Runtime no time to speak of, and never clip. Other
+        # runtimes are slower with them than in float.
+        is_dynamic = mode == "dynamic" or (mode == "auto" and self._dialect.kernels)
         if self._growth[layer.x] > 0:
-            if layer.is_product and not self._dialect.symmetric:
+            if layer.is_product and (is_dynamic or self._dialect.kernels):
                 return Scheme.DYNAMIC
             self.reasons[layer.node] = "its input grows with a dynamic size, past any fixed range"
             return Scheme.WEIGHTS
-        if layer.is_product:
-            # Ranges found at run time cost ONNX Runtime no time to speak of, and never clip.
-            prefers_dynamic = self._dialect.kernels or not has_data
-            is_dynamic = mode == "dynamic" or (mode == "auto" and prefers_dynamic)
+        if layer.is_product and (is_dynamic or has_data):
             return Scheme.DYNAMIC if is_dynamic else Scheme.STATIC
-        if not layer.is_conv:
+        if layer.is_product:
+            self.reasons[layer.node] = "a product that is fast in most runtimes needs real samples"
+        elif not layer.is_conv:
             self.reasons[layer.node] = "there is no integer ConvTranspose"
         elif mode == "dynamic":
             self.reasons[layer.node] = "a dynamic integer Conv is slower than a float one"

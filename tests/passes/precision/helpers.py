@@ -6,6 +6,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support import random_feeds, run
 
+IN_HALF = {"float16": True, "pass_options": {"float16.arithmetic": True}}
+
 
 def case(name):
     """A model of `cases/`, the input that shows its fault, and its calibration sample."""

@@ -4,15 +4,15 @@ import pytest
 
 import graphopt
 from graphopt import cli
-from tests.passes.precision.helpers import case, in_half, samples, sqnr
+from tests.passes.precision.helpers import IN_HALF, case, in_half, samples, sqnr
 from tests.support import normal, operators, parse
 
 HALF = onnx.TensorProto.FLOAT16
 
 
 def converted(model, budget=38, **options):
-    options = {"calibration": samples(model), "min_sqnr": budget, "provider": "cpu"} | options
-    result = graphopt.optimize(model, float16=True, strict=True, **options)
+    usual = {"calibration": samples(model), "min_sqnr": budget, "provider": "cpu"}
+    result = graphopt.optimize(model, strict=True, **IN_HALF | usual | options)
     onnx.checker.check_model(result.model, full_check=True)
     return result
 
@@ -42,8 +42,9 @@ def test_the_default_budget_is_35_db():
     assert converted(layers(), None).report.accuracy.min_sqnr == 35
 
 
-def test_a_cpu_only_stores_its_weights_in_float16():
-    after = converted(layers(), target="ort-cpu").model
+@pytest.mark.parametrize("target", ["portable", "ort-cpu", "openvino"])
+def test_a_cpu_only_stores_its_weights_in_float16(target):
+    after = converted(layers(), target=target, pass_options={}).model
     assert {tensor.data_type for tensor in after.graph.initializer} == {HALF}
     casts = {node.output[0] for node in after.graph.node if node.op_type == "Cast"}
     assert [n.input[1] in casts for n in after.graph.node if n.op_type == "MatMul"] == [True] * 2

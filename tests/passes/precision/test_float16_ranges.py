@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphopt
-from tests.passes.precision.helpers import case, in_half, sqnr
+from tests.passes.precision.helpers import IN_HALF, case, in_half, sqnr
 from tests.support import normal, operators, parse
 
 LOWEST = np.finfo(np.float32).min
@@ -13,7 +13,7 @@ LOWEST = np.finfo(np.float32).min
 
 def converted(model, calibration, **options):
     result = graphopt.optimize(
-        model, float16=True, calibration=calibration, strict=True, provider="cpu", **options
+        model, calibration=calibration, strict=True, provider="cpu", **IN_HALF, **options
     )
     onnx.checker.check_model(result.model, full_check=True)
     return result.model

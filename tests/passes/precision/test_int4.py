@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import graphopt
-from tests.passes.precision.helpers import case, samples, sqnr
+from tests.passes.precision.helpers import IN_HALF, case, samples, sqnr
 from tests.support import normal, operators, parse, run
 
 TABLE = normal(200, 64) / 4
@@ -49,6 +49,9 @@ def forms(result):
 def test_embeddings_are_included_and_tied_weights_are_stored_once(target, operator, width):
     model = language_model(width)
     result = quantized(model, target=target, calibration=texts(), min_sqnr=14)
+    if (target, width) == ("tensorrt", 48):  # It takes only whole blocks of 64.
+        assert forms(result) == ["int8"] * 3
+        return
     assert forms(result) == ["int4"] * 3 and operators(result.model)[operator] >= 2
     assert sum(len(tensor.raw_data) > 4000 for tensor in result.model.graph.initializer) == 1
     assert result.model.ByteSize() < 0.15 * model.ByteSize()
@@ -173,7 +176,7 @@ def test_a_matrix_that_8_bits_would_ruin_does_not_keep_the_others_from_4():
     assert forms(result) == ["float", "int4", "int4"]
 
 
-@pytest.mark.parametrize("options", [{"int8": "weights"}, {"int4": True}, {"float16": True}])
+@pytest.mark.parametrize("options", [{"int8": "weights"}, {"int4": True}, IN_HALF])
 def test_a_branch_that_no_sample_takes_stays_float(options):
     body = f"t = ReduceMax <keepdims = 0> (x) c = Less(t, far) {_BRANCHES}"
     weights = {"w": _WEIGHT, "v": -_WEIGHT.T, "far": np.float32(100)}
@@ -196,7 +199,7 @@ def test_without_samples_only_weights_are_converted(options):
     np.testing.assert_allclose(mixed - loud, quiet, atol=0.5)
 
 
-@pytest.mark.parametrize("options", [{"int8": "dynamic"}, {"float16": True}])
+@pytest.mark.parametrize("options", [{"int8": "dynamic"}, IN_HALF])
 def test_without_samples_arithmetic_is_refused(options):
     model = parse("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=_WEIGHT)
     with pytest.raises(graphopt.UncheckedError, match="range of the input 'x'"):

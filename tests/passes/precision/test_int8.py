@@ -114,7 +114,7 @@ def test_tensorrt_gets_symmetric_int8_and_float_biases():
         ("ort-cpu", "static", "MatMulIntegerToFloat"),
         ("portable", "dynamic", "MatMulInteger"),
         ("portable", "auto", "QuantizeLinear"),
-        ("portable", "weights", "DequantizeLinear"),
+        ("portable", "weights", "MatMul"),
         ("ort-cuda", "weights", "MatMul"),
     ],
 )
@@ -326,7 +326,7 @@ def test_the_same_samples_give_the_same_bytes():
         ({"int8": "fast"}, "auto, dynamic, static, weights"),
         ({"int8": "auto", "target": "ort-cuda"}, "--int8 weights.*--target tensorrt"),
         ({"int8": "dynamic", "target": "tensorrt"}, "--int8 static"),
-        ({"int8": "weights", "opset": 11}, "--opset 13"),
+        ({"int8": "weights", "opset": 11, "target": "tensorrt"}, "--opset 13"),
         ({"int8": "auto", "min_sqnr": float("nan")}, "no budget"),
         ({"calibration": []}, "--int8"),
     ],
@@ -351,7 +351,7 @@ def test_static_ranges_may_come_from_the_inputs():
     assert set(forms(result)) == {"static"}
 
 
-@pytest.mark.parametrize(("target", "form"), [("portable", "dynamic"), ("tensorrt", "weights")])
+@pytest.mark.parametrize(("target", "form"), [("ort-cpu", "dynamic"), ("portable", "weights")])
 def test_a_sum_over_a_dynamic_axis_gets_no_fixed_range(target, form):
     model = parse(
         """net (float[N,T,32] x) => (float[N,1,8] y) <int64[1] time = {1}> {
