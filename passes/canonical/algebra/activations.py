@@ -121,10 +121,14 @@ def hard_sigmoid(rw: Rewriter, ramp: _Ramp, k: float) -> Replacement:
     return _gated(rw, None, ramp, k)
 
 
-@rule(factor("k", exclusive(op.Mul("y", _GATE))) | op.Mul(factor("k", "y"), _GATE))
-def scaled_gate(rw: Rewriter, y: Value, ramp: _Ramp, k: float) -> Replacement:
-    """y * Clip(x + 3, 0, 6) / 6, or y / 6 * Clip(x + 3, 0, 6)"""
-    return _gated(rw, y, ramp, k)
+@rule(
+    factor("k", exclusive(op.Mul("y", _GATE)))
+    | op.Mul(factor("k", "y"), _GATE)
+    | op.Mul("y", exclusive(factor("k", _GATE)) | _GATE)
+)
+def scaled_gate(rw: Rewriter, y: Value, ramp: _Ramp, k: float | None) -> Replacement:
+    """y * Clip(x + 3, 0, 6) / 6, wherever the division stands"""
+    return _gated(rw, y, ramp, 1.0 if k is None else k)
 
 
 @rule(op.Mul("x", exclusive(op.HardSigmoid("x", alpha=attr("alpha"), beta=attr("beta")))))

@@ -17,12 +17,13 @@ from graphopt import (
     op,
     rule,
     through,
+    used_by,
     value,
 )
 from graphopt.toolkit import BROADCASTING, REDUCTIONS, UNARY, VIEWS, padding, perm_of, reduced_axes
 
 from ...common.reshaping import viewed_as, without_ones
-from ...common.uses import data, readers
+from ...common.uses import data
 
 _VIEW = op(*VIEWS)
 
@@ -42,7 +43,7 @@ def _any_view(x: Pattern | str) -> Pattern:
 
 @constraint("runtimes take it for a GroupNorm, which gives the shape of this view's input")
 def _outside_group_norm(rw: Rewriter, view: Value) -> bool:
-    return not any(node.op_type == "InstanceNormalization" for node in readers(view))
+    return rw.match(used_by("_", op("InstanceNormalization")), view) is None
 
 
 @rule(_outside_group_norm(data(value("y", _any_view(_any_view("x"))))))

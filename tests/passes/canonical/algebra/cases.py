@@ -40,9 +40,9 @@ def _constant(text, dtype):
     return array if text.startswith("[") else array.reshape(())
 
 
-def left_of(model, feeds=None):
+def left_of(model, feeds=None, **options):
     """The operators that remain, sorted, once plain runs have shown the result to be right."""
-    return _spelled(support.optimized(model, feeds))
+    return _spelled(support.optimized(model, feeds, **options))
 
 
 def stays(model, feeds=None):

@@ -20,12 +20,14 @@ GATE = "a = Add(x, 3.0); g = Clip(a, 0.0, 6.0)"
     ],
 )
 def test_hard_swish_takes_its_shortest_form(body, opset, left):
-    assert left_of(graph(X, body, opset), FEEDS) == left
+    assert left_of(graph(X, body, opset), FEEDS, target="ort-cpu", opset=opset) == left
+    portable = left_of(graph(X, body, opset), FEEDS)
+    assert portable == left if opset >= 14 else "Clip" in portable
 
 
 def test_hard_swish_where_the_bounds_are_attributes():
     body = "a = Add(x, 3.0); g = Clip<min=0.0, max=6.0>(a); m = Mul(x, g); y = Div(m, 6.0)"
-    assert left_of(graph(X, body, 7), FEEDS) == "HardSigmoid Mul"
+    assert left_of(graph(X, body, 7), FEEDS, target="ort-cpu", opset=7) == "HardSigmoid Mul"
 
 
 @pytest.mark.parametrize(("name", "dtype", "left"), [
@@ -51,7 +53,7 @@ def test_hard_swish_is_written_only_where_there_is_a_kernel(name, dtype, left):
     ],
 )
 def test_other_clamps(body, left):
-    assert left_of(graph(X, body), FEEDS) == left
+    assert left_of(graph(X, body), FEEDS, target="ort-cpu", opset=17) == left
 
 
 @pytest.mark.parametrize(
