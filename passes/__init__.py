@@ -23,6 +23,7 @@ from .targets.cuda.skip_norm import SKIP_NORM
 from .targets.cuda.split_gelu import SPLIT_GELU
 from .targets.definitions.cuda import CUDA_DEFINITIONS
 from .targets.definitions.standard import STANDARD_DEFINITIONS
+from .targets.tensorrt import CAST_BYTES_FIRST
 
 
 @hookimpl
@@ -47,6 +48,7 @@ def graphopt_passes() -> list[Pass]:
         BIASES,
         SPLIT_CONV_BIAS,
         AVOID_COPIES,
+        CAST_BYTES_FIRST,
         INT8,
         INT4,
         FLOAT16,

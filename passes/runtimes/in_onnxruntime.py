@@ -21,7 +21,8 @@ def load(path: str, settings: Any) -> Callable[[dict[str, Any]], Any]:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     for library in settings.custom_ops:
         options.register_custom_ops_library(library)
-    wanted = [f"{settings.provider}ExecutionProvider".lower(), "cpuexecutionprovider"]
+    # Whoever has installed the DirectML build deploys on that.
+    wanted = [f"{each}executionprovider" for each in (settings.provider, "dml", "cpu")]
     providers = [name for name in ort.get_available_providers() if name.lower() in wanted]
     session = ort.InferenceSession(path, options, providers)
     return lambda feeds: session.run(settings.outputs, feeds)

@@ -4,6 +4,7 @@ from graphopt import Target
 
 from ..common.cuda_kernels import last_opsets
 from ..common.cuda_placement import describe_placement
+from . import directml
 from .advice import convolutions, float_weights
 from .cuda.limits import CUDA_OPERATORS
 from .limits import opset_up_to
@@ -45,6 +46,8 @@ _FASTER_ON_CPUS = (
     "linear-as-conv",
 )
 
+_FASTER_IN_OPENVINO = ("hoist-selection",)
+
 _FASTER_ON_CUDA = (
     "channels-last",
     "fuse-skip-norm",
@@ -66,6 +69,7 @@ PORTABLE = Target(
     _EVERYWHERE,
     notes={"GroupNormalization": f"{_SLOW_GROUP_NORM}; `--target ort-cpu` keeps the pattern"},
     avoids={"HardSigmoid": _SLOW_HARD_SIGMOID},
+    computes_in_half=False,
     advise=float_weights,
 )
 
@@ -103,11 +107,21 @@ ORT_CUDA = Target(
     advise=convolutions,
 )
 
+OPENVINO = Target(
+    "openvino",
+    "The lowest latency in OpenVINO on a CPU",
+    (*_EVERYWHERE, *_FASTER_IN_OPENVINO),
+    tunable=(*_FASTER_IN_OPENVINO, "merge-parallel"),
+    avoids={"HardSigmoid": _SLOW_HARD_SIGMOID},
+    computes_in_half=False,
+    runtimes=("openvino",),
+)
+
 TENSORRT = Target(
     "tensorrt",
     "Standard operators that TensorRT's parser supports",
     # It fuses decomposed attention itself, and fails on an Attention that no kernel fits.
-    tuple(name for name in _EVERYWHERE if name != "fuse-attention"),
+    (*(name for name in _EVERYWHERE if name != "fuse-attention"), "cast-bytes-first"),
     operators=TENSORRT_OPERATORS,
     unshared=("QuantizeLinear", "DequantizeLinear"),
     runtimes=("tensorrt",),
@@ -116,4 +130,16 @@ TENSORRT = Target(
     avoids={"DynamicQuantizeLinear": "TensorRT needs the range of each activation in advance"},
 )
 
-TARGETS = [PORTABLE, ORT_CPU, ORT_CUDA, TENSORRT]
+DIRECTML = Target(
+    "directml",
+    "The documented kernels of ONNX Runtime's DirectML provider",
+    (*_EVERYWHERE, "inline-functions", "fuse-skip-norm", "fuse-biases"),
+    opset=17,
+    newest_opset=directml.NEWEST_OPSET,
+    operators=directml.OPERATORS,
+    avoids=directml.MISSING,
+    last_opsets=directml.LAST_OPSETS,
+    describe=directml.describe,
+)
+
+TARGETS = [PORTABLE, ORT_CPU, ORT_CUDA, OPENVINO, TENSORRT, DIRECTML]

@@ -3,8 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from graphopt import Builder, DataType, Node
-from graphopt.toolkit import REDUCTIONS
+from graphopt import (
+    Builder,
+    DataType,
+    Node,
+    Pass,
+    Phase,
+    Replacement,
+    Rewriter,
+    Value,
+    op,
+    rule,
+    value,
+)
+from graphopt.toolkit import REARRANGEMENTS, REDUCTIONS
 
 from ..common.naming import listed, operator_of
 from .limits import (
@@ -32,7 +44,11 @@ _TYPES = frozenset(
     for name in """DOUBLE FLOAT FLOAT16 BFLOAT16 FLOAT8E4M3FN FLOAT4E2M1 INT64 INT32 INT8 INT4 UINT8
     BOOL""".split()
 )
-_TAKE_UINT8 = ("Cast", "Identity", "Constant", "QuantizeLinear", "DequantizeLinear")
+_TAKE_UINT8 = ("Cast", "Identity", "Constant")
+_COORDINATES = "half_pixel pytorch_half_pixel align_corners asymmetric tf_half_pixel_for_nn".split()
+_HALVES, _DEPTHS = (DataType.FLOAT16, DataType.BFLOAT16), range(16, 257, 8)
+_BLOCKS = (64, 128)
+_TOO_MANY_FOR_TOP_K = 3840
 
 
 def _zero_at_zero(rw: Builder, node: Node) -> str | None:
@@ -41,16 +57,50 @@ def _zero_at_zero(rw: Builder, node: Node) -> str | None:
     return f"{node.op_type} takes only zero points of 0" if is_shifted else None
 
 
+def _positive_scales(rw: Builder, node: Node) -> str | None:
+    scales = rw.constant(node.inputs[1])
+    return None if scales is None or (scales > 0).all() else f"{node.op_type} needs scales above 0"
+
+
+def _known_blocks(rw: Builder, node: Node) -> str | None:
+    """It takes the block from the shapes, whatever `block_size` says."""
+    data, scales = (rw.shapes.shape(each) for each in node.inputs[:2] if each)
+    if not node.attributes.get_int("block_size") or data is None or scales is None:
+        return None
+    axis = node.attributes.get_int("axis", 1)
+    fits = any(data[axis] == scales[axis] * block for block in _BLOCKS)
+    return None if fits else f"{node.op_type} takes only whole blocks of 64 or 128"
+
+
+def _few_enough(rw: Builder, top_k: Node) -> str | None:
+    counts = rw.constant(top_k.inputs[1]) if len(top_k.inputs) > 1 else None
+    is_many = counts is not None and counts.max(initial=0) >= _TOO_MANY_FOR_TOP_K
+    return f"TopK takes a k below {_TOO_MANY_FOR_TOP_K}" if is_many else None
+
+
+def _has_a_fused_kernel(rw: Builder, attention: Node) -> str | None:
+    """Where no kernel fits, the builder fails rather than take the node apart."""
+    query = attention.inputs[0]
+    will_be_half = isinstance(rw, Rewriter) and rw.options.float16
+    if query is None or not (will_be_half or rw.shapes.dtype(query) in _HALVES):
+        return "Attention builds only in half precision"
+    depth = (rw.shapes.shape(query) or [None])[-1]
+    return None if depth in _DEPTHS else "Attention needs heads of 16 to 256, in steps of 8"
+
+
+_QUANTIZER = [_zero_at_zero, _positive_scales, _known_blocks]
 _UNDILATED = attribute_is("dilations", 1)
 
-# The limits of the operators that fusions write.
+# The limits of the operators that passes write.
 TENSORRT_OPERATORS: dict[str, Sequence[Limit]] = {
     "Attention": [
         input_rank(4),
         at_most_inputs(4, "Attention takes no key-value cache"),
         attribute_is("softcap"),
         attribute_is("softmax_precision"),
+        _has_a_fused_kernel,
     ],
+    "DequantizeLinear": _QUANTIZER,
     "Mish": [SINGLE_OR_HALF],
     "RotaryEmbedding": [SINGLE_OR_HALF],
 }
@@ -59,14 +109,19 @@ _SCREENED: dict[str, Sequence[Limit]] = {
     **{name: [constant_input(1, "axes")] for name in REDUCTIONS},
     "AveragePool": [_UNDILATED],
     "CumSum": [constant_input(1, "axis")],
-    "DequantizeLinear": [_zero_at_zero],
+    "GridSample": [input_rank(4)],
     "LayerNormalization": [one_output],
     "LpPool": [_UNDILATED],
     "MaxPool": [_UNDILATED, one_output],
-    "QuantizeLinear": [_zero_at_zero],
-    "Resize": [attribute_is("mode", "nearest", "linear", "cubic"), attribute_is("antialias", 0)],
+    "QuantizeLinear": _QUANTIZER,
+    "Resize": [
+        attribute_is("mode", "nearest", "linear", "cubic"),
+        attribute_is("antialias", 0),
+        attribute_is("keep_aspect_ratio_policy", "stretch"),
+        attribute_is("coordinate_transformation_mode", *_COORDINATES),
+    ],
     "ScatterND": [attribute_is("reduction", "none")],
-    "TopK": [attribute_is("sorted", 1)],
+    "TopK": [attribute_is("sorted", 1), _few_enough],
 }
 
 
@@ -100,3 +155,21 @@ def _objections(rw: Builder, node: Node) -> Iterator[str | None]:
     for dtype in sorted(filter(None, dtypes)):
         if dtype not in _TYPES or (dtype == DataType.UINT8 and node.op_type not in _TAKE_UINT8):
             yield f"{node.op_type} does not take the type {dtype.name.lower()}"
+
+
+_MOVED_BYTES = op(*REARRANGEMENTS, "Gather", "Slice")(
+    value("x", dtype=DataType.UINT8), ..., name="move"
+)
+
+
+@rule(op.Cast(_MOVED_BYTES, name="cast"))
+def cast_before_moving(rw: Rewriter, x: Value, move: Node, cast: Node) -> Replacement:
+    return rw.copy(move, rw.copy(cast, x).outputs[0]).outputs
+
+
+CAST_BYTES_FIRST = Pass(
+    "cast-bytes-first",
+    [cast_before_moving],
+    description="Cast uint8 before it is rearranged, since TensorRT can do nothing else with it",
+    phase=Phase.LAYOUT,
+)

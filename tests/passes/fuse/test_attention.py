@@ -197,12 +197,10 @@ def test_a_mask_that_is_cut_to_the_length_of_the_cache():
     assert (left["Attention"], left["Softmax"]) == (1, 0)
 
 
-def test_tensorrt_gets_four_axes_and_no_cache():
+def test_tensorrt_gets_no_attention_that_it_cannot_build():
     assert "Attention" not in operators(optimized(with_cache(), target="tensorrt"))
-    result = optimized(with_cache(), target="tensorrt", enable="fuse-attention")
-    node, attributes = node_of(result, "Attention")
-    assert (len(node.input), len(node.output)) == (3, 1)
-    assert "q_num_heads" not in attributes
+    asked = {"target": "tensorrt", "enable": "fuse-attention"}
+    assert "Attention" not in operators(optimized(with_cache(), **asked))  # No float32 kernel.
 
 
 def test_ort_cpu_keeps_the_pattern_where_it_has_no_kernel():

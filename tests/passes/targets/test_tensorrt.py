@@ -1,10 +1,13 @@
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 
 import graphopt
 from graphopt import cli
-from tests.support import operators, parse
+from tests.support import normal, operators, parse
 
 _PAIRS = """g (float[1,4] x) => (float[1,4] y, float[1,4] z) {
     q1 = QuantizeLinear(x, s, zero) d1 = DequantizeLinear(q1, s, zero) y = Relu(d1)
@@ -47,3 +50,69 @@ def test_what_the_model_came_with_is_screened(graph, opset, named, tmp_path, cap
     capsys.readouterr()
     assert cli.run(command) == 0
     assert named in capsys.readouterr().err
+
+
+CASES = Path(__file__).parent / "cases"
+with_tensorrt = pytest.mark.skipif(not find_spec("tensorrt_rtx_libs"), reason="needs TensorRT")
+
+
+def built(model, **options):
+    result = graphopt.optimize(model, target="tensorrt", strict=True, **options)
+    assert [check.verdict for check in result.report.runtimes] == ["built"]
+    return result.model
+
+
+def test_the_screen_knows_what_only_tensorrt_itself_refuses():
+    report = graphopt.optimize(CASES / "tensorrt_screen_gaps.onnxtxt", target="tensorrt").report
+    screened = " ".join(problem for problem in report.problems if "will refuse" in problem)
+    for named in ("type uint8", "not_larger", "half_pixel_symmetric", "GridSample", "TopK"):
+        assert named in screened
+
+
+@with_tensorrt
+def test_pixels_are_cast_before_they_are_rearranged():
+    nodes = built(CASES / "tensorrt_take_pixels.onnxtxt", take_pixels="rgb").graph.node
+    assert nodes[0].op_type == "Cast"
+
+
+@with_tensorrt
+def test_rows_that_fill_no_block_of_64_get_8_bits():
+    model = built(CASES / "tensorrt_int4_blocks.onnxtxt", int4=True, min_sqnr=15)
+    assert onnx.TensorProto.INT8 in {tensor.data_type for tensor in model.graph.initializer}
+
+
+@with_tensorrt
+def test_a_row_of_zeros_has_a_scale_in_float16():
+    model = built(CASES / "tensorrt_zero_scale.onnxtxt", int4=True, float16=True, min_sqnr=12)
+    arrays = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    scales = [arrays[n.input[1]] for n in model.graph.node if n.op_type == "DequantizeLinear"]
+    assert scales and all((each.astype(np.float16) > 0).all() for each in scales)
+
+
+@with_tensorrt
+@pytest.mark.parametrize("name", ["?", "N"])
+def test_unrelated_sizes_get_names_of_their_own(name):
+    model = parse(
+        "g (float[A,2,A,A] x, float[B,4] z) => (y) { p = GlobalAveragePool(x) y = Relu(p) }"
+    )
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        if dim.dim_param:
+            dim.dim_param = name
+    feeds = {"x": normal(1, 2, 5, 7), "z": normal(1, 4)}
+    x, z = (
+        [d.dim_param for d in v.type.tensor_type.shape.dim]
+        for v in built(model, inputs=feeds).graph.input
+    )
+    assert len({x[0], x[2], x[3]}) == 3 and z[0] == "B"
+
+
+@with_tensorrt
+def test_attention_is_written_where_it_will_be_in_float16():
+    model = parse(
+        """g (float[1,2,8,32] q, float[1,2,8,32] k) => (float[1,2,8,32] y) {
+        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, k) }""",
+        opset=23,
+    )
+    samples = [{"q": normal(1, 2, 8, 32, seed=n), "k": normal(1, 2, 8, 32)} for n in range(8)]
+    after = built(model, enable="fuse-attention", float16=True, calibration=samples)
+    assert "Attention" in operators(after)
