@@ -6,7 +6,7 @@ PY := "$(BIN)/python"
 INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check
 STAMP = $(PY) -c "open('$@', 'w').close()"
 
-.PHONY: demo test lint test-floors test-gpu test-oldest
+.PHONY: demo test lint test-floors test-old-runtime test-gpu test-oldest
 
 demo: $(VENV)/.base
 	$(PY) -m graphopt demo
@@ -23,6 +23,13 @@ lint: $(VENV)/.dev
 test-floors: $(VENV)/.dev
 	$(INSTALL) --upgrade --target $(VENV)/floors $$($(PY) -m tests.floors)
 	PYTHONPATH=$(VENV)/floors $(PY) -m pytest -q -n auto tests/base tests/cli tests/interface/test_pictures.py
+
+# ONNX Runtime 1.17, which has wheels up to Python 3.12, in an environment of its own.
+test-old-runtime: export GRAPHOPT_OLD_PYTHON = $(VENV)/old/$(notdir $(BIN))/python
+test-old-runtime: $(VENV)/.dev
+	$(PYTHON) -m venv --without-pip $(VENV)/old
+	$(PY) -m pip --python $(VENV)/old install --quiet --no-deps onnxruntime==1.17.3 "numpy<2"
+	$(PY) -m pytest -q -n auto tests/runtimes/test_releases.py
 
 test-gpu: export GRAPHOPT_REQUIRE_CUDA = 1
 test-gpu: $(VENV)/.dev

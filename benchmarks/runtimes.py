@@ -55,7 +55,7 @@ def compared(process: RuntimeProcess, model: CorpusModel, result: Path, seconds:
             return "cured" if result in outputs else "**BROKEN**" if outputs else "neither loads"
         if not process.runtime.runs:
             return "builds"
-        contenders = [Contender(partial(process.time, path), 0) for path in paths]
+        contenders = [Contender(partial(process.time, it, clock="process_time"), 0) for it in paths]
         before, after = race(contenders, seconds, _ROUNDS)
     closeness = sqnr(*outputs.values())
     remark = "" if closeness >= _EQUAL_SQNR else f" ({closeness:.0f} dB)"
@@ -91,7 +91,7 @@ def main() -> None:
             progress(" | ".join(row))
             rows.append(row)
         print_setting(["graphopt"])
-        title = f"Speed-up over the original, on one thread {' '.join(flags)}".strip()
+        title = f"Speed-up in CPU time, on one thread {' '.join(flags)}".strip()
         print_table(title, ["Model", *map(str, started.processes)], rows)
 
 

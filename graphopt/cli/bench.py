@@ -19,7 +19,7 @@ _SHOWN_INPUTS = 8
 
 @flags.taking(
     *BENCH_OPTIONS,
-    runtimes="Time them in this runtime: onnxruntime, openvino or opencv.",
+    runtimes="Time them in this runtime, which `graphopt passes` lists.",
     provider="Where the models run: cpu (default), cuda, webgpu or auto.",
 )
 def bench(

@@ -137,7 +137,9 @@ def runtime_sentence(check: RuntimeCheck) -> str:
         finding += f"; largest error {format_error(check.error)}"
     subject = f"{check.model} in" if check.model else "In"
     sentence = f"{subject} {check.name} {check.version}: {finding}."
-    if check.original_fault:
+    if check.original_fault == check.reason != "":
+        sentence += " The original fails in the same way."
+    elif check.original_fault:
         cure = "The result cures that" if check else "The result does not cure that"
         sentence += f" As for the original, {check.original_fault}. {cure}."
     return sentence

@@ -88,7 +88,10 @@ class _SizesUntied(BaseException):
 
 
 class Attempts:
-    """`stopped` says, for each pass that had to be left out, why."""
+    """
+    stopped: for each pass that had to be left out, why.
+    asks_runtimes: whether further runtimes judge the exact model, and not only a lossy one.
+    """
 
     def __init__(
         self,
@@ -110,6 +113,7 @@ class Attempts:
         self.definitions = registry.definitions
         self.deployments = Deployments(runtimes, original.result)
         self.bans: list[Ban] = []
+        self.asks_runtimes = not options.is_lossy
         # Built-in rules seldom fail, so waiting for each of their checks would be time lost.
         self._trusted = {found.name for found in plan.passes if registry.is_builtin(found.name)}
 
@@ -145,7 +149,9 @@ class Attempts:
                 attempt = self.settled(attempt.start)
             if comparison.verdict is Verdict.REJECTED:
                 self._ban_culprit(attempt, self._difference, _Fault.of(comparison))
-            elif refusal := next(self.deployments.rejections(_is_equal(attempt)), None):
+            elif self.asks_runtimes and (
+                refusal := next(self.deployments.rejections(_is_equal(attempt)), None)
+            ):
                 judge = partial(_fault_in, refusal[0])
                 self._ban_culprit(attempt, judge, _Fault.in_runtime(*refusal))
             else:

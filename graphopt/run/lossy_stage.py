@@ -42,6 +42,10 @@ _CHECKED_SAMPLES = 2
 _SHARE_AFTER_A_MISS, _LEAST_SHARE = 0.7, 0.1
 
 
+class BrokenInRuntime(Exception):
+    """The cause may be an exact rewrite, since no further runtime has judged those yet."""
+
+
 class LossyStage:
     """Reads the calibration samples at once, so that bad ones fail before any work is done."""
 
@@ -87,7 +91,10 @@ class LossyStage:
                 question = partial(Deployment.within, path=attempt.path, within=within)
                 if (refusal := next(attempts.deployments.rejections(question), None)) is None:
                     break
-                if (ban := _ban_for(*refusal, attempt, exact_records)) is not None:
+                ban = _ban_for(*refusal, attempt, exact_records)
+                if (ban or refusal[1].is_failure) and not attempts.asks_runtimes:
+                    raise BrokenInRuntime
+                if ban is not None:
                     attempts.bans.append(ban)
                 elif refusal[1].is_failure:
                     raise CheckError(f"{refusal[1].problem}; choose another precision or target")

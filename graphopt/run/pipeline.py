@@ -28,7 +28,7 @@ from graphopt.report.data import Report, Summary
 from graphopt.rewrite.records import RewriteRecord
 from graphopt.run.attempts import Attempt, Attempts, WrongStart
 from graphopt.run.interface import Presented
-from graphopt.run.lossy_stage import LossyStage
+from graphopt.run.lossy_stage import BrokenInRuntime, LossyStage
 from graphopt.run.opset_choice import at_best_opset, at_requested_opset
 from graphopt.runtimes.deployments import Runtimes
 from graphopt.runtimes.releases import Release, oldest_release
@@ -85,7 +85,10 @@ class Pipeline:
             attempt, comparison = self._first_right_attempt(start)
             if lossy is None:
                 return attempt.path, self._report(attempt, comparison)
-            return self._finish_lossy(lossy, attempt, comparison)
+            with suppress(BrokenInRuntime):
+                return self._finish_lossy(lossy, attempt, comparison)
+            self._attempts.asks_runtimes = True
+            return self._finish_lossy(lossy, *self._first_right_attempt(start))
 
     def _hold_to_releases_of(self, runtimes: Runtimes) -> None:
         """It is quicker to write for an older ONNX Runtime than to take back what that refuses."""

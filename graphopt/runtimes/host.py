@@ -51,12 +51,13 @@ class Host:
         self._latest[path] = feeds
         return self._models[path](feeds)
 
-    def time(self, path: str, repeats: int) -> float:
-        """The seconds that one run takes, on the latest inputs."""
-        run, feeds, start = self._models[path], self._latest[path], time.perf_counter()
+    def time(self, path: str, repeats: int, clock: str) -> float:
+        """The seconds that one run takes on the latest inputs, by that function of `time`."""
+        run, feeds, now = self._models[path], self._latest[path], getattr(time, clock)
+        start = now()
         for _ in range(repeats):
             run(feeds)
-        return (time.perf_counter() - start) / repeats
+        return float(now() - start) / repeats
 
     def unload(self, path: str) -> None:
         self._models.pop(path, None)

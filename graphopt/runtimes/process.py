@@ -88,8 +88,8 @@ class RuntimeProcess:
         self.load(path, outputs)
         return self._ask("run", str(path), {name: fetch(item) for name, item in feeds.items()})
 
-    def time(self, path: Path, repeats: int) -> float:
-        return float(self._ask("time", str(path), repeats))
+    def time(self, path: Path, repeats: int, clock: str = "perf_counter") -> float:
+        return float(self._ask("time", str(path), repeats, clock))
 
     def _start(self) -> None:
         name, python = self.runtime.name, self.installation.interpreter

@@ -91,7 +91,7 @@ def held_to(target: Target, release: Release) -> Target:
     if release < table.oldest:
         raise InputError(
             f"ONNX Runtime {release} is older than any that graphopt knows; "
-            f"give --ort-version {table.oldest} or later, or choose an --opset yourself"
+            f"give --ort-version {table.oldest} or later, with both digits, as in '1.20'"
         )
 
     def limit(rw: Builder, node: ir.Node) -> str | None:

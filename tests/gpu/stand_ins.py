@@ -35,6 +35,7 @@ _BODIES = {
     "cudaGetDevice": "(int*d){*d=0;return 0;}",
     "cudaGetDeviceCount": "(int*d){*d=1;return 0;}",
     "cudaMemGetInfo": "(size_t*a,size_t*b){*a=*b=1UL<<34;return 0;}",
+    "cudaStreamEndCapture": "(void*s,void**g){*g=malloc(8);return 0;}",
     "cudaStreamIsCapturing": "(void*s,int*d){*d=0;return 0;}",
     # Compute capability 8.0 with 108 multiprocessors, here and in CUDA 13's cudaDeviceProp below.
     "cudaDeviceGetAttribute": "(int*v,int a){*v=a==75?8:a==76?0:a==16?108:1024;return 0;}",
