@@ -40,6 +40,8 @@ class Target:
         A result that holds one is made at that opset, unless the user names another.
     unshared: operators of which equal nodes are never merged into one.
     computes_in_half: whether half-precision arithmetic pays. If not, only weights are stored so.
+    integers_pay: whether every layer is faster in 8 bits. If not, a model of ONNX Runtime's CPU
+        kernels says which are.
     provider: ONNX Runtime's provider that the target stands for, on which results are timed.
     runtimes: those in which each result is checked, if they are installed.
     names_tie_sizes: whether the runtime takes all sizes of one name for equal. Unrelated sizes of
@@ -64,6 +66,7 @@ class Target:
     last_opsets: Mapping[str, int] = field(default_factory=dict)
     unshared: Sequence[str] = ()
     computes_in_half: bool = True
+    integers_pay: bool = False
     provider: str | None = None
     runtimes: Sequence[str] = ()
     names_tie_sizes: bool = False

@@ -114,6 +114,7 @@ OPENVINO = Target(
     tunable=(*_FASTER_IN_OPENVINO, "merge-parallel"),
     avoids={"HardSigmoid": _SLOW_HARD_SIGMOID},
     computes_in_half=False,
+    integers_pay=True,
     runtimes=("openvino",),
 )
 
@@ -124,6 +125,7 @@ TENSORRT = Target(
     (*(name for name in _EVERYWHERE if name != "fuse-attention"), "cast-bytes-first"),
     operators=TENSORRT_OPERATORS,
     unshared=("QuantizeLinear", "DequantizeLinear"),
+    integers_pay=True,
     runtimes=("tensorrt",),
     names_tie_sizes=True,
     screen=screen,

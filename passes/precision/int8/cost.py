@@ -1,7 +1,7 @@
 """A fixed model of the time that layers take, so that every machine makes the same choices.
 
 Times are in picoseconds. They are round figures for ONNX Runtime on one x86 core with VNNI; only
-their ratios matter. Symmetric targets are taken to halve the time of any layer.
+their ratios matter. Where a target says that integers pay, they halve any layer's time.
 """
 
 import math
@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from graphopt import Rewriter, Value
 
 from ...common.uses import readers
-from ..dialect import Dialect
 from ..layers import Layer
 from .chains import Chains
 
@@ -87,7 +86,7 @@ class CostModel:
         self, rw: Rewriter, layers: Sequence[Layer], loads: Mapping[Layer, Load], chains: Chains
     ) -> None:
         self._loads, self._chains = loads, chains
-        self._halves = Dialect.of(rw.target).symmetric
+        self._halves = rw.target.integers_pay
         self._neighbours: dict[Layer, list[tuple[Layer, float]]] = defaultdict(list)
         self._adds_after: dict[Value, int] = defaultdict(int)
         for link in reversed(chains.links):
