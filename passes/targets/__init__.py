@@ -37,6 +37,7 @@ _EVERYWHERE = (
 
 _FASTER_ON_CPUS = (
     "hoist-selection",
+    "skip-padding",
     "scale-queries",
     "avoid-skip-norm",
     "conv-before-upsampling",
@@ -83,6 +84,7 @@ ORT_CPU = Target(
         "Attention": [opset_up_to(24, "Attention has no kernel from opset 25 on")],
         "com.microsoft::DynamicQuantizeMatMul": [],
         "com.microsoft::GatherBlockQuantized": [],
+        "com.microsoft::GroupQueryAttention": [],
         "com.microsoft::MatMulIntegerToFloat": [],
         "com.microsoft::MatMulNBits": [],
         "com.microsoft::QLinearAdd": [],
