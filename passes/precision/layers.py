@@ -1,7 +1,7 @@
 """The layers that hold weights, seen alike as filters over channels."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -47,6 +47,7 @@ class Layer:
     dtype: the type that it computes in.
     stored: the weight's own shape and the axis that is summed over, if only the weight is replaced.
         It is then seen as a table, with a row for each sum.
+    head: for a table, the product that it is tied to, if it is to read that one's levels.
     """
 
     node: Node
@@ -61,6 +62,7 @@ class Layer:
     factor: float = 1.0
     dtype: DataType = DataType.FLOAT
     stored: tuple[tuple[int, ...], int] | None = None
+    head: "Layer | None" = None
 
     @property
     def is_conv(self) -> bool:
@@ -100,9 +102,15 @@ class Layer:
         return self.is_conv and self.groups > 1 and self.shape[:2] == (self.groups, 1)
 
     @property
+    def kin(self) -> Hashable:
+        """The same for products with one weight, as in the branches of a merged decoder. They are
+        fitted together, so that it is stored once."""
+        return (self.weight, self.transposed, self.factor) if self.is_product else self
+
+    @property
     def shares_weight(self) -> bool:
-        """Whether another layer stores the same levels, if neither is fitted to its input."""
-        return sum(node.op_type == self.node.op_type for node in readers(self.weight)) > 1
+        """Whether another Conv stores the same levels, if neither is fitted to its input."""
+        return self.is_conv and sum(node.op_type == "Conv" for node in readers(self.weight)) > 1
 
     def filters(self, rw: Rewriter) -> Array:
         """The weight as [group, filter in the group, channel in the group, tap]."""

@@ -87,7 +87,12 @@ class Int8(Form[Layer]):
     def _adopt(self, fitting: Fitting) -> None:
         self._fitting, self.reasons = fitting, fitting.reasons
         self.candidates = {
-            layer: Candidate(recipe.scheme.value, [layer.node], techniques=recipe.techniques)
+            layer: Candidate(
+                recipe.scheme.value,
+                [layer.node],
+                milder=fitting.tied.get(layer),
+                techniques=recipe.techniques,
+            )
             for layer, recipe in fitting.recipes.items()
         }
 

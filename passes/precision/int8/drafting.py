@@ -118,8 +118,12 @@ class Drafter:
         rw, indices = self._rw, self._now(recipe.layer.x)
         if self._dialect.symmetric:
             return rw.op.Gather(self._weight(recipe, recipe.steps), indices)
-        rows = rw.op.Cast(rw.op.Gather(recipe.levels, indices), to=DataType.FLOAT)
-        return rw.op.Mul(rows, rw.op.Gather(recipe.steps[:, None], indices))
+        levels = rw.op.Gather(recipe.levels, indices, axis=int(recipe.layer.head is not None))
+        if recipe.layer.head and (rank := rw.rank(recipe.layer.x)):
+            levels = rw.op.Transpose(levels, perm=[*range(1, rank + 1), 0])
+        rows = rw.op.Cast(levels, to=DataType.FLOAT)
+        rows = rw.op.Mul(rows, rw.op.Gather(recipe.steps[:, None], indices))
+        return rows if recipe.profile is None else rw.op.Mul(rows, 1 / recipe.profile)
 
     def _float_layer(self, layer: Layer, x: Value, weight: Value, bias: Array | None) -> Value:
         rw = self._rw

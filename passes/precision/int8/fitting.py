@@ -4,6 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -16,7 +17,7 @@ from .chains import Chains, Stage
 from .cost import SLOWER, CostModel, Load, float_time
 from .drafting import Drafter, integer_nodes
 from .grids import Family, GridChooser
-from .recipes import Fitter, Recipe
+from .recipes import Fitter, Recipe, tied_recipe
 from .statistics import Statistics
 
 # Quantizing all weights is worth as much as saving this share of the time.
@@ -26,6 +27,7 @@ _WORTH_OF_SIZE = 0.1
 class Fitting:
     """
     recipes: the quantized version of each layer that has one, in the graph's order.
+    tied: for an embedding that reads the levels of its output layer, the same with its own.
     reasons: why the other nodes with weights have none, or have only int8 weights.
     """
 
@@ -47,6 +49,9 @@ class Fitting:
         self.families = self._chooser.families
         self.grids = self._chooser.grids()
         self.recipes = self._fitted(schemes)
+        self.tied = self._tied_tables()
+        self.loads |= dict.fromkeys(self.tied, Load(0, 0))
+        self._tie()
         self.time = sum(float_time(layer, self.loads[layer]) for layer in schemes)
 
     def without_profiles(self, families: Collection[Family]) -> Self:
@@ -55,6 +60,7 @@ class Fitting:
         other.grids = self._chooser.grids(families)
         layers = [layer for family in families for layer in self.neighbours(family)]
         other.recipes = self.recipes | other._fitted({it: self.recipes[it].scheme for it in layers})
+        other._tie()
         return other
 
     def neighbours(self, family: Family) -> list[Layer]:
@@ -84,6 +90,8 @@ class Fitting:
             savings = self.cost.paying(integers)
         else:
             savings = {layer: float_time(layer, self.loads[layer]) for layer in integers}
+        heads = {layer.kin for layer in layers}
+        layers = [layer for layer in layers if not layer.head or layer.head.kin in heads]
         per_weight = _WORTH_OF_SIZE * max(self.time, 1) / sum(each.size for each in self.recipes)
         return {
             layer: savings.get(layer, 0) + layer.size * per_weight
@@ -97,6 +105,21 @@ class Fitting:
             layer: fitter.recipe(layer, scheme, self.chains.by_node.get(layer.node))
             for layer, scheme in schemes.items()
         }
+
+    def _tied_tables(self) -> dict[Layer, Layer]:
+        heads = {it.weight: it for it in self.recipes if it.is_product and it.transposed}
+        tables = (it for it in self.recipes if it.is_table and not it.stored and it.weight in heads)
+        return {
+            replace(table, head=heads[table.weight]): table
+            for table in tables
+            if heads[table.weight].factor == 1 and not self._dialect.symmetric
+            if self._rw.shapes.shape(table.x) is not None
+        }
+
+    def _tie(self) -> None:
+        for table in self.tied:
+            assert table.head is not None
+            self.recipes[table] = tied_recipe(table, self.recipes[table.head])
 
     def _wanted_scheme(self, layer: Layer) -> Scheme:
         mode, has_data = self._rw.options.int8, not self._rw.calibration.is_synthetic

@@ -65,7 +65,7 @@ class Grid:
 
 @dataclass(eq=False)
 class Family:
-    """Sites that links join, and that must therefore share a profile.
+    """Sites that links or a shared weight join, and that must therefore share a profile.
 
     borders: the sites at which a profile takes a Mul.
     share: the part of the error's power that is left with the profile.
@@ -139,12 +139,12 @@ class GridChooser:
         sites = [layer.site for layer in layers]
         sites += [(value, 1) for value in self._chains.by_output]
         families = {site: Family([site]) for site in sites}
-        for link in self._chains.links:
-            for value in link.inputs:
-                first, second = families[value, 1], families[link.output, 1]
-                if first is not second:
-                    first.sites += second.sites
-                    families.update(dict.fromkeys(second.sites, first))
+        eldest = {layer.kin: layer for layer in reversed(layers)}
+        joins = [((x, 1), (link.output, 1)) for link in self._chains.links for x in link.inputs]
+        for one, other in (*joins, *((eldest[layer.kin].site, layer.site) for layer in layers)):
+            if (first := families[one]) is not (second := families[other]):
+                first.sites += second.sites
+                families.update(dict.fromkeys(second.sites, first))
         for layer in layers:
             families[layer.site].readers.append(layer)
         for site, family in families.items():

@@ -1,8 +1,8 @@
 """All the numbers of one quantized layer, and the error that they predict."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -30,6 +30,7 @@ class Recipe:
     steps: the size of a level, for each filter.
     source, result: the grids of the input and the output, where they are rounded.
     error: a bound on the root mean square of the output's error, within the calibrated ranges.
+    profile: for a tied table, the one that is in its head's levels.
     """
 
     layer: Layer
@@ -42,6 +43,7 @@ class Recipe:
     result: Grid | None
     error: float
     techniques: tuple[str, ...]
+    profile: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Fitter:
     rw: Rewriter
     statistics: Statistics
     grids: Mapping[Site, Grid]
+    _roundings: dict[Hashable, Rounded] = field(default_factory=dict)
 
     def recipe(self, layer: Layer, scheme: Scheme, stage: Stage | None) -> Recipe:
         source = None if scheme is Scheme.WEIGHTS else self.grids[layer.site]
@@ -61,7 +64,11 @@ class Fitter:
         if scheme is Scheme.STATIC and source is not None and layer.bias is not None:
             least = np.abs(layer.bias) / (float(source.scale) * _LARGEST_BIAS_LEVEL)
             steps = np.maximum(steps, least.reshape(steps.shape))
-        rounded = self._rounded(layer, scaled / steps[..., None], levels, steps, profile)
+        key = layer.kin, scheme, steps.tobytes(), profile.tobytes(), layer.bias is None
+        if key not in self._roundings:
+            exact = scaled / steps[..., None]
+            self._roundings[key] = self._rounded(layer, exact, levels, steps, profile)
+        rounded = self._roundings[key]
         bias = layer.bias
         if bias is not None and rounded.correction is not None:
             bias = bias + rounded.correction
@@ -122,6 +129,24 @@ class Fitter:
                 * float(layer.dtype.eps) ** 2
             )
         return math.sqrt(power) + _float_error(layer)
+
+
+def tied_recipe(table: Layer, head: Recipe) -> Recipe:
+    """A table that is stored only as its output layer, with a column for each row."""
+    profile = None if head.source is None else head.source.profile
+    coarsest = 1.0 if profile is None else float(np.sqrt(np.mean(profile**-2.0)))
+    return replace(
+        head,
+        layer=table,
+        scheme=Scheme.WEIGHTS,
+        output=table.output,
+        bias=None,
+        source=None,
+        # Compensation moves a level further than rounding does.
+        error=float(head.steps.max()) * coarsest,
+        techniques=("shared with the output layer",),
+        profile=profile,
+    )
 
 
 def link_error(link: Stage, grids: Mapping[Site, Grid]) -> float:

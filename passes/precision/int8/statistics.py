@@ -7,6 +7,8 @@ lower the error on the smaller.
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -138,7 +140,13 @@ class Statistics:
         return total.count > 0 and bool(np.isfinite(total.squares).all())
 
     def moments(self, layer: Layer) -> Parts[Moments] | None:
-        return self._moments.get(self._views.get(layer))
+        """Over the inputs of all its kin."""
+        views = dict.fromkeys(view for it, view in self._views.items() if it.kin == layer.kin)
+        if not (found := [self._moments[view] for view in views if view in self._moments]):
+            return None
+        judged = [parts.judged for parts in found if parts.judged is not None]
+        fitted = reduce(add, (parts.fitted for parts in found))
+        return Parts(fitted, reduce(add, judged) if judged else None)
 
     def _collect(self, rw: Rewriter, sites: Sequence[Site]) -> None:
         random = np.random.default_rng(rw.options.seed)

@@ -361,3 +361,32 @@ def test_a_sum_over_a_dynamic_axis_gets_no_fixed_range(target, form):
     result = quantized(model, target=target)
     assert forms(result) == [form]
     assert sqnr(model, result.model, [{"x": normal(2, 500, 32)}]) > 30
+
+
+def test_branches_that_share_a_weight_are_fitted_together():
+    branch = "{0} () => (float[N,T,64] {0}y) {{ {0}x = {1}(loud) {0}y = MatMul({0}x, w) }}"
+    model = parse(
+        f"""net (float[N,T,64] x, bool[1] flag) => (float[N,T,64] y) {{
+            loud = Mul(x, gains)
+            y = If (flag) <then_branch = {branch.format("a", "Abs")},
+                           else_branch = {branch.format("b", "Neg")}>
+        }}""",
+        gains=(gains := np.where(np.arange(64) == 3, 300, 1).astype(np.float32)),
+        w=normal(64, 64) / gains[:, None],
+    )
+    result = quantized(model, "dynamic", target="ort-cpu", min_sqnr=30)
+    layers = result.report.accuracy.layers
+    assert ["rescaled channels" in layer.techniques for layer in layers] == [True, True]
+    assert result.report.after.bytes < 2 * 64 * 64
+
+
+@pytest.mark.parametrize("target", ["ort-cpu", "portable"])
+def test_a_tied_embedding_is_stored_once(target):
+    model = parse(
+        """net (int64[N,T] ids) => (float[N,T,256] y) {
+            e = Gather(table, ids) h = Tanh(e) t = Transpose(table) y = MatMul(h, t)
+        }""",
+        table=normal(256, 64),
+    )
+    result = quantized(model, "dynamic", target=target)
+    assert forms(result) == ["weights", "dynamic"] and result.report.after.bytes < 1.5 * 256 * 64
