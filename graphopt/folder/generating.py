@@ -29,7 +29,7 @@ from graphopt.folder.chains import Chain
 from graphopt.folder.members import Member
 from graphopt.graph.shapes import Shapes
 from graphopt.ort import jobs
-from graphopt.ort.arrays import Feeds, fetch
+from graphopt.ort.arrays import Feeds, fetch, fetch_all
 from graphopt.ort.generation import Generated, Generator, Stage
 from graphopt.ort.session import RunError
 from graphopt.ort.threads import CORES
@@ -123,8 +123,7 @@ class Generating:
                 first = whole.whole_step(*recording.states, recording.opening[0])
             found += [recording.prompt] * (member is chain.encoder)
             found += [first] * (member is chain.first) + later * (member is chain.later)
-        chosen = spread(found, _MOST_SAMPLES)
-        return [{name: fetch(item) for name, item in feeds.items()} for feeds in chosen]
+        return fetch_all(spread(found, _MOST_SAMPLES))
 
     def judge(
         self,

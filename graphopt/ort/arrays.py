@@ -1,10 +1,11 @@
 """Arrays that pass between processes: small ones by value, large ones by their place in a file."""
 
+import functools
 import itertools
 import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,6 +37,18 @@ def fetch(stored: Stored) -> Any:
         flat = np.fromfile(stored.path, stored.dtype, math.prod(stored.shape), offset=stored.offset)
         return flat.reshape(stored.shape)
     return np.asarray(np.memmap(stored.path, stored.dtype, "r", stored.offset, stored.shape))
+
+
+def fetch_all(samples: Iterable[Feeds]) -> list[dict[str, Any]]:
+    """Each mapping keeps a file open, and so all arrays from one file share theirs."""
+    mapping = functools.cache(lambda path: np.memmap(path, np.uint8, "r"))
+
+    def view(item: Stored) -> Any:
+        if not isinstance(item, Mapped):
+            return item
+        return np.ndarray(item.shape, item.dtype, mapping(item.path), item.offset)
+
+    return [{name: view(item) for name, item in feeds.items()} for feeds in samples]
 
 
 def store(content: Any, path: Path) -> Stored:
