@@ -35,6 +35,7 @@ class Calibration:
     fitting, held_out: the numbers of the samples. Nothing may be fitted to held-out ones.
     is_synthetic: the user gave no samples, so these say little about real inputs.
     weights_only: they say nothing about the range of an input, so no arithmetic may be converted.
+    traffic: about how many bytes go in and out to score one sample, with a decoder's later steps.
     share: how much of the budget the pass that is running may leave used.
     split, caution: the samples, and the part of the budget that searches use, as misses left them.
     choices, notes, problems: what the report will say. Rules append to them.
@@ -59,6 +60,8 @@ class Calibration:
             kept = dict.fromkeys([*split.held_out, *chain(*split.reserves)])
             self._exact = {at: self._recorded(trial, at) for at in kept}
             size = sum(map(size_of, self._exact[split.held_out[0]][0].outputs))
+            steps = self._exact[split.held_out[0]]
+            self.traffic = len(steps) * (size + sum(map(size_of, steps[0].feeds.values())))
             count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(size, 1))
             self._judged = self.fitting[::-1][:count]
             self._exact |= {at: self._recorded(trial, at) for at in self._judged if at not in kept}

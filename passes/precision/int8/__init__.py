@@ -28,6 +28,7 @@ from .trimming import trim_profiles
 
 # The modelled time, in picoseconds, beyond which no further sample measures sensitivities.
 _EFFORT, _MOST_SAMPLES, _AROUND_A_LAYER = 8e12, 8, 1500
+_AROUND_A_RUN = 4000  # for each byte that goes in or out
 
 
 def quantize(rw: Rewriter) -> Iterator[Form[Any]]:
@@ -57,8 +58,9 @@ class Int8(Form[Layer]):
     def choose(self, search: Search[Layer]) -> Sequence[Layer]:
         """Each layer is measured for the report, unless that is slow and all of them fit."""
         runs = max(len(self.candidates), 4)
-        if samples := self._affordable_samples():
-            search.measure(samples, runs)
+        affordable = self._affordable_samples()
+        if affordable or search.used(list(self.gains(list(self.candidates)))) > 1:
+            search.measure(self._measured_samples(affordable), runs)
         if chosen := search.best(runs):
             self._adopt(trim_profiles(self.rw, self._fitting, chosen, search))
         return chosen
@@ -96,13 +98,17 @@ class Int8(Form[Layer]):
             for layer, recipe in fitting.recipes.items()
         }
 
-    def _affordable_samples(self) -> Sequence[int]:
-        """The last sample is among them, since it may take another branch than the first."""
-        fitting, samples = self._fitting, self.rw.calibration.fitting
+    def _affordable_samples(self) -> int:
+        fitting, calibration = self._fitting, self.rw.calibration
         around = sum(load.outputs for load in fitting.loads.values()) * _AROUND_A_LAYER
-        affordable = int(_EFFORT / max((fitting.time + around) * len(fitting.recipes), 1))
-        has_bodies = any(layer.node.graph is not self.rw.model.graph for layer in fitting.recipes)
-        first = min(max(affordable, has_bodies), _MOST_SAMPLES)
+        sample = fitting.time + around + calibration.traffic * _AROUND_A_RUN
+        return int(_EFFORT / max(sample * len(fitting.recipes), 1))
+
+    def _measured_samples(self, affordable: int) -> Sequence[int]:
+        """The last sample is among them, since it may take another branch than the first."""
+        layers, samples = self._fitting.recipes, self.rw.calibration.fitting
+        has_bodies = any(layer.node.graph is not self.rw.model.graph for layer in layers)
+        first = min(max(affordable, 1), _MOST_SAMPLES)
         return list(dict.fromkeys([*samples[:first], *[samples[-1]] * has_bodies]))
 
 
