@@ -87,7 +87,8 @@ class Evidence:
     failing_shapes: input shapes that the old side declares, and on which it fails.
     left_out: the probes that were not run, for their cost.
     runtimes: what the further runtimes of `verify` made of the new side.
-    generation, models: from `verify`, what the sides generate, and each model of a folder.
+    generation: from `verify`, what the sides generate.
+    models: for a folder, the evidence on each model.
     """
 
     verdict: Verdict

@@ -42,6 +42,7 @@ def merged_evidence(checks: Mapping[str, Evidence]) -> Evidence:
     parts = checks.values()
     return replace(
         worst,
+        models=dict(checks),
         reason=worst.reason and f"{name}: {worst.reason}",
         samples=sum(check.samples for check in parts),
         given_samples=sum(check.given_samples for check in parts),

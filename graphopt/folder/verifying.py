@@ -42,7 +42,6 @@ def verify_ensemble(ensemble: Ensemble, other: ModelSource, options: Options) ->
         evidence,
         notes=(*ensemble.notes, *evidence.notes),
         generation=[each for found in generated for each in found.generation],
-        models={} if ensemble.is_lone else checks,
     )
     for found in generated:
         # Without a budget, equality is what counts, and rounding may tip a choice between equals.

@@ -170,7 +170,7 @@ def sizes_sentence(check: Evidence) -> str | None:
         )
         return ", ".join(sizes[:_LISTED_SIZES]) + ", ..." * (len(sizes) > _LISTED_SIZES)
 
-    if not (shown and check.shapes):
+    if not (shown and check.shapes) or len(check.models) > 1:
         return None
     failing = f" The original itself fails at {listed(check.failing_shapes)}." * bool(
         check.failing_shapes
