@@ -32,6 +32,7 @@ PRINTED = {
     "plugins": [r"reciprocal +1 +0 +0", r"half-right +1 +2 +0", r"plain-relu +1", r"\d nodes"],
     "python": [r"did you mean 'clean-up'"],
     "reports": [],
+    "runtimes": [r"In onnxruntime [\d.]+: verified"],
 }
 
 
