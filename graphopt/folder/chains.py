@@ -1,5 +1,6 @@
 """Which models of a folder generate together, going by their inputs and outputs."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from graphopt.base.errors import InputError
 from graphopt.files import hub
 from graphopt.files.raw import is_decoder, ports_of
-from graphopt.files.steps import BRANCH, STATES, present_of
+from graphopt.files.steps import BRANCH, STATES, TOKENS, present_of
 from graphopt.folder.members import Member
 from graphopt.ort.generation import Rules
 
@@ -48,8 +49,7 @@ def chains_among(members: Sequence[Member]) -> list[Chain]:
     pairs = []
     for later in filter(_caches, decoders):
         fitting = (each for each in starters if _caches(later) <= _outputs(each))
-        is_merged = BRANCH in ports_of(later.model)
-        pairs.append((later if is_merged else _partner(later, fitting) or later, later))
+        pairs.append((later if _can_start(later) else _partner(later, fitting) or later, later))
     pairs += [(each, each) for each in starters if all(each is not first for first, _ in pairs)]
     chains = []
     for first, later in pairs:
@@ -68,19 +68,25 @@ def _caches(member: Member) -> set[str | None]:
     return {*map(present_of, ports_of(member.model))} - {None}
 
 
+def _can_start(decoder: Member) -> bool:
+    """Whether a decoder with caches takes a whole prompt, and needs no other to fill them."""
+    ports = ports_of(decoder.model)
+    is_open = all(ports[name].shape[-1:] == (None,) for name in TOKENS if name in ports)
+    return BRANCH in ports or (is_open and not any("encoder" in name for name in ports))
+
+
 def _is_encoder(member: Member) -> bool:
     return any(len(value.shape or "...") == 3 for value in member.model.graph.outputs[:1])
 
 
 def _partner(member: Member, others: Iterable[Member]) -> Member | None:
-    """Of the hub's many variants in one folder, the one whose name ends alike."""
+    """Of the hub's many variants in one folder, the one whose name differs in fewest words."""
 
-    def likeness(other: Member) -> tuple[int, int]:
-        ending = sum(other.name.endswith(member.name[at:]) for at in range(len(member.name)))
-        return ending, -len(other.name)
+    def words(each: Member) -> set[str]:
+        return set(re.split(r"[\W_]", each.path.stem))
 
     near = (other for other in others if other.path.parent == member.path.parent)
-    return max(near, key=likeness, default=None)
+    return min(near, key=lambda other: len(words(member) ^ words(other)), default=None)
 
 
 def _rules(config: dict[str, Any], *, has_encoder: bool) -> Rules:

@@ -1,4 +1,5 @@
 import json
+import socket
 import sys
 
 import numpy as np
@@ -80,6 +81,15 @@ def test_pairs_are_tokenized_and_padded(pairs, tmp_path):
     assert last["input_ids"].tolist() == [[12, 2, 11]]
     fixed = read_samples(pairs, reranker(tmp_path, "2,5"), options=Options(text_columns="a"))
     assert fixed[1]["input_ids"].tolist() == [[11, 0, 0, 0, 0], [3, 0, 0, 0, 0]]
+
+
+def test_a_text_encoder_finds_its_tokenizer_and_opens_no_connection(pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it went online"))
+    (tmp_path / "tokenizer_2").mkdir()
+    hub.write_folder(tmp_path / "tokenizer_2", {"../text_encoder_2/model.onnx": hub.encoder()})
+    model = load(tmp_path / "text_encoder_2/model.onnx")
+    [sample, *_] = read_samples(pairs, model, options=Options(text_columns="b"))
+    assert sample["input_ids"].tolist() == [[4, 5]]
 
 
 def test_code_in_the_folder_is_never_run(pairs, tmp_path):
