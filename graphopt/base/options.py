@@ -137,7 +137,7 @@ class Options:
         False,
         "Give a decoder's last logits, and update its cache in place.",
         role=Role.INTERFACE,
-        passes=("cache-in-place", "hoist-selection"),
+        passes=("merge-parallel", "cache-in-place", "hoist-selection", "fuse-skip-norm"),
     )
     take_pixels: str | None = _option(
         None, "Take uint8 NHWC pictures: rgb or bgr.", "ORDER", Role.INTERFACE

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt import DataType, Decline, Node, Rewriter, Value, const, exclusive, op
+from graphopt import DataType, Decline, Node, Rewriter, Value, const, exclusive, op, value
 from graphopt.toolkit import ORT_DOMAIN, operand, optional_operand, static
 
 from ..common.uses import own
@@ -22,7 +22,10 @@ _SCALED = scaled("factor", "x")
 _ROTATED = op.RotaryEmbedding("x", "cos", "sin", ..., name="node")
 _PRODUCT = exclusive(op.MatMul("x", own(const("weight", shape=("_", "width")))))
 _PROJECTED = exclusive(op.Add(_PRODUCT, const("bias", shape=["width"]))) | _PRODUCT
-_PART = op.Split("x", ..., axis=-1, name="split").any_output()
+_PIECE = value(
+    "piece", op.Split("x", ..., axis=-1, name="split").any_output(), shape=(..., "width")
+)
+_PART = exclusive(op.Add(_PIECE, const("bias", shape=["width"]))) | _PIECE
 
 
 class _Rotation(NamedTuple):
@@ -107,13 +110,16 @@ def _merged_heads(rw: Rewriter, x: Value) -> Value:
 
 def _packed(rw: Rewriter, operands: list[Value]) -> list[Value]:
     """Queries, keys and values side by side, if one product makes them so, or can."""
-    if (found := rw.match(_PART, operands[0])) and list(found["split"].outputs) == operands:
-        return [found["x"]]
-    layers = [found for x in operands if (found := rw.match(_PROJECTED, x))]
+    layers = [found for x in operands if (found := rw.match(_PART, x) or rw.match(_PROJECTED, x))]
     if len(layers) < len(operands) or len({layer["x"] for layer in layers}) > 1:
         return operands
-    weight = np.concatenate([layer["weight"] for layer in layers], axis=1)
-    product = rw.op.MatMul(layers[0]["x"], weight)
+    if all("weight" in layer for layer in layers):
+        weight = np.concatenate([layer["weight"] for layer in layers], axis=1)
+        product = rw.op.MatMul(layers[0]["x"], weight)
+    elif (split := layers[0].get("split")) and [*split.outputs] == [x.get("piece") for x in layers]:
+        product = layers[0]["x"]
+    else:
+        return operands
     if all(layer["bias"] is None for layer in layers):
         return [product]
     biases = (np.zeros(each["width"]) if each["bias"] is None else each["bias"] for each in layers)

@@ -1,13 +1,13 @@
 """The built-in targets."""
 
-from graphopt import Target
+from graphopt import DataType, Target
 
 from ..common.cuda_kernels import last_opsets
 from ..common.cuda_placement import describe_placement
 from . import directml
 from .advice import convolutions, float_weights
 from .cuda.limits import CUDA_OPERATORS
-from .limits import opset_up_to
+from .limits import element_types, input_rank, opset_up_to
 from .tensorrt import TENSORRT_OPERATORS, screen
 
 _EVERYWHERE = (
@@ -88,6 +88,10 @@ ORT_CPU = Target(
         "com.microsoft::MatMulIntegerToFloat": [],
         "com.microsoft::MatMulNBits": [],
         "com.microsoft::QLinearAdd": [],
+        "com.microsoft::SkipSimplifiedLayerNormalization": [
+            element_types(DataType.FLOAT),
+            input_rank(3),
+        ],
     },
     avoids={"GroupNormalization": _SLOW_GROUP_NORM},
     computes_in_half=False,

@@ -13,10 +13,12 @@ from graphopt.toolkit import Candidate, Form, Search, form_rule
 from ..layers import find_layers
 from ..reporting import is_quantized_already, require_opset, warn_of_no_layers
 from .drafting import Drafter, has_kernels
-from .matrices import Width, find_matrices, fit
+from .matrices import Width, find_matrices, fit, is_for_speed
 
 _BLOCKED_OPSET = 21
 _MOST_RUNS = 48
+# The worth of a table's bits beside those of a product, which every step reads in full.
+_UNREAD = 0.01
 
 
 class Int4(Form[Width]):
@@ -34,10 +36,11 @@ class Int4(Form[Width]):
                 continue
             milder = Width(matrix, 8) if Width(matrix, 8) in self.candidates else None
             before = 8 if milder else matrix.layers[0].dtype.bitwidth
+            is_unread = matrix.is_table and is_for_speed(rw)
             self.candidates[width] = Candidate(
                 f"int{bits}",
                 [layer.node for layer in matrix.layers],
-                gain=matrix.layers[0].size * (before - bits),
+                gain=matrix.layers[0].size * (before - bits) * (_UNREAD if is_unread else 1),
                 milder=milder,
                 techniques=blocks.techniques,
             )

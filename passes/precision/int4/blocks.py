@@ -10,7 +10,10 @@ from graphopt import Array
 from ..compensation import compensated
 
 BLOCK = 32
-_DAMPING = 0.05
+_LEAN_BLOCK = 64
+_DAMPING, _LEAN_DAMPING = 0.05, 0.01
+# A lean block's scale is the one of these multiples of the plain one that rounds best.
+_STRETCHES = (1.1, 1.05, 1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 _LEAST_SCALE = 1e-20
 # TensorRT takes no smaller block, and no scale that is 0 in float16.
 SYMMETRIC_BLOCK, _LEAST_SYMMETRIC_SCALE = 64, 2.0**-24
@@ -34,6 +37,15 @@ class Blocks:
     outliers: Outliers | None = None
 
     @property
+    def size(self) -> int:
+        return int(self.levels.shape[1] // self.scales.shape[1])
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether it is as `round_lean` makes it, and so needs no zero points."""
+        return self.size == _LEAN_BLOCK and bool((self.zeros == 8).all())
+
+    @property
     def techniques(self) -> tuple[str, ...]:
         used = {"compensated rounding": self.is_compensated, "outliers in float": self.outliers}
         return tuple(name for name, is_used in used.items() if is_used)
@@ -48,8 +60,7 @@ def round_in_blocks(
     rows: Array, bits: int, block: int, *, symmetric: bool, products: Array | None = None
 ) -> Blocks:
     """With the `products` of the inputs, each weight makes up for the errors of others."""
-    count, length = rows.shape
-    cut = np.pad(rows, ((0, 0), (0, -length % block))).reshape(count, -1, block)
+    cut = _cut(rows, block)
     top = 2**bits - 1
     low, high = np.minimum(cut.min(2), 0), np.maximum(cut.max(2), 0)
     if symmetric:
@@ -58,27 +69,61 @@ def round_in_blocks(
     else:
         scales = np.maximum((high - low) / top, _LEAST_SCALE)
         zeros = np.rint(-low / scales)
+    return _rounded(cut, scales, zeros, top, products, _DAMPING)
+
+
+def round_lean(rows: Array, products: Array | None) -> Blocks:
+    """4 bits with the least beside them to read in each step: long blocks, and no zero points.
+
+    The largest weight of a block gets the level -8 whatever its sign, so that all 16 are used.
+    """
+    cut = _cut(rows, _LEAN_BLOCK)
+    low, high = cut.min(2), cut.max(2)
+    plain = np.where(high > -low, high, low) / -8
+    plain[np.abs(plain) < _LEAST_SCALE] = _LEAST_SCALE
+    power = np.ones(rows.shape[1]) if products is None else _own_power(products)
+    importance = _cut(power[None].astype(np.float32), _LEAN_BLOCK)[0]
+
+    def error(stretch: float) -> Array:
+        scaled = cut / (plain * stretch)[..., None]
+        scaled -= np.rint(scaled).clip(-8, 7)
+        return np.asarray(np.einsum("nbk,nbk,bk->nb", scaled, scaled, importance) * stretch**2)
+
+    scales = plain * np.array(_STRETCHES, np.float32)[np.argmin([*map(error, _STRETCHES)], axis=0)]
+    return _rounded(cut, scales, np.full_like(scales, 8), 15, products, _LEAN_DAMPING)
+
+
+def _own_power(products: Array) -> Array:
+    """What each input has that the quieter ones, which are rounded later, cannot make up for."""
+    order = np.argsort(np.diagonal(products), kind="stable")
+    ridge = _LEAN_DAMPING * np.diagonal(products).mean(dtype=np.float64) * np.eye(len(order))
+    lower = np.linalg.cholesky(products[np.ix_(order, order)] + ridge)
+    return np.asarray(np.diagonal(lower)[np.argsort(order)] ** 2 / ridge[0, 0])
+
+
+def _cut(rows: Array, block: int) -> Array:
+    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
+
+
+def _rounded(
+    cut: Array, scales: Array, zeros: Array, top: int, products: Array | None, damping: float
+) -> Blocks:
+    """The loudest inputs go first, while most weights can still make up for them."""
+    count, _, block = cut.shape
     if products is not None:
-        flat = cut.reshape(count, -1)
-        flat[:, :length] = _compensated(rows, products, scales.T.copy(), zeros.T.copy(), top, block)
+        flat, order = cut.reshape(count, -1), np.argsort(np.diagonal(products), kind="stable")
+        steps, middles = scales.T.copy(), zeros.T.copy()
+
+        def nearest(column: int, wanted: Array) -> Array:
+            scale, zero = steps[order[column] // block], middles[order[column] // block]
+            return np.asarray((np.rint(wanted / scale + zero).clip(0, top) - zero) * scale)
+
+        rounded = compensated(flat[:, order], products[np.ix_(order, order)], nearest, damping)
+        flat[:, : len(order)] = rounded[:, np.argsort(order)]
     cut /= scales[..., None]
     cut += zeros[..., None]
     levels = np.rint(cut, out=cut).clip(0, top, out=cut).astype(np.uint8).reshape(count, -1)
     return Blocks(levels, scales, zeros.astype(np.uint8), products is not None)
-
-
-def _compensated(
-    rows: Array, products: Array, scales: Array, zeros: Array, top: int, block: int
-) -> Array:
-    """The loudest inputs go first, while most weights can still make up for them."""
-    order = np.argsort(np.diagonal(products), kind="stable")
-
-    def nearest(column: int, wanted: Array) -> Array:
-        scale, zero = scales[order[column] // block], zeros[order[column] // block]
-        return np.asarray((np.rint(wanted / scale + zero).clip(0, top) - zero) * scale)
-
-    rounded = compensated(rows[:, order], products[np.ix_(order, order)], nearest, _DAMPING)
-    return rounded[:, np.argsort(order)]
 
 
 def packed(levels: Array, bits: int) -> Array:

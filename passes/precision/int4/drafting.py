@@ -53,17 +53,17 @@ class Drafter:
         if not self._has_kernels:
             weight = self._dequantized(width)
             return rw.op.MatMul(x, rw.op.Transpose(weight) if self._in_rows(matrix) else weight)
-        length = matrix.length
+        length, blocks = matrix.length, self._fitted[width]
         if self._has_spare_block(width):
-            length = (self._fitted[width].scales.shape[1] + 1) * BLOCK
+            length = (blocks.scales.shape[1] + 1) * BLOCK
             x = rw.op.Pad(x, pads=[0] * (2 * rw.rank(x) - 1) + [length - matrix.length])
         return rw.domain(ORT_DOMAIN).MatMulNBits(
             x,
-            *self._packed(width),
+            *self._packed(width)[: 2 if blocks.is_lean else None],
             K=length,
             N=matrix.layers[0].filter_count,
             bits=width.bits,
-            block_size=BLOCK,
+            block_size=blocks.size,
             accuracy_level=None if rw.calibration.weights_only else _ACCURACY_LEVEL,
         )
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt import Array, Node, Rewriter, Value
+from graphopt.toolkit import ORT_DOMAIN
 
 from ..dialect import Dialect
 from ..layers import Layer, frees_weight
 from ..observing import observed
-from .blocks import BLOCK, SYMMETRIC_BLOCK, Blocks, Outliers, round_in_blocks
+from .blocks import BLOCK, SYMMETRIC_BLOCK, Blocks, Outliers, round_in_blocks, round_lean
 
 _BYTES_OF_PRODUCTS = 512 << 20
 # A feature this many times as strong as the median one is an outlier. Up to this share may be.
@@ -44,6 +45,11 @@ class Width(NamedTuple):
     bits: int
 
 
+def is_for_speed(rw: Rewriter) -> bool:
+    """Whether what counts is the bytes that each step reads, and not those of the file."""
+    return rw.options.for_generation and rw.target.writes(f"{ORT_DOMAIN}::MatMulNBits")
+
+
 def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str]) -> list[Matrix]:
     """Adds to `reasons` why other layers have none."""
     nodes = {layer.node for layer in layers if layer.is_product or layer.is_table}
@@ -57,12 +63,14 @@ def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str
             reasons[layer.node] = "its rows are too short to gain from blocks"
         else:
             rows = np.ascontiguousarray(matrix.rows(rw))
-            equals[rows.shape, layer.dtype, hashlib.sha256(rows.data).digest()].append(layer)
+            # A row that is looked up cannot make up for its errors, and the output layer's have to.
+            role = layer.is_table and is_for_speed(rw)
+            equals[rows.shape, layer.dtype, role, hashlib.sha256(rows.data).digest()].append(layer)
     return list(map(Matrix, equals.values()))
 
 
 def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
-    """Each matrix in 8 bits and in 4. A row that is looked up cannot make up for its errors."""
+    """Each matrix in 8 bits and in 4."""
     symmetric, fitted = Dialect.of(rw.target).symmetric, {}
     for batch in _batches(matrices):
         inputs = [layer.x for matrix in batch for layer in matrix.layers if layer.is_product]
@@ -75,11 +83,13 @@ def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
                 rows, 8, matrix.length if symmetric else BLOCK, symmetric=symmetric
             )
             fitted[Width(matrix, 8)] = replace(fine, outliers=_outliers(rows, products))
-            is_plain = matrix.is_table or rw.calibration.is_synthetic
-            block = SYMMETRIC_BLOCK if symmetric else BLOCK
-            fitted[Width(matrix, 4)] = round_in_blocks(
-                rows, 4, block, symmetric=symmetric, products=None if is_plain else products
-            )
+            guide = None if matrix.is_table or rw.calibration.is_synthetic else products
+            if is_for_speed(rw) and not matrix.is_table:
+                coarse = round_lean(rows, guide)
+            else:
+                block = SYMMETRIC_BLOCK if symmetric else BLOCK
+                coarse = round_in_blocks(rows, 4, block, symmetric=symmetric, products=guide)
+            fitted[Width(matrix, 4)] = coarse
     return fitted
 
 
