@@ -57,7 +57,7 @@ def merged_evidence(checks: Mapping[str, Evidence]) -> Evidence:
 
 
 def merged_accuracy(
-    own: Mapping[str, Accuracy | None], generated: Sequence[Evidence], *, is_named: bool
+    own: Mapping[str, Accuracy | None], generated: Sequence[Evidence]
 ) -> Accuracy | None:
     """For the models that have `generated`, the next token stands in for their own outputs."""
     models = {name: accuracy for name, accuracy in own.items() if accuracy}
@@ -68,7 +68,7 @@ def merged_accuracy(
         return None
 
     def named(model: str, name: str) -> str:
-        return f"{model}: {name}" if is_named else name
+        return f"{model}: {name}" if len(own) > 1 else name
 
     weakest = min((it for _, it in parts), key=lambda it: _WEAKEST_FIRST.index(it.source))
     by_metric = max((it for _, it in parts), key=lambda it: it.metric or 0)

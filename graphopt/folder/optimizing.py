@@ -38,7 +38,7 @@ def optimize_ensemble(ensemble: Ensemble, options: Options) -> Result:
         notes=[*ensemble.notes, *report.notes],
     )
     if options.is_lossy:
-        report.accuracy = merged_accuracy(own, generated, is_named=not ensemble.is_lone)
+        report.accuracy = merged_accuracy(own, generated)
         report.notes += [note for evidence in generated for note in evidence.notes]
     return _result(ensemble, results, report, options)
 

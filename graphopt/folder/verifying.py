@@ -53,6 +53,6 @@ def verify_ensemble(ensemble: Ensemble, other: ModelSource, options: Options) ->
     if not options.is_lossy:
         return evidence
     figures = {name: check.accuracy for name, check in checks.items()}
-    accuracy = merged_accuracy(figures, generated, is_named=not ensemble.is_lone)
+    accuracy = merged_accuracy(figures, generated)
     notes = (*evidence.notes, *(note for found in generated for note in found.notes))
     return replace(evidence, accuracy=accuracy, notes=notes)
