@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.check.execute.writer import is_plain
+from graphopt.check.prove.folds import is_fold
 from graphopt.check.prove.moves import MOVERS, broadcast, require, require_concat, require_sizes_run
 from graphopt.files.walk import bodies
 from graphopt.graph.change import Change
@@ -47,10 +48,12 @@ class _Mapped(NamedTuple):
 
 def is_proved(change: Change, model: ir.Model, shapes: Shapes) -> bool:
     """Whether the new values equal the old ones, and can be computed wherever those can."""
-    try:
-        return _Proof(change, model, shapes).holds()
-    except (Decline, LookupError, TypeError, ValueError):  # the last three: a malformed node
-        return False
+    proofs = _Proof(change, model, shapes).holds, partial(is_fold, change, Reader(model, shapes))
+    for proof in proofs:
+        with suppress(Decline, LookupError, TypeError, ValueError):  # or else a malformed node
+            if proof():
+                return True
+    return False
 
 
 class _Proof:
