@@ -34,6 +34,7 @@ class Target:
         operator that is not listed has no limits; any other may not be written.
     limits: those that hold for every operator.
     avoids: standard operators that are not written, each with the reason.
+    discourages: the like for operators that are only slow. Rules may ask, and are not held to it.
     layouts: the values of `--layout` that it has kernels for. The first is the default.
     notes: what the report says when an operator is written.
     last_opsets: operators that lose their kernel in newer opsets, each with the last that has one.
@@ -61,6 +62,7 @@ class Target:
     operators: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
     limits: Sequence[Limit] = ()
     avoids: Mapping[str, str] = field(default_factory=dict)
+    discourages: Mapping[str, str] = field(default_factory=dict)
     layouts: Sequence[str] = ("nchw",)
     notes: Mapping[str, str] = field(default_factory=dict)
     last_opsets: Mapping[str, int] = field(default_factory=dict)

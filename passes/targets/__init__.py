@@ -47,7 +47,7 @@ _FASTER_ON_CPUS = (
     "linear-as-conv",
 )
 
-_FASTER_IN_OPENVINO = ("hoist-selection",)
+_FASTER_IN_OPENVINO = ("hoist-selection", "conv-before-upsampling")
 
 _FASTER_ON_CUDA = (
     "channels-last",
@@ -69,7 +69,7 @@ PORTABLE = Target(
     "The smallest, cleanest graph in standard operators",
     _EVERYWHERE,
     notes={"GroupNormalization": f"{_SLOW_GROUP_NORM}; `--target ort-cpu` keeps the pattern"},
-    avoids={"HardSigmoid": _SLOW_HARD_SIGMOID},
+    discourages={"HardSigmoid": _SLOW_HARD_SIGMOID},
     computes_in_half=False,
     advise=float_weights,
 )
@@ -118,7 +118,7 @@ OPENVINO = Target(
     "The lowest latency in OpenVINO on a CPU",
     (*_EVERYWHERE, *_FASTER_IN_OPENVINO),
     tunable=(*_FASTER_IN_OPENVINO, "merge-parallel"),
-    avoids={"HardSigmoid": _SLOW_HARD_SIGMOID},
+    discourages={"HardSigmoid": _SLOW_HARD_SIGMOID},
     computes_in_half=False,
     integers_pay=True,
     runtimes=("openvino",),

@@ -145,7 +145,7 @@ def _gated(rw: Rewriter, y: Value | None, ramp: _Ramp, k: float) -> Value:
         raise Decline("the result does not run from 0 to 1")
     if y is x and _is_swish_gate(rw, x, alpha, beta):
         return rw.op.HardSwish(x)
-    if reason := rw.target.avoids.get("HardSigmoid"):
+    if reason := rw.target.discourages.get("HardSigmoid"):
         raise Decline(reason)
     gate = rw.op.HardSigmoid(x, alpha=alpha, beta=beta)
     return gate if y is None else rw.op.Mul(y, gate)
