@@ -9,7 +9,7 @@ packing      the nodes that gather the tokens, and spread them out again
 from collections.abc import Iterator
 
 from graphopt import Decline, Node, Pass, Phase, Replacement, Rewrite, Rewriter, Value, graph_rule
-from graphopt.toolkit import counted
+from graphopt.toolkit import counted, operand
 
 from ..common.naming import operator_of
 from .masks import Masks, sources
@@ -23,7 +23,7 @@ _OPSET = 14
 def skip_padding(rw: Rewriter) -> Iterator[Replacement]:
     if rw.graph is not rw.model.graph or rw.opset < _OPSET:
         return
-    shapes = filter(None, map(rw.shapes.shape, rw.graph.inputs))
+    shapes = (shape for shape in map(rw.shapes.shape, rw.graph.inputs) if shape and shape[0])
     for batch in dict.fromkeys(shape[0] for shape in shapes):
         masks = Masks(rw, batch)
         hints = [_too_weak(*found) for found in masks.weak.items()][-1:]
@@ -32,7 +32,7 @@ def skip_padding(rw: Rewriter) -> Iterator[Replacement]:
             needs = Needs(rw, masks, batch, length)
             results = (node.outputs[0] for node in needs.attentions)
             obstacles = [needs.obstacles[y] for y in results if y in needs.obstacles]
-            hints = hints or [_explained(rw, each) for each in obstacles[-1:]]
+            hints = hints or [_explained(rw, each) for each in obstacles[-1:] if not _packs(each)]
             if any(map(needs.spares_queries, needs.attentions)):
                 yield _rewrite(needs, Packing(rw, needs, batch, length))
         yield from hints
@@ -48,6 +48,13 @@ def _rewrite(needs: Needs, packing: Packing) -> Rewrite | None:
     shared = [node for node in (*sources(read)[0], *packing.changed) if node.graph]
     note = f"padded tokens are skipped in {counted(products, 'matrix product')}"
     return Rewrite(packing.draft(), shared=shared, note=note)
+
+
+def _packs(obstacle: Node | Value) -> bool:
+    """Whether an earlier run has skipped the padding."""
+    if not isinstance(obstacle, Node) or obstacle.op_type != "GatherND":
+        return False
+    return any(node.op_type == "NonZero" for node in sources([operand(obstacle, 1)])[0])
 
 
 def _too_weak(node: Node, number: float) -> Decline:

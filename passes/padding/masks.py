@@ -4,14 +4,13 @@ Nothing here has to understand a mask. The result tests the mask's own numbers i
 holds for windows, for position biases, and for a caller whose mask has a 2 in it.
 """
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from graphopt import DataType, Decline, Dim, Node, Rewriter, Value, op, through
+from graphopt import DataType, Decline, Dim, Node, Rewriter, Value, analysis, op, through
 from graphopt.toolkit import (
     PRODUCTS,
     VIEWS,
@@ -57,6 +56,13 @@ def sources(values: Iterable[Value]) -> tuple[list[Node], list[Value]]:
 def unexpanded(rw: Rewriter, value: Value) -> Value:
     found = rw.match(_EXPANDED, value)
     return found["x"] if found else value
+
+
+@analysis(otherwise=Decline("the scores are out of reach"))
+def _peeled(
+    rw: Rewriter, x: Value, node: Node | None, peel: Callable[..., Value | None], rank: int
+) -> Value | None:
+    return peel(x, node, rank)
 
 
 class Masks:
@@ -111,7 +117,7 @@ class Masks:
             return
         if rw.dtype(bias) == DataType.BOOL:
             self.found[node] = Mask(self._as_float(bias), 0.5, 0.5)
-        elif (depth := min(self._masking_number(bias), _SWALLOWING)) >= _LEAST_MASK:
+        elif depth := min(self._masking_number(bias), _SWALLOWING):
             gap = (_HIDDEN - _SEEN) * depth - _UNDERFLOW
             if depth == _SWALLOWING or 2 * score_bound(rw, node) < gap:
                 single = bias if rw.dtype(bias) == DataType.FLOAT else self._as_float(bias)
@@ -121,10 +127,15 @@ class Masks:
 
     def _known_part(self, x: Value, rank: int) -> Value | None:
         """`x` without its scores, or None if that leaves nothing. `x` is broadcast to `rank`."""
+        found: Value | Decline | None = _peeled(self._rw, x, self._peel, rank)
+        if isinstance(found, Decline):
+            raise Decline(found.reason)
+        return found
+
+    def _peel(self, x: Value, node: Node | None, rank: int) -> Value | None:
         rw = self._rw
         if x not in self.activations:
             return self._in_four_axes(unexpanded(rw, x), rank)
-        node = rw.producer(x)
         op_type = node.op_type if node else ""
         if node and op_type in ("Add", "Sum"):
             parts = (self._known_part(each, rank) for each in node.inputs if each)
@@ -141,7 +152,7 @@ class Masks:
                 return self._known_part(operand(node), len(before))
         if node and (op_type == "Expand" or (op_type == "Sub" and self._is_peak(node.inputs[1]))):
             return self._known_part(operand(node), rank)
-        if not self._is_peak(x) and self._masking_number(x) >= _LEAST_MASK:
+        if not self._is_peak(x) and self._masking_number(x):
             raise Decline("a mask is mixed into the scores")
         return None
 
@@ -163,7 +174,7 @@ class Masks:
         return reshaped(self._rw, x, shape)
 
     def _masking_number(self, x: Value) -> float:
-        """The size of the largest number that goes into `x` since the last product."""
+        """The size of the mildest one that goes into `x` since the last product, or 0."""
         rw = self._rw
 
         def is_inner(value: Value) -> bool:
@@ -175,4 +186,5 @@ class Masks:
         fillings = (rw.attribute(n, "value") for n in nodes if n.op_type == "ConstantOfShape")
         tensors = filter(None, [*map(rw.tensor, leaves), *fillings])
         floats = (each.numpy() for each in tensors if each.dtype.is_floating_point() and each.size)
-        return max((float(np.abs(each).max()) for each in floats), default=-math.inf)
+        sizes = (float(np.abs(each).max()) for each in floats)
+        return min((size for size in sizes if size >= _LEAST_MASK), default=0)

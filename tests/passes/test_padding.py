@@ -137,7 +137,7 @@ def computed_tokens(model, feeds):
 def test_it_is_exact_for_every_way_of_padding(mask, head, options):
     model = encoder(mask, head)
     result = optimized(model, **options)
-    assert not result.report.notes or all("one name" not in n for n in result.report.notes)
+    assert not any("one name" in note for note in result.report.model_check.notes)
     for feeds in (batch(), *map(batch, ROWS.values())):
         assert_same_outputs(model, result.model, feeds)
     sentences = batch(ROWS["right"], ROWS["no padding"])
@@ -149,6 +149,11 @@ def test_one_row_of_the_mask_may_stand_for_all():
     model, feeds = encoder(), batch(*[ROWS["right"]] * 3)
     result = optimized(model, opset=17).model
     assert_same_outputs(model, result, feeds | {"mask": feeds["mask"][:1]})
+
+
+def test_a_second_run_finds_nothing_to_say():
+    again = optimized(optimized(encoder()).model)
+    assert not again.report.hints and operators(again.model)["NonZero"] == 1
 
 
 def test_fixed_sizes_at_which_the_length_is_also_the_width():
