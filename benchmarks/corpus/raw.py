@@ -33,7 +33,9 @@ TEXTS, RECORDINGS, VIEWS = 128, 48, 4
 
 def write_texts(folder: Path, split: str, rng: np.random.Generator) -> None:
     lines = rng.choice(sentences(split), TEXTS, replace=False).tolist()
-    (folder / "sentences.txt").write_text("\n".join(lines) + "\n", "utf-8")
+    # After a whole sentence, GPT-2 writes little but line ends.
+    openings = (" ".join(line.split()[: len(line.split()) // 2]) for line in lines)
+    (folder / "openings.txt").write_text("\n".join(openings) + "\n", "utf-8")
     prompts = (TASKS[at % len(TASKS)] + line for at, line in enumerate(lines))
     (folder / "instructions.txt").write_text("\n".join(prompts) + "\n", "utf-8")
     with (folder / "pairs.csv").open("w", encoding="utf-8", newline="") as file:
