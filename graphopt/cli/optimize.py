@@ -1,8 +1,11 @@
 """`graphopt optimize`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from graphopt.base.errors import GraphoptError
 from graphopt.base.options import FLAGS, Options
@@ -29,6 +32,9 @@ def optimize(
     no_bench: Annotated[
         bool, switch("--no-bench", "Do not time a result for a CPU against the original.")
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Print every pass, operator, size and note.")
+    ] = False,
     quiet: flags.Quiet = False,
     json: flags.Json = False,
     **options: Any,
@@ -41,6 +47,7 @@ def optimize(
     options.setdefault("reproducers", f"{output}.reproducers")
     reports, title = reports or [], model.resolve().name if model.name in ("", "..") else model.name
     check_destinations(model, output, reports, options["reproducers"])
+    show = partial(conclude, title=title, files=reports, verbose=verbose, quiet=quiet, json=json)
     try:
         with progress(quiet=quiet):
             result = api.optimize(model, **options)
@@ -50,9 +57,9 @@ def optimize(
             result.save(output)
     except GraphoptError as error:
         if error.report is not None:
-            conclude(error.report, title, reports, quiet=quiet, json=json, error=str(error))
+            show(error.report, error=str(error))
         raise
-    conclude(result.report, title, reports, quiet=quiet, json=json)
+    show(result.report)
     if not (quiet or json):
         print(f"Wrote {', '.join(map(str, [output, *reports]))}")
     for speed in speeds:
@@ -74,18 +81,25 @@ def _speeds(result: "Result", threads: int) -> Iterator[str]:
 
 
 def conclude(
-    report: "Report", title: str, files: Sequence[Path], *, quiet: bool, json: bool, error: str = ""
+    report: "Report",
+    title: str,
+    files: Sequence[Path],
+    *,
+    verbose: bool,
+    quiet: bool,
+    json: bool,
+    error: str = "",
 ) -> None:
     """Write the report to `files`, and show as much of it as was asked for."""
     from graphopt.report.files import write_reports
-    from graphopt.report.terminal import show_report
+    from graphopt.report.terminal import show_report, show_summary
     from graphopt.report.wording import warnings
 
     write_reports(report, title, files)
     if json:
         print(report.to_json(), end="")
     elif not quiet:
-        show_report(console(), report, title)
+        (show_report if verbose else show_summary)(console(), report, title)
     for line in warnings(report):
         if line not in error:
             complain(f"warning: {line}")

@@ -19,6 +19,29 @@ _COLOURS = {Verdict.VERIFIED: "green", Verdict.REJECTED: "red", Verdict.UNCHECKE
 _FIGURE = re.compile(r"[-+]?\d[\d,.e+-]*( \w+|%)?|")
 _SHOWN_VALUES = 8
 _SHOWN_LAYERS = 30
+_SHOWN_ADVICE = 5
+
+
+def show_summary(console: Console, report: Report, title: str) -> None:
+    """What changed, the verdict, where the result runs, and what to do next."""
+    show_line(console, f"{title}, optimized for {report.target}", "bold")
+    totals = wording.totals(report)
+    show_table(console, totals.headings, totals.rows)
+    for sentence in wording.change_sentences(report):
+        show_line(console, sentence)
+    check = report.model_check
+    verdict = wording.model_sentence(check, wording.check_subject(report))
+    show_line(console, verdict, _COLOURS[check.verdict])
+    if accuracy := report.accuracy:
+        sentence = f"{lossy.accuracy_sentence(accuracy)} The worst output has {accuracy.figures}."
+        show_line(console, sentence, "green" if accuracy.is_met else "red")
+    _show_deployment(console, report)
+    advice = [(f"Hint: {hint.message}", "cyan") for hint in report.hints]
+    advice += [(f"Note: {note}", "") for note in wording.notes_to_act_on(report)]
+    for line, style in advice[:_SHOWN_ADVICE]:
+        show_line(console, line, style)
+    if (more := len(advice) - _SHOWN_ADVICE) > 0:
+        show_line(console, f"and {more:,} more; -v shows them all")
 
 
 def show_report(console: Console, report: Report, title: str) -> None:
@@ -30,13 +53,17 @@ def show_report(console: Console, report: Report, title: str) -> None:
     _show_check(console, report.model_check, wording.check_subject(report))
     if report.accuracy:
         _show_accuracy(console, report.accuracy)
-    generation = folder.generation_sentences(report.generation)
-    for sentence in (*generation, *wording.deployment_sentences(report)):
-        show_line(console, sentence)
+    _show_deployment(console, report)
     for note in wording.notes(report):
         show_line(console, f"Note: {note}")
     for hint in report.hints:
         show_line(console, f"Hint: {hint.message}", "cyan")
+
+
+def _show_deployment(console: Console, report: Report) -> None:
+    generation = folder.generation_sentences(report.generation)
+    for sentence in (*generation, *wording.deployment_sentences(report)):
+        show_line(console, sentence)
 
 
 def show_comparison(console: Console, comparison: Evidence) -> None:

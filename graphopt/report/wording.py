@@ -11,7 +11,7 @@ from graphopt.report.data import Report
 from graphopt.rewrite.records import RewriteRecord
 
 _WARNED_REWRITES = 10
-_LISTED_SIZES, _LISTED_INPUTS = 12, 3
+_LISTED_SIZES, _LISTED_INPUTS, _LISTED_PASSES = 12, 3, 4
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,7 @@ def operator_counts(report: Report) -> list[tuple[str, int, int]]:
     return sorted(counts, key=lambda row: (-max(row[1:]), -row[2]))
 
 
-def overview(report: Report) -> Table:
-    """Nodes, size and opset, and then the operators whose number changed."""
+def totals(report: Report) -> Table:
     old, new = report.before, report.after
     rows = [
         ["Nodes", f"{old.nodes:,}", f"{new.nodes:,}", format_change(old.nodes, new.nodes)],
@@ -76,18 +75,34 @@ def overview(report: Report) -> Table:
     ]
     if old.opset != new.opset:
         rows.append(["Opset", str(old.opset), str(new.opset), ""])
-    rows += [
+    return Table(["", "Before", "After", "Change"], rows)
+
+
+def overview(report: Report) -> Table:
+    """The totals, and then the operators whose number changed."""
+    table = totals(report)
+    rows = [
         [name, f"{before:,}", f"{after:,}", f"{after - before:+,}"]
         for name, before, after in operator_counts(report)
         if before != after
     ]
-    return Table(["", "Before", "After", "Change"], rows)
+    return Table(table.headings, [*table.rows, *rows])
+
+
+def change_sentences(report: Report) -> list[str]:
+    """The verdicts on the rewrites, and the passes that did most."""
+    if not report.rewrites:
+        return [rewrites_sentence(report)]
+    verdicts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in Verdict)
+    counts = Counter(record.pass_name for record in report.rewrites if record.committed)
+    listed = [f"{name} ({count:,})" for name, count in counts.most_common(_LISTED_PASSES)]
+    others = f" and {counted(len(counts) - len(listed), 'other')}" * (len(counts) > len(listed))
+    return [f"Rewrites: {verdicts}."] + [f"Passes: {', '.join(listed)}{others}."] * bool(listed)
 
 
 def pass_table(report: Report) -> Table:
     rows: list[list[str | int]] = [
-        [totals.name, *map(totals.count, Verdict), format_error(totals.error)]
-        for totals in by_pass(report)
+        [each.name, *map(each.count, Verdict), format_error(each.error)] for each in by_pass(report)
     ]
     return Table(["Pass", *(verdict.title() for verdict in Verdict), "Largest error"], rows)
 
@@ -190,9 +205,17 @@ def check_notes(check: Evidence) -> list[str]:
     return found
 
 
-def notes(report: Report) -> list[str]:
+def notes_to_act_on(report: Report) -> list[str]:
+    found = [*report.notes, *report.model_check.notes]
     used = {name for record in report.rewrites for name in record.definitions}
-    found = [*report.notes, *check_notes(report.model_check)]
+    if names := sorted(used.union(report.model_check.definitions)):
+        found.append(f"reference definitions were used in checking {', '.join(names)}")
+    return list(dict.fromkeys(found))
+
+
+def notes(report: Report) -> list[str]:
+    """Those, and the ones on how the checks went."""
+    found = [*notes_to_act_on(report), *check_notes(report.model_check)]
     for exemption in Exemption:
         if passes := dict.fromkeys(
             r.pass_name for r in report.rewrites if exemption in r.exceptions and r.committed
@@ -202,8 +225,6 @@ def notes(report: Report) -> list[str]:
             found.append(f"exemption {exemption}, for {', '.join(places)}: {exemption.meaning}")
     if skipped := dict.fromkeys(label for record in report.rewrites for label in record.left_out):
         found.append(f"for their cost, some rewrites were not run on {', '.join(skipped)}")
-    if names := sorted(used.union(report.model_check.definitions)):
-        found.append(f"reference definitions were used in checking {', '.join(names)}")
     if idle := len(doubtful(report)) - sum(r.committed for r in doubtful(report)):
         found.append(f"{counted(idle, 'rewrite')} left out, as not verified")
     return list(dict.fromkeys(found))
