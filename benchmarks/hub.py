@@ -83,12 +83,12 @@ def greedy(model: Any, prompt: Any, given: Sequence[int] | None = None) -> list[
     return choices
 
 
-def generation(case: Case, kind: Any, prompts: list[Any], data: str, least: str) -> Iterator[Row]:
-    old = kind.from_pretrained(case.original, session_options=one_thread())
+def generation(case: Case, load: Any, prompts: list[Any], data: str, least: str) -> Iterator[Row]:
+    old = load(case.original, session_options=one_thread())
     texts = [greedy(old, prompt) for prompt in prompts]
     for label, flags in (("float", ()), ("int8", (data, "--min-agreement", least))):
         folder = case.optimized(label, *flags)
-        new = kind.from_pretrained(folder, session_options=one_thread())
+        new = load(folder, session_options=one_thread())
         work = list(zip(prompts, texts, strict=True))
         choices = [greedy(new, *each) for each in work]
         agreement = np.mean(np.concatenate(texts) == np.concatenate(choices))
@@ -98,11 +98,11 @@ def generation(case: Case, kind: Any, prompts: list[Any], data: str, least: str)
         yield label, folder, speedup(*runs, work[:TIMED]), finding
 
 
-def from_text(kind: Any, data: str, case: Case) -> Iterator[Row]:
+def from_text(load: Any, data: str, case: Case) -> Iterator[Row]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(case.original)
     lines = (case.evaluation / data).read_text("utf-8").splitlines()[:TEXTS]
     prompts = [tokenizer(line, return_tensors="pt") for line in lines]
-    return generation(case, kind, prompts, data, "0.9")
+    return generation(case, load, prompts, data, "0.9")
 
 
 def whisper(case: Case) -> Iterator[Row]:
@@ -114,7 +114,8 @@ def whisper(case: Case) -> Iterator[Row]:
             count = len(levels) * extractor.sampling_rate // file.getframerate()
         levels = np.fft.irfft(np.fft.rfft(levels), count) * count / len(levels)
         prompts.append(extractor(levels, sampling_rate=16000, return_tensors="pt"))
-    return generation(case, optimum.ORTModelForSpeechSeq2Seq, prompts, "speech", "0.95")
+    load = optimum.ORTModelForSpeechSeq2Seq.from_pretrained
+    return generation(case, load, prompts, "speech", "0.95")
 
 
 def reranker(case: Case) -> Iterator[Row]:
@@ -168,9 +169,11 @@ def detr(case: Case) -> Iterator[Row]:
     yield "int8", folder, speedup(old, new, feeds[:4]), f"{finding}; {sum(added <= 0.5)} new"
 
 
+# Optimum gives the merged decoder of flan-t5-small, as exported too, caches of the wrong width.
+UNMERGED = partial(optimum.ORTModelForSeq2SeqLM.from_pretrained, use_merged=False)
 CASES = {
-    "flan-t5-small": partial(from_text, optimum.ORTModelForSeq2SeqLM, "instructions.txt"),
-    "distilgpt2": partial(from_text, optimum.ORTModelForCausalLM, "openings.txt"),
+    "flan-t5-small": partial(from_text, UNMERGED, "instructions.txt"),
+    "distilgpt2": partial(from_text, optimum.ORTModelForCausalLM.from_pretrained, "openings.txt"),
     "whisper-tiny": whisper,
     "reranker": reranker,
     "detr": detr,
