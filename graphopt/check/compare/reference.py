@@ -10,6 +10,7 @@ from typing import Self
 import onnx_ir as ir
 
 from graphopt.base.errors import InputError
+from graphopt.base.types import Aside
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Claim, Equal, Side, Within
 from graphopt.check.compare.comparing import answers
@@ -110,7 +111,8 @@ class Reference:
         failing = distinct_shapes([refusal.probe for refusal in self._refusals])
         failing = [s for s in (*failing, *evidence.failing_shapes) if s not in evidence.shapes]
         reason = evidence.reason or ("" if self.samples else self.obstacle)
-        return replace(evidence, reason=reason, notes=self._notes(), failing_shapes=failing)
+        notes = (*self._notes(), *evidence.notes)
+        return replace(evidence, reason=reason, notes=notes, failing_shapes=failing)
 
     def domains_with(self, new: Side) -> dict[str, Domain]:
         """The samples are drawn again from these, so only what none of them has used may change."""
@@ -130,7 +132,7 @@ class Reference:
         declared = (inputs[name].shape or () for name, _ in self.side.shapes.aliases)
         pairs = zip(declared, self.side.shapes.aliases, strict=True)
         names = ", ".join(dict.fromkeys(str(shape[axis]) for shape, (_, axis) in pairs))
-        untied = f"the inputs use one name for sizes that may differ: {names}"
+        untied = Aside(f"the inputs use one name for sizes that may differ: {names}")
         return (*self.notes, untied) if names else tuple(self.notes)
 
     def measure(self, new: Side, within: Within) -> Evidence:

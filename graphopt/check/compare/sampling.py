@@ -17,6 +17,7 @@ from graphopt.check.evidence import Difference, Evidence, Verdict
 from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
 from graphopt.check.execute.jobs import Finding, Refusal, Sample
+from graphopt.check.execute.recall import digest
 from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.planning import Planner
@@ -28,6 +29,10 @@ from graphopt.ort.arrays import fetch, is_float
 from graphopt.ort.session import RunError
 
 _MASKED = -1e4
+_TOLD_NOTHING = (
+    "some made-up inputs are not counted, since rounding alone changes the original's results on "
+    "them visibly; give --inputs"
+)
 
 
 class Sampling:
@@ -188,17 +193,19 @@ class Sampling:
     def _ask_again(
         self, comparer: Comparer, doubtful: Sequence[Finding], exemption: Exemption
     ) -> None:
+        # Each form in which the sides ran has left a finding for the same probe.
+        probes = {digest(each.sample.probe): [each.sample.probe] for each in doubtful}
         try:
-            results = comparer.compare(
-                self._domains, [[f.sample.probe] for f in doubtful], apart=True
-            )
+            results = comparer.compare(self._domains, list(probes.values()), apart=True)
         except Unwritable:
             return
         except RunError:
             if exemption is not Exemption.AS_DEPLOYED:
                 return
-            results = [Refusal(finding.sample.probe, "") for finding in doubtful]
-        for finding, result in zip(doubtful, results, strict=True):
+            results = [Refusal(probe, "") for [probe] in probes.values()]
+        opinions = dict(zip(probes, results, strict=True))
+        for finding in doubtful:
+            result = opinions[digest(finding.sample.probe)]
             is_shared = isinstance(result, Refusal) and exemption is Exemption.AS_DEPLOYED
             if is_shared or (isinstance(result, Finding) and not result.problem):
                 self.exemptions.add(exemption)
@@ -211,11 +218,13 @@ class Sampling:
 
     def _conclusion(self, left_out: tuple[str, ...]) -> Evidence:
         findings = self.findings
+        counted = [f for f in findings if not f.is_inconclusive] or findings
         probes = list(
-            {(f.sample.probe.kind, f.sample.probe.seed): f.sample.probe for f in findings}.values()
+            {(f.sample.probe.kind, f.sample.probe.seed): f.sample.probe for f in counted}.values()
         )
         ordinary = [f for f in findings if f.sample.probe.kind in ORDINARY]
-        natural = [f for f in findings if f.sample.probe.kind in REAL] or ordinary
+        natural = [f for f in counted if f.sample.probe.kind in REAL]
+        natural = natural or [f for f in counted if f.sample.probe.kind in ORDINARY]
         if any(finding.noise is not None for finding in findings):
             self.exemptions.add(Exemption.SENSITIVITY)
         if any(finding.is_composed for finding in findings):
@@ -261,7 +270,7 @@ class Sampling:
                 "`verify --min-sqnr` measures how close they are"
             )
             return replace(evidence, verdict=Verdict.UNCHECKED, reason=reason)
-        return evidence
+        return replace(evidence, notes=(_TOLD_NOTHING,)) if inconclusive else evidence
 
     def _never_compared(self) -> str | None:
         """An output with no evidence. One that both models compute alike needs none."""

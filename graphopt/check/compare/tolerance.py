@@ -81,6 +81,14 @@ class Judge:
         """Whether even the largest difference is far from visible."""
         return all(gap.agrees or gap.is_negligible for gap in self._gaps.values())
 
+    @property
+    def is_chaotic(self) -> bool:
+        """Whether rounding moves the old side visibly, and explains all but a few elements.
+
+        The largest of many such differences exceeds any tolerance, whatever the new side is.
+        """
+        return not self.agrees and all(gap.agrees or gap.is_chaotic for gap in self._gaps.values())
+
     @cached_property
     def is_visible(self) -> bool:
         """Whether a user would see the difference, whatever its cause."""
@@ -99,7 +107,7 @@ class Judge:
     @property
     def is_inconclusive(self) -> bool:
         """Whether the sides differ visibly, and rounding alone moves the old side as far."""
-        return self._is_widened and self.agrees and self.is_visible
+        return self._is_widened and (self.agrees or self.is_chaotic) and self.is_visible
 
 
 class _Gap:
@@ -148,16 +156,27 @@ class _Gap:
 
     @property
     def is_visible(self) -> bool:
-        share = _VISIBLE if self._expected.itemsize > 2 else _VISIBLE_IN_HALF
-        return bool(np.count_nonzero(self._exceeds(share)) > _VISIBLE_SHARE * self._apart.size)
+        return self._shows(self._apart)
+
+    @property
+    def is_chaotic(self) -> bool:
+        unexplained = np.count_nonzero(self._apart > self._tolerance)
+        is_few = bool(unexplained <= _VISIBLE_SHARE * self._apart.size)
+        is_of_numbers = self._peers is not None and bool(np.isfinite(self._apart).all())
+        return is_few and is_of_numbers and self.is_visible and self._shows(self._moved)
 
     @property
     def is_negligible(self) -> bool:
-        return not self._exceeds(_NEGLIGIBLE).any()
+        return not self._exceeds(self._apart, _NEGLIGIBLE).any()
 
-    def _exceeds(self, share: float) -> Array:
+    def _shows(self, distances: Array) -> bool:
+        share = _VISIBLE if self._expected.itemsize > 2 else _VISIBLE_IN_HALF
+        count = np.count_nonzero(self._exceeds(distances, share))
+        return bool(count > _VISIBLE_SHARE * self._apart.size)
+
+    def _exceeds(self, distances: Array, share: float) -> Array:
         least = _SMALLEST_VISIBLE_SCALE * min(self._largest or 1, 1)
-        return np.asarray(self._apart > share * np.maximum(self._scale, least))
+        return np.asarray(distances > share * np.maximum(self._scale, least))
 
     @property
     def noise(self) -> float:
@@ -227,7 +246,8 @@ def _by_place(values: Array) -> Array:
 class _OtherForm:
     """Outputs of other shapes. Rounding excuses that only if it changes the size by as much."""
 
-    error, noise, overflowed, is_visible, is_negligible = 0.0, 0.0, False, True, False
+    error, noise, overflowed = 0.0, 0.0, False
+    is_visible, is_negligible, is_chaotic = True, False, False
 
     def __init__(self, expected: Any, actual: Any) -> None:
         self._sides = expected, actual

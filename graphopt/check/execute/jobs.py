@@ -193,11 +193,11 @@ class _NewSide:
             rule_out_device(error, self._program, setup.backend, feeds)
             return Finding(bare, str(error))
         judge = _judge(sample, actual, setup)
-        if judge.agrees:
-            return _finding(bare, (), judge)
+        if _is_settled(judge, setup):
+            return _finding(bare, (), judge, setup)
         if setup.is_composed and judge.is_negligible:
-            return replace(_finding(bare, (), judge), problem=None, is_composed=True)
-        return _finding(_stored(sample, setup), _kept(actual, setup), judge)
+            return replace(_finding(bare, (), judge, setup), problem=None, is_composed=True)
+        return _finding(_stored(sample, setup), _kept(actual, setup), judge, setup)
 
 
 def _judge(sample: Sample, actual: Sequence[Stored], setup: Setup) -> Judge:
@@ -211,9 +211,15 @@ def _judge(sample: Sample, actual: Sequence[Stored], setup: Setup) -> Judge:
     return judge
 
 
-def _finding(sample: Sample, actual: Sequence[Stored], judge: Judge) -> Finding:
-    figures = judge.error, judge.overflowed, judge.noise, judge.is_inconclusive
-    return Finding(sample, judge.mismatch, actual, *figures, blank=judge.blank)
+def _is_settled(judge: Judge, setup: Setup) -> bool:
+    """Where the original is chaotic, verified rewrites are not blamed: the probe tells nothing."""
+    return judge.agrees or (setup.is_composed and judge.is_chaotic)
+
+
+def _finding(sample: Sample, actual: Sequence[Stored], judge: Judge, setup: Setup) -> Finding:
+    problem = None if _is_settled(judge, setup) else judge.mismatch
+    figures = judge.error, judge.overflowed, judge.noise, not problem and judge.is_inconclusive
+    return Finding(sample, problem, actual, *figures, blank=judge.blank)
 
 
 def measure_rounding(
@@ -253,10 +259,10 @@ def measure_rounding(
                     kept = has_slack, _kept(outputs, setup)
                     sample = replace(sample, perturbed=[*sample.perturbed, kept])
             yield []
-            if judge.agrees:
+            if _is_settled(judge, setup):
                 break
-        results[at] = _finding(sample, finding.actual, judge)
+        results[at] = _finding(sample, finding.actual, judge, setup)
         may_be_exempt = probe.is_empty or probe.is_miniature or setup.backend.provider != "cpu"
-        if not (judge.agrees or may_be_exempt):
+        if results[at].problem and not may_be_exempt:
             break
     yield results

@@ -120,6 +120,7 @@ def _domain(
         dtype.numpy(),
         table=min((_table(*lookup) for lookup in lookups), default=None),
         is_size=is_size,
+        is_divisor=any(node.op_type == "Div" and node.inputs[1] in readers for node in direct),
         shape_only=not is_read and not any(v in side.outputs for v, side in readers.items()),
         boundaries=_rarest_first(marks)[:_MAX_BOUNDARIES],
         keys=tuple(key for key in keys if _can_hold(dtype, key)),

@@ -35,6 +35,7 @@ class Domain:
 
     table: for indices, the length of the axis that they index.
     is_size: it decides sizes or trip counts, and so must stay small.
+    is_divisor: data is divided by it, as by a speed or a temperature.
     shape_only: its elements are never read.
     boundaries: values at which something changes. An array lines up with the input's last axes.
     keys: integers or strings that a node looks up. disputed: those on which the sides disagree.
@@ -48,6 +49,7 @@ class Domain:
     dtype: np.dtype[Any]
     table: int | None = None
     is_size: bool = False
+    is_divisor: bool = False
     shape_only: bool = False
     boundaries: tuple[Array, ...] = ()
     keys: tuple[Any, ...] = ()

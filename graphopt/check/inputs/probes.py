@@ -28,7 +28,8 @@ class Probe:
     """Inputs of these `shapes` are drawn by `kind`, unless they are `fixed`.
 
     carried: inputs that take an output, by its position, from the probe before.
-    cautious: integers are kept to what masks, lengths and indices usually hold.
+    cautious: integers are kept to what masks, lengths and indices usually hold, and divisors
+        away from zero, where a quotient that sets a size would make a run take minutes.
     is_miniature: it is smaller than any real run, so it can pass but not fail.
     turn: tells apart the probes of one kind, which take turns at what does not fit into one.
     """
@@ -92,7 +93,10 @@ class Probe:
             return usual_integers(domain, shape, kind, like, rng)
         if self.kind == "varied" and like is not None and domain.dtype.kind == "f":
             return varied(domain, shape, like, rng)
-        return draw(domain, shape, kind, rng, self.turn)
+        drawn = draw(domain, shape, kind, rng, self.turn)
+        if self.cautious and domain.is_divisor and domain.dtype.kind == "f":
+            return np.asarray(drawn + np.sign(drawn))
+        return drawn
 
 
 Fallbacks: TypeAlias = Sequence[Probe]
