@@ -7,6 +7,8 @@ from onnx import numpy_helper
 
 # ONNX Runtime reads this when it is imported, which some tests do themselves.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# No test may rest on an earlier one, or write to the cache of whoever runs it.
+os.environ["GRAPHOPT_CACHE_SIZE"] = "0"
 
 
 @pytest.fixture

@@ -3,29 +3,46 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
-from graphopt.accuracy.branches import idle_bodies
+from graphopt.accuracy.baseline import Baseline
+from graphopt.accuracy.branches import computing_bodies, idle_bodies
 from graphopt.accuracy.metrics import LayerChoice
-from graphopt.accuracy.scoring import HOPELESS, Score, Scorer, Step
+from graphopt.accuracy.scoring import HOPELESS, Score, Scorer
 from graphopt.accuracy.split import Split
 from graphopt.accuracy.trial import SampleError, Trial, open_trial
 from graphopt.base.errors import CheckError
+from graphopt.base.progress import counting
 from graphopt.base.types import Array
+from graphopt.check.claim import Side
+from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
+from graphopt.check.execute.recall import code_of
 from graphopt.check.inputs.captures import Captures
+from graphopt.files import walk
+from graphopt.graph.builder import Builder
 from graphopt.graph.editor import Editor
-from graphopt.ort.arrays import fetch, size_of
+from graphopt.ort.arrays import fetch
+
+R = TypeVar("R")
 
 _JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES = 16, 64 << 20
 # Rewrites that follow may move a few roundings, so a search stays 0.2 dB inside the budget. A
 # divergence varies much from text to text, and gets more room for that.
 _MARGIN, _KL_SHARE = 0.955, 0.88
 _SHARE_AFTER_A_MISS = 0.9
+_LONG_PROMPT = 32
+
+
+class _Content(NamedTuple):
+    """The model and the fitting samples, and the place of each node and value, without names."""
+
+    digest: bytes
+    places: Mapping[Any, str]
 
 
 class Calibration:
@@ -54,17 +71,13 @@ class Calibration:
         self._editor, self._context, self._scorer = editor, context, scorer
         self._samples, self._outputs = split.samples, editor.model.graph.outputs
         self._closest: tuple[float, str] = math.inf, ""
-        self._replaced = 0
+        self._replaced = self._trials = 0
         editor.on_replace.append(self._count_replacement)
-        with self.trial(list(self._outputs)) as trial:
-            kept = dict.fromkeys([*split.held_out, *chain(*split.reserves)])
-            self._exact = {at: self._recorded(trial, at) for at in kept}
-            size = sum(map(size_of, self._exact[split.held_out[0]][0].outputs))
-            steps = self._exact[split.held_out[0]]
-            self.traffic = len(steps) * (size + sum(map(size_of, steps[0].feeds.values())))
-            count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(size, 1))
-            self._judged = self.fitting[::-1][:count]
-            self._exact |= {at: self._recorded(trial, at) for at in self._judged if at not in kept}
+        self._content = lru_cache(1)(self._read_content)
+        self._exact = Baseline(self.trial(list(self._outputs)), self._samples, scorer, context)
+        size, self.traffic = self._exact.traffic(split.held_out[0])
+        count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(size, 1))
+        self._judged = self.fitting[::-1][:count]
 
     @property
     def held_out(self) -> Sequence[int]:
@@ -99,12 +112,38 @@ class Calibration:
         """
         if graph is self._editor.model.graph:
             with self.trial(values) as trial:
-                yield from map(trial.run, self.fitting)
+                yield from map(trial.run, counting("observing the layers", self.fitting))
             return
         for sample in self.fitting:
             captures = Captures(self._editor, self._context, [self._samples[sample]])
             if captures.reaches(graph, 0) and (found := captures.values(values, 0)):
                 yield list(map(fetch, found))
+
+    def remembered(self, function: Callable[..., R], *args: object) -> R:
+        """`function(*args)`, or what an earlier run got from it. The result holds no node or value.
+
+        Given the rewriter, it may read the model and observe samples. All else that decides its
+        result has to be among `args`.
+        """
+
+        def stand_in(item: object) -> object:
+            if isinstance(item, Builder):
+                return self._content(self._replaced).digest
+            if isinstance(item, ir.Node | ir.Value):
+                return self._content(self._replaced).places[item]
+            return None
+
+        given = self._context.recall.digest(args, stand_in)
+        causes = code_of(function.__module__), function.__qualname__, given
+        return self._context.recall(causes, partial(function, *args))
+
+    def _read_content(self, _: int) -> _Content:
+        model, nodes = self._editor.model, walk.all_nodes(self._editor.model)
+        places = {part: str(at) for at, part in enumerate([*nodes, *walk.all_values(model)])}
+        wiring = [[places.get(v or node) for v in (*node.inputs, *node.outputs)] for node in nodes]
+        program = programs.plain(Side.whole(model, self._editor.shapes), self._context)
+        samples = list(map(self._exact.digest_of, self.fitting))
+        return _Content(self._context.recall.digest((program, wiring, samples)), places)
 
     def used(self, replace: Mapping[ir.Value, ir.Value]) -> float:
         """The share of the budget that the model would use, with a margin. Up to 1 will do.
@@ -141,12 +180,10 @@ class Calibration:
 
     def _scores(self, replace: Mapping[ir.Value, ir.Value], *parts: Sequence[int]) -> list[Score]:
         """One for each part of the samples."""
-        scores = [Score(self._scorer) for _ in parts]
+        self._trials += 1
         with self.trial(list(self._outputs), replace) as trial:
-            for sample in dict.fromkeys(chain(*parts)):
-                own = (score for score, part in zip(scores, parts, strict=True) if sample in part)
-                self._scorer.replay(partial(trial.run_on, sample=sample), self._exact[sample], *own)
-        return scores
+            tallies = self._exact.tallies(trial, [*chain(*parts)], stage=f"trial {self._trials}")
+        return [Score(self._scorer, map(tallies.__getitem__, dict.fromkeys(it))) for it in parts]
 
     def out_of_reach(self, form: str) -> CheckError:
         """The error for a form that could not change anything within the budget."""
@@ -165,22 +202,17 @@ class Calibration:
     ) -> Iterator[Callable[[Mapping[ir.Value, Array]], Score]]:
         """Yields a function that scores other data for the `free` constants against their own."""
         with self.trial(list(self._outputs), replace, free) as trial:
-            recorded = {sample: self._recorded(trial, sample) for sample in samples}
+            most_steps = 1 if all(map(self._is_long_prompt, samples)) else None
+            own = Baseline(trial, self._samples, self._scorer, self._context, most_steps)
 
             def score_with(data: Mapping[ir.Value, Array]) -> Score:
-                score = Score(self._scorer)
-                for sample, steps in recorded.items():
-                    run = partial(trial.run_on, sample=sample, free=data)
-                    try:
-                        self._scorer.replay(run, steps, score)
-                    except SampleError:
-                        score.add(
-                            list(map(fetch, steps[0].outputs)), [[]] * len(self._outputs), False
-                        )
-                return score
+                return Score(self._scorer, own.tallies(trial, samples, data).values())
 
             yield score_with
 
-    def _recorded(self, trial: Trial, sample: int) -> list[Step]:
-        steps = self._scorer.record(partial(trial.run_on, sample=sample), self._samples[sample])
-        return [Step(step.feeds, list(map(self._context.store, step.outputs))) for step in steps]
+    def _is_long_prompt(self, sample: int) -> bool:
+        """A few later steps would add little to it, and each reads all the weights again."""
+        decoder = self._scorer.decoder
+        if decoder is None or decoder.ids is None or computing_bodies(self._editor.model):
+            return False
+        return math.prod(self._samples[sample][decoder.ids].shape) >= _LONG_PROMPT

@@ -13,6 +13,7 @@ from graphopt.accuracy.metrics import Accuracy
 from graphopt.accuracy.scoring import Run, Score, Scorer, Step
 from graphopt.accuracy.trial import SampleError, Trial
 from graphopt.base.errors import CheckError, UncheckedError
+from graphopt.base.progress import counting
 from graphopt.base.units import counted
 from graphopt.check.claim import Claim, Within
 from graphopt.check.evidence import Difference, Evidence, Verdict
@@ -22,6 +23,7 @@ from graphopt.ort.arrays import Feeds, fetch
 
 # A prediction holds on average; a sample of a few elements scatters around it.
 _SLACK = 2.0
+_STAGE = "measuring the result"
 _CAVEATS = {
     "synthetic": "accuracy was not measured on real data, but on synthetic inputs only",
     "calibration": "there were too few samples to hold out, so accuracy was measured on what was "
@@ -44,7 +46,7 @@ def measure(claim: Claim, within: Within, context: Context) -> Evidence:
         Trial(context, programs.plain(old, context), samples, deployed=False) as before,
         Trial(context, new, samples, deployed=is_whole) as after,
     ):
-        for number, feeds in enumerate(samples):
+        for number, feeds in enumerate(counting(_STAGE, samples) if is_whole else samples):
             steps = meter.record(partial(before.run_on, sample=number), feeds)
             try:
                 meter.replay(partial(after.run_on, sample=number), steps)

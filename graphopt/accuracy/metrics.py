@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 # Equal outputs have an infinite ratio, which JSON cannot hold.
 SQNR_LIMIT = 200.0
-_AT_ONCE, _LEAST_SHARE = 1 << 18, 1e-12
+_AT_ONCE, _LEAST_SHARE = 1 << 15, 1e-12
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,10 @@ def divergence(expected: Any, actual: Any) -> tuple[float, int]:
         if lossy is None:
             return math.inf, 1
         if _is_float(exact) and exact.size and exact.ndim:
-            usable = np.isfinite(exact.max(-1))
-            total += _divergence_of_rows(exact[usable], lossy[usable]) if usable.any() else 0
+            sides = [each.reshape(-1, each.shape[-1]) for each in (exact, lossy)]
+            usable = np.isfinite(sides[0].max(1))
+            sides = sides if usable.all() else [each[usable] for each in sides]
+            total += _divergence_of_rows(*sides) if usable.any() else 0
             count += int(usable.sum())
     return total, count
 
@@ -155,18 +158,25 @@ def _divergence_of_rows(exact: NDArray[Any], lossy: NDArray[Any]) -> float:
     are_shares = exact.min() >= 0 and np.allclose(exact.sum(1, np.float64), 1, atol=2e-3)
     total = 0.0
     with np.errstate(all="ignore"):
-        for rows in np.array_split(np.arange(len(exact)), -(-exact.size // _AT_ONCE)):
-            p, q = (_log_shares(each[rows], bool(are_shares)) for each in (exact, lossy))
-            total += float(np.sum(np.exp(p) * (p - q), where=p != -np.inf))
+        for rows in _chunks(exact):
+            p, q = (_below_peak(each[rows], bool(are_shares)) for each in (exact, lossy))
+            weights = np.exp(p)
+            mass, other = weights.sum(1, np.float64), np.exp(q).sum(1, np.float64)
+            gaps = np.where(p == -np.inf, 0, weights * (p - q)).sum(1, np.float64)
+            total += float(np.sum(gaps / mass + np.log(other / mass)))
     return math.inf if math.isnan(total) else max(total, 0.0)
 
 
-def _log_shares(rows: NDArray[Any], are_shares: bool) -> NDArray[np.float64]:
-    logits = rows.astype(np.float64)
-    if are_shares:
-        logits = np.log(np.maximum(logits, _LEAST_SHARE))
-    logits -= logits.max(1, keepdims=True)
-    return np.asarray(logits - np.log(np.exp(logits).sum(1, keepdims=True)))
+def _below_peak(rows: NDArray[Any], are_shares: bool) -> NDArray[Any]:
+    logits = rows.astype(np.float64 if rows.itemsize > 4 else np.float32, copy=False)
+    logits = np.log(np.maximum(logits, _LEAST_SHARE)) if are_shares else logits
+    return np.asarray(logits - logits.max(1, keepdims=True))
+
+
+def _chunks(rows: NDArray[Any]) -> Iterator[slice]:
+    """As many rows at a time as stay in the CPU's cache."""
+    count = max(_AT_ONCE // rows[0].size, 1)
+    return (slice(start, start + count) for start in range(0, len(rows), count))
 
 
 class AccuracyMeter:
@@ -178,6 +188,10 @@ class AccuracyMeter:
     def add(self, expected: Sequence[Any], actual: Sequence[Any]) -> None:
         for sums, exact, lossy in zip(self._sums, expected, actual, strict=True):
             sums.add(exact, lossy)
+
+    def pool(self, other: "AccuracyMeter") -> None:
+        """Take in the samples of `other`."""
+        self._sums = [a + b for a, b in zip(self._sums, other._sums, strict=True)]
 
     def noise(self) -> NDArray[np.float64]:
         """For each output, the power of its error as a share of its own. 0 unless it is a float."""
@@ -199,6 +213,10 @@ class _Sums:
     labels: int = 0
     compared: int = 0
 
+    def __add__(self, other: "_Sums") -> "_Sums":
+        _, is_float, *totals = map(add, vars(self).values(), vars(other).values())
+        return _Sums(self.name, bool(is_float), *totals)
+
     def add(self, expected: Any, actual: Any) -> None:
         for exact, lossy in _tensor_pairs(expected, actual):
             self.is_float |= _is_float(exact)
@@ -207,7 +225,7 @@ class _Sums:
                 self.compared += max(exact.size, 1)
                 self.labels += max(math.prod(exact.shape[: -1 if self.is_float else None]), 1)
             elif _is_float(exact):
-                self._add_floats(exact.astype(np.float64), lossy.astype(np.float64))
+                self._add_floats(exact, lossy)
             else:
                 self.compared += exact.size
                 self._count(exact == lossy)
@@ -228,10 +246,16 @@ class _Sums:
         cosine = self.product / norms if norms else float(self.error == 0)
         return replace(found, sqnr=decibels(self.noise()), cosine=cosine)
 
-    def _add_floats(self, expected: NDArray[np.float64], actual: NDArray[np.float64]) -> None:
+    def _add_floats(self, expected: NDArray[Any], actual: NDArray[Any]) -> None:
+        if expected.size:
+            exact, lossy = (each.reshape(-1, *each.shape[-1:]) for each in (expected, actual))
+            for rows in _chunks(exact):
+                self._add_rows(exact[rows].astype(np.float64), lossy[rows].astype(np.float64))
+
+    def _add_rows(self, expected: NDArray[np.float64], actual: NDArray[np.float64]) -> None:
         void = np.isnan(expected) & np.isnan(actual)
-        self.compared += expected.size - int(void.sum())
-        if expected.size and expected.ndim and expected.shape[-1] > 1:
+        self.compared += expected.size - int(np.count_nonzero(void))
+        if expected.ndim > 1 and expected.shape[-1] > 1:
             agrees = (expected.argmax(-1) == actual.argmax(-1)) & ~np.isnan(actual).any(-1)
             self._count(np.asarray(agrees)[~void.any(-1)])
         finite = np.isfinite(expected) & np.isfinite(actual)
@@ -240,14 +264,19 @@ class _Sums:
             exact, lossy = expected[finite], actual[finite]
             if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
                 self.error = math.inf
-        self.signal += float(exact @ exact)
-        self.echo += float(lossy @ lossy)
-        self.product += float(exact @ lossy)
-        self.error += float(np.square(exact - lossy).sum())
+        self.signal += _dot(exact, exact)
+        self.echo += _dot(lossy, lossy)
+        self.product += _dot(exact, lossy)
+        self.error += _dot(error := exact - lossy, error)
 
     def _count(self, equal: NDArray[np.bool_]) -> None:
         self.agreeing += int(np.sum(equal))
         self.labels += int(np.size(equal))
+
+
+def _dot(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
+    """BLAS would wake its threads, which then spin on while ONNX Runtime wants the cores."""
+    return float(np.einsum("i,i", a, b))
 
 
 def _tensor_pairs(expected: Any, actual: Any) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy.calibration import Calibration
 from graphopt.accuracy.metrics import decibels
+from graphopt.base.progress import counting
 from graphopt.base.types import Array
 from graphopt.graph.builder import Builder
 
@@ -113,9 +114,10 @@ class Search(Generic[Item]):
                 if len(group) == 1 and score.accuracy("", 0).worst:
                     self.sqnr[group[0]] = decibels(score.noise())
 
-            for group in self._first_groups(most_runs):
+            for group in counting("measuring the layers", self._first_groups(most_runs)):
                 run(group)
-            for _ in range(max(most_runs - len(groups), most_runs // 4) // 2):
+            splits = range(max(most_runs - len(groups), most_runs // 4) // 2)
+            for _ in counting("looking closer at the sensitive ones", splits):
                 divisible = (group for group in groups if len(group) > 1)
                 worst = max(divisible, key=lambda group: groups[group].max(), default=None)
                 if worst is None or groups[worst].max() < _NEGLIGIBLE:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace as changed
+from functools import cached_property
 from typing import Any, Self
 
 import onnx
@@ -34,7 +35,10 @@ class SampleError(InputError):
 
 
 class Trial:
-    """An open session, to be used in a `with` statement. Random operators repeat their draws."""
+    """A session, open from its first run to the end of a `with` statement.
+
+    Random operators repeat their draws.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,15 @@ class Trial:
         self._context, self._program, self._samples = context, program, samples
         self._free = free or {}
         self._backend = changed(context.backend(threads=CORES), deployed=deployed, spinning=False)
-        self._key = next(_keys)
+        self._key, self._is_open = next(_keys), False
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of all that it computes with, for a program that has no file."""
+        return self._context.recall.digest((self._program, self._backend))
+
+    def named(self, free: Mapping[ir.Value, Array]) -> dict[str, Array]:
+        return {self._free[value]: array for value, array in free.items()}
 
     def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
         """The values on one sample, with other data for any of the free constants."""
@@ -58,8 +70,7 @@ class Trial:
         self, feeds: Feeds, sample: int, free: Mapping[ir.Value, Array] | None = None
     ) -> list[Any]:
         """The same for `feeds` that follow from a sample."""
-        others = {self._free[value]: array for value, array in (free or {}).items()}
-        named = self._program.named({**feeds, **others})
+        named, self._is_open = self._program.named({**feeds, **self.named(free or {})}), True
         try:
             return self._context.call(jobs.run_open, self._key, self._program, self._backend, named)
         except LoadError as error:
@@ -73,7 +84,9 @@ class Trial:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._context.call(jobs.close, self._key)
+        if self._is_open:
+            self._context.call(jobs.close, self._key)
+        self._is_open = False
 
 
 def open_trial(

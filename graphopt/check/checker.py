@@ -10,7 +10,8 @@ from graphopt.check.claim import Claim, Equal, Side, Within
 from graphopt.check.compare.sampling import Sampling
 from graphopt.check.evidence import Evidence, Method, Verdict
 from graphopt.check.execute import programs
-from graphopt.check.execute.context import Context, digest
+from graphopt.check.execute.context import Context
+from graphopt.check.execute.recall import digest
 from graphopt.check.execute.writer import Unwritable, Writer
 from graphopt.check.inputs.sizing import EVEN, ODD
 from graphopt.ort.background import Background, done

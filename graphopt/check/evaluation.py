@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from graphopt.base.types import Array
 from graphopt.check.claim import Side
-from graphopt.check.execute.context import Context, digest
+from graphopt.check.execute.context import Context
+from graphopt.check.execute.recall import digest
 from graphopt.check.execute.writer import Unwritable, Writer
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream

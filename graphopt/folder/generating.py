@@ -15,6 +15,7 @@ from graphopt.accuracy.generation import ChangedText, Generation, contenders
 from graphopt.accuracy.measuring import by_budget
 from graphopt.accuracy.scoring import Score, Scorer
 from graphopt.base.errors import InputError, UncheckedError
+from graphopt.base.progress import counting
 from graphopt.base.types import Array
 from graphopt.check.claim import Side
 from graphopt.check.evidence import Evidence, Verdict
@@ -103,7 +104,7 @@ class Generating:
     def record(self, prompts: Sequence[Feeds]) -> list[Recording]:
         found = []
         with self.generator() as generator:
-            for at, prompt in enumerate(_counting("generating with the original", prompts)):
+            for at, prompt in enumerate(counting("generating with the original", prompts)):
                 kept = 0, 1 + at % 5, 6 + 7 * at % 26
                 made = self.context.call(
                     generator.generate, prompt, None, kept, self.context.arrays
@@ -137,7 +138,7 @@ class Generating:
         are_unchanged: list[bool] = []
         changed = None
         with self.generator() as old, self.generator(others) as new:
-            for prompt in _counting("comparing what they generate", prompts):
+            for prompt in counting("comparing what they generate", prompts):
                 before = call(old.generate, prompt)
                 try:
                     after = call(new.generate, prompt, before.tokens)
@@ -168,9 +169,3 @@ class Generating:
 
         asked = text(prompt["input_ids"][row]) if "input_ids" in prompt else ""
         return ChangedText(asked, text(before.tokens[row]), text(after.tokens[row]))
-
-
-def _counting(stage: str, prompts: Sequence[Feeds]) -> Iterator[Feeds]:
-    for done, prompt in enumerate(prompts, 1):
-        yield prompt
-        log.info(stage, extra={"progress": (done, len(prompts))})

@@ -4,12 +4,14 @@ That uses the cores better than threads within a run do, since many kernels have
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
+
+from graphopt.base.progress import counting
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,3 +36,9 @@ def side_by_side(function: Callable[[T], R], items: Iterable[T], concurrency: in
         finally:
             pool.shutdown(cancel_futures=True)
     yield from map(function, waiting[done:])
+
+
+def in_parallel(function: Callable[[T], R], items: Collection[T], stage: str = "") -> list[R]:
+    """Like `map`, on every core. A `stage` shows progress."""
+    steps = counting(stage, items) if stage else items
+    return [each for _, each in zip(steps, side_by_side(function, items, CORES), strict=True)]

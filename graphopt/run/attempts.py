@@ -181,7 +181,7 @@ class Attempts:
         for feeds in self._given:
             editor.shapes.expect(feeds)
         reference = partial(self._reference_with, aliases)
-        checks = RewriteChecks(editor, reference, self._reproducers, background)
+        checks = RewriteChecks(editor, self._context, reference, self._reproducers, background)
         rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._context))
         restrictions = Restrictions(self.bans, limit)
         driver = Driver(editor, rewriter, checks.check, restrictions, self._trusted)
@@ -237,9 +237,9 @@ class Attempts:
             return found is not None
 
         self._staging.discard(attempt.path)
-        count = bisect.bisect_left(range(len(commits)), True, key=is_wrong)
-        if count == 0:
+        if not commits or is_wrong(0):
             raise WrongStart(faults[0].reason)
+        count = bisect.bisect_left(range(len(commits)), True, lo=1, key=is_wrong)
         culprit, fault = commits[count - 1], faults[count]
         name, rule = culprit[:2]
         reason = f"with it, the whole model is wrong: {fault.reason}"

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from graphopt.accuracy.branches import bodies_run, computing_bodies
 from graphopt.accuracy.budget import Budget
@@ -120,7 +121,9 @@ class LossyStage:
         ends = dict.fromkeys([*fitting[:_CHECKED_SAMPLES], *fitting[-_CHECKED_SAMPLES:]])
         attempt.checks.allow_lossy([samples[at] for at in ends])
         try:
-            attempt.driver.run_lossy(passes, calibration)
+            # BLAS threads spin while ONNX Runtime wants the cores, and crawl on a busy machine.
+            with threadpool_limits(1, "blas"):
+                attempt.driver.run_lossy(passes, calibration)
         except Unsettled as unsettled:
             raise CheckError(f"the passes {unsettled} never settle; skip one of them") from None
         for found in passes:

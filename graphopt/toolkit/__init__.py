@@ -1,6 +1,7 @@
 """What the built-in rules are written with, beyond patterns. Plugins may use it too."""
 
 from graphopt.accuracy.search import Search
+from graphopt.base.progress import counting
 from graphopt.base.units import counted, format_size
 from graphopt.graph.axes import Axis, Crossing, Way, crossing_of
 from graphopt.graph.axes.settings import (
@@ -33,6 +34,7 @@ from graphopt.graph.shapes import exact_quotient
 from graphopt.graph.shapes.facts import static
 from graphopt.graph.value_table import ValueTable
 from graphopt.interface.generation import DecoderPorts
+from graphopt.ort.threads import in_parallel
 from graphopt.ort.worker import Worker
 from graphopt.rewrite.forms import Candidate, Form, form_rule
 
@@ -60,12 +62,14 @@ __all__ = [
     "Worker",
     "axis_of",
     "counted",
+    "counting",
     "crossing_of",
     "exact_quotient",
     "feeds_a_step",
     "form_rule",
     "format_size",
     "from_front",
+    "in_parallel",
     "is_used",
     "operand",
     "operands",

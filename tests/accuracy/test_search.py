@@ -95,13 +95,13 @@ def test_a_plugin_that_changes_arithmetic_needs_real_samples():
 )
 def test_the_form_in_the_docs_spends_its_budget(budget, forms):
     page = (Path(__file__).parents[2] / "docs" / "precision.md").read_text()
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {"graphopt": graphopt})
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {})
     model = parse(
         "g (float[N,8] x) => (float[N,8] y) { a = MatMul(x, w) b = MatMul(x, v) y = Add(a, b) }",
         w=normal(8, 8),
         v=normal(8, 8, seed=1) / 20,
     )
     samples = [{"x": normal(16, 8, seed=seed)} for seed in range(8)]
-    result = optimize(model, names["TRUNCATE"], samples, min_sqnr=budget)
+    result = optimize(model, names["graphopt_passes"]()[0], samples, min_sqnr=budget)
     assert [it.form for it in result.report.accuracy.layers] == (forms or ["float", "16 bits"])
     assert not np.array_equal(run(model, samples[0]), run(result.model, samples[0]))

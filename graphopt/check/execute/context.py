@@ -1,16 +1,12 @@
 """Where checks run: a provider, the worker, and a scratch folder."""
 
-import hashlib
-import logging
 import os
-import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import ParamSpec, TypeVar
 
 import onnx
@@ -18,9 +14,11 @@ import onnx_ir as ir
 
 from graphopt.base.errors import InputError
 from graphopt.base.options import StrPath
+from graphopt.base.progress import report
 from graphopt.check.claim import Side
 from graphopt.check.definitions import Definition, Definitions
 from graphopt.check.execute.jobs import Setup
+from graphopt.check.execute.recall import Recall
 from graphopt.files import atomic, walk
 from graphopt.files.formats import read_outline
 from graphopt.files.scratch import Scratch
@@ -37,8 +35,6 @@ from graphopt.ort.worker import WORKER, OutOfMemory, WorkerCrash, WorkerError, W
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
-
-log = logging.getLogger("graphopt")
 
 _BASE_SECONDS, _LEAST_SECONDS = 40.0, 4.0
 _SECONDS_PER_MEGABYTE = 2.0
@@ -61,6 +57,8 @@ class Context:
         self.libraries = usable_libraries(custom_ops)
         self.definitions = Definitions(definitions, self.provider)
         self.scratch = Scratch()
+        # What a library of operators computes, its path does not say.
+        self.recall = Recall((self.provider, self.device), is_on=not self.libraries)
         self.arrays = self.scratch.file(".bin")
         self._seconds, self._weight_seconds = base_seconds(), 0.0
         self._outlines: dict[Path, bytes] = {}
@@ -129,8 +127,10 @@ class Context:
         def receive(result: R) -> None:
             done.append(result)
             if stage:
-                log.info(stage, extra={"progress": (len(done), len(items))})
+                report(stage, len(done), len(items))
 
+        if stage:
+            report(stage, 0, len(items))
         try:
             while len(done) < len(items):
                 try:
@@ -176,15 +176,6 @@ class Context:
                 stored.path, stored.offset, tensor.dtype, stored.shape, tensor.name
             )
         return stored
-
-
-def digest(content: object) -> bytes:
-    """Tells equal jobs from different ones, so that each is done once."""
-    total = hashlib.blake2b()
-    pickler = pickle.Pickler(SimpleNamespace(write=total.update), pickle.HIGHEST_PROTOCOL)
-    pickler.fast = True  # Equal objects then give equal bytes, whichever parts they share.
-    pickler.dump(content)
-    return total.digest()
 
 
 def _weight_bytes(side: Side) -> int:

@@ -3,14 +3,14 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from graphopt import Array, Node, Rewriter, Value
-from graphopt.toolkit import ORT_DOMAIN
+from graphopt.toolkit import ORT_DOMAIN, counting, in_parallel
 
 from ..dialect import Dialect
 from ..layers import Layer, frees_weight
@@ -71,26 +71,39 @@ def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str
 
 def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
     """Each matrix in 8 bits and in 4."""
-    symmetric, fitted = Dialect.of(rw.target).symmetric, {}
-    for batch in _batches(matrices):
-        inputs = [layer.x for matrix in batch for layer in matrix.layers if layer.is_product]
-        seen = _products(rw, inputs)
-        for matrix in batch:
-            own = [seen[layer.x] for layer in matrix.layers if layer.x in seen]
-            rows, products = matrix.rows(rw), np.sum(own, axis=0) if own else None
-            # TensorRT takes blocks only of 4 bits.
-            fine = round_in_blocks(
-                rows, 8, matrix.length if symmetric else BLOCK, symmetric=symmetric
-            )
-            fitted[Width(matrix, 8)] = replace(fine, outliers=_outliers(rows, products))
-            guide = None if matrix.is_table or rw.calibration.is_synthetic else products
-            if is_for_speed(rw) and not matrix.is_table:
-                coarse = round_lean(rows, guide)
-            else:
-                block = SYMMETRIC_BLOCK if symmetric else BLOCK
-                coarse = round_in_blocks(rows, 4, block, symmetric=symmetric, products=guide)
-            fitted[Width(matrix, 4)] = coarse
+    style = _Style(Dialect.of(rw.target).symmetric, is_for_speed(rw), rw.calibration.is_synthetic)
+    fitted: dict[Width, Blocks] = {}
+    for batch in counting("fitting groups of layers", list(_batches(matrices))):
+        pairs = rw.calibration.remembered(_fitted, rw, batch, style)
+        for matrix, (fine, coarse) in zip(batch, pairs, strict=True):
+            fitted |= {Width(matrix, 8): fine, Width(matrix, 4): coarse}
     return fitted
+
+
+class _Style(NamedTuple):
+    symmetric: bool
+    is_lean: bool
+    is_synthetic: bool
+
+
+def _fitted(rw: Rewriter, batch: Sequence[Matrix], style: _Style) -> list[tuple[Blocks, Blocks]]:
+    symmetric = style.symmetric
+    seen = _products(rw, [each.x for matrix in batch for each in matrix.layers if each.is_product])
+
+    def fitted(matrix: Matrix) -> tuple[Blocks, Blocks]:
+        own = [seen[layer.x] for layer in matrix.layers if layer.x in seen]
+        rows, products = matrix.rows(rw), np.sum(own, axis=0) if own else None
+        # TensorRT takes blocks only of 4 bits.
+        fine = round_in_blocks(rows, 8, matrix.length if symmetric else BLOCK, symmetric=symmetric)
+        guide = None if matrix.is_table or style.is_synthetic else products
+        if style.is_lean and not matrix.is_table:
+            coarse = round_lean(rows, guide)
+        else:
+            block = SYMMETRIC_BLOCK if symmetric else BLOCK
+            coarse = round_in_blocks(rows, 4, block, symmetric=symmetric, products=guide)
+        return replace(fine, outliers=_outliers(rows, products)), coarse
+
+    return in_parallel(fitted, batch, "fitting the layers")
 
 
 def _outliers(rows: Array, products: Array | None) -> Outliers | None:
@@ -120,9 +133,25 @@ def _batches(matrices: Sequence[Matrix]) -> Iterator[list[Matrix]]:
 def _products(rw: Rewriter, inputs: Sequence[Value]) -> dict[Value, Array]:
     """For each input that the samples reach, the sums of the products of its features."""
     totals: dict[Value, Array] = {}
+
+    def add(value: Value, arrays: Sequence[Array]) -> None:
+        rows = np.concatenate([x.reshape(-1, x.shape[-1]) for x in arrays])
+        totals[value] = totals.get(value, 0) + rows.T @ rows
+
     with np.errstate(all="ignore"):
-        for _, arrays in observed(rw, inputs):
-            for value, x in arrays.items():
-                rows = x.reshape(-1, x.shape[-1])
-                totals[value] = totals.get(value, 0) + rows.T @ rows
+        # One product of many rows is quicker than many of few.
+        for group in _in_groups(arrays for _, arrays in observed(rw, inputs)):
+            in_parallel(lambda pair: add(*pair), group.items())
     return {value: each for value, each in totals.items() if np.isfinite(each).all() and each.any()}
+
+
+def _in_groups(samples: Iterable[dict[Value, Array]]) -> Iterator[dict[Value, list[Array]]]:
+    group, size = defaultdict(list), 0
+    for arrays in samples:
+        for value, x in arrays.items():
+            group[value].append(x)
+            size += x.nbytes
+        if size > _BYTES_OF_PRODUCTS // 2:
+            yield group
+            group, size = defaultdict(list), 0
+    yield group

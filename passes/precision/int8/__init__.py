@@ -17,7 +17,7 @@ from typing import Any
 from graphopt import Node, Pass, Replacement, Rewrite, Rewriter, Value
 from graphopt.toolkit import Candidate, Form, Search, form_rule
 
-from ..dialect import Dialect, least_opset
+from ..dialect import Dialect, Scheme, least_opset
 from ..layers import Layer, Site
 from ..reporting import is_quantized_already, require_opset, warn_of_no_layers
 from .drafting import Drafter, integer_nodes
@@ -56,10 +56,11 @@ class Int8(Form[Layer]):
         return self._fitting.gains(items)
 
     def choose(self, search: Search[Layer]) -> Sequence[Layer]:
-        """Each layer is measured for the report, unless that is slow and all of them fit."""
+        """Each layer is measured for the report, unless all fit and that is slow or idle."""
         runs = max(len(self.candidates), 4)
         affordable = self._affordable_samples()
-        if affordable or search.used(list(self.gains(list(self.candidates)))) > 1:
+        computes = any(it.scheme is not Scheme.WEIGHTS for it in self._fitting.recipes.values())
+        if (affordable and computes) or search.used(list(self.gains(list(self.candidates)))) > 1:
             search.measure(self._measured_samples(affordable), runs)
         if chosen := search.best(runs):
             self._adopt(trim_profiles(self.rw, self._fitting, chosen, search))

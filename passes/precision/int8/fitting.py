@@ -9,6 +9,7 @@ from functools import partial
 from typing import Self
 
 from graphopt import DataType, Node, Rewriter, Value
+from graphopt.toolkit import in_parallel
 
 from ..dialect import Dialect, Scheme
 from ..float16.unbounded import Unbounded
@@ -100,11 +101,17 @@ class Fitting:
         }
 
     def _fitted(self, schemes: Mapping[Layer, Scheme]) -> dict[Layer, Recipe]:
-        fitter = Fitter(self._rw, self.statistics, self.grids)
-        return {
-            layer: fitter.recipe(layer, scheme, self.chains.by_node.get(layer.node))
-            for layer, scheme in schemes.items()
-        }
+        fitter, kin = Fitter(self._rw, self.statistics, self.grids), defaultdict(list)
+        for layer in schemes:
+            kin[layer.kin].append(layer)
+
+        def recipes(layers: Sequence[Layer]) -> list[Recipe]:
+            stages = self.chains.by_node
+            return [fitter.recipe(it, schemes[it], stages.get(it.node)) for it in layers]
+
+        found = in_parallel(recipes, kin.values(), "fitting the layers")
+        by_layer = {recipe.layer: recipe for group in found for recipe in group}
+        return {layer: by_layer[layer] for layer in schemes}
 
     def _tied_tables(self) -> dict[Layer, Layer]:
         heads = {it.weight: it for it in self.recipes if it.is_product and it.transposed}

@@ -100,10 +100,11 @@ class Fitter:
         self, layer: Layer, exact: Array, levels: Levels, steps: Array, profile: Array
     ) -> Rounded:
         moments = self.statistics.moments(layer)
-        if moments is None or layer.shares_weight or self.rw.calibration.is_synthetic:
+        if moments is None or layer.shares_weight:
             return round_to_nearest(exact, levels)
         factors = np.repeat(1 / profile[..., 0], layer.taps, axis=1)
-        return round_for_inputs(exact, levels, steps, moments, factors, layer.bias is not None)
+        given = exact, levels, steps, moments, factors, layer.bias is not None
+        return self.rw.calibration.remembered(round_for_inputs, *given)
 
     def _error(
         self, layer: Layer, filters: Array, steps: Array, source: Grid | None, result: Grid | None

@@ -5,7 +5,7 @@ lower the error on the smaller.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -117,13 +117,16 @@ class Statistics:
     """Runs the model once on each fitting sample, for `layers` and the further `sites`."""
 
     def __init__(self, rw: Rewriter, layers: Sequence[Layer], sites: Iterable[Site]) -> None:
-        self.ranges: dict[Site, Parts[Ranges]] = {}
-        self._moments: dict[Hashable, Parts[Moments]] = {}
-        self._views = {
-            layer: _view(rw, layer) for layer in layers if layer.is_conv or layer.is_product
-        }
+        fitted = () if rw.calibration.is_synthetic else layers
+        self._views = {it: _view(rw, it) for it in fitted if it.is_conv or it.is_product}
         inputs = [layer.site for layer in layers if not layer.is_table]
-        self._collect(rw, list(dict.fromkeys([*inputs, *sites])))
+        sites, views = (
+            list(dict.fromkeys([*inputs, *sites])),
+            [*dict.fromkeys(self._views.values())],
+        )
+        ranges, moments = rw.calibration.remembered(_collected, rw, sites, views, rw.options.seed)
+        self.ranges = {sites[at]: parts for at, parts in ranges.items()}
+        self._moments = {views[at]: parts for at, parts in moments.items()}
 
     def total(self, site: Site) -> Ranges:
         parts = self.ranges[site]
@@ -148,24 +151,30 @@ class Statistics:
         fitted = reduce(add, (parts.fitted for parts in found))
         return Parts(fitted, reduce(add, judged) if judged else None)
 
-    def _collect(self, rw: Rewriter, sites: Sequence[Site]) -> None:
-        random = np.random.default_rng(rw.options.seed)
-        views = dict.fromkeys(self._views.values())
-        with np.errstate(all="ignore"):
-            for number, arrays in observed(rw, (value for value, _ in sites)):
-                judges = number % _JUDGE_EVERY == 1
-                for value, axis in (site for site in sites if site[0] in arrays):
-                    _add(self.ranges, (value, axis), Ranges.of(arrays[value], axis), judges)
-                for view in (it for it in views if it.x in arrays and arrays[it.x].size):
-                    patches = view.patches(arrays[view.x], random)
-                    _add(self._moments, view, Moments.of(patches), judges)
+
+def _collected(
+    rw: Rewriter, sites: Sequence[Site], views: Sequence["_View"], seed: int
+) -> tuple[dict[int, Parts[Ranges]], dict[int, Parts[Moments]]]:
+    """By the position of each site and of each view."""
+    ranges: dict[int, Parts[Ranges]] = {}
+    moments: dict[int, Parts[Moments]] = {}
+    random = np.random.default_rng(seed)
+    with np.errstate(all="ignore"):
+        for number, arrays in observed(rw, (value for value, _ in sites)):
+            judges = number % _JUDGE_EVERY == 1
+            for at, (value, axis) in enumerate(sites):
+                if value in arrays:
+                    _add(ranges, at, Ranges.of(arrays[value], axis), judges)
+            for at, view in enumerate(views):
+                if view.x in arrays and arrays[view.x].size:
+                    _add(moments, at, Moments.of(view.patches(arrays[view.x], random)), judges)
+    return ranges, moments
 
 
 Summand = TypeVar("Summand", Ranges, Moments)
-Key = TypeVar("Key", bound=Hashable)
 
 
-def _add(totals: dict[Key, Parts[Summand]], key: Key, new: Summand, judges: bool) -> None:
+def _add(totals: dict[int, Parts[Summand]], key: int, new: Summand, judges: bool) -> None:
     if (parts := totals.get(key)) is None:
         totals[key] = Parts(new)
     elif judges:
