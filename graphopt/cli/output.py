@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _LOG_WIDTH = 120
+_SECONDS_BETWEEN_LINES, _LEAST_ESTIMATE = 5, 3
 
 log = logging.getLogger("graphopt")
 
@@ -69,18 +71,26 @@ def progress(*, quiet: bool) -> Iterator[None]:
             def show(line: str, done: int, total: int | None) -> None:
                 for task in bar.task_ids:
                     bar.remove_task(task)
-                bar.add_task(printable(line), completed=done, total=total)
+                bar.add_task(printable(line), completed=done, total=total or None)
 
             with bar, _logging(logging.INFO, show):
                 yield
         else:
-            with _logging(logging.INFO, _log_line):
+            with _logging(logging.INFO, _LogLines()):
                 yield
 
 
-def _log_line(line: str, done: int, total: int | None) -> None:
-    if total is None or done == total:
-        complain(line if total is None else f"{line}: {done} of {total}")
+class _LogLines:
+    """Each stage gets a line. How far it has come is said only now and then."""
+
+    def __init__(self) -> None:
+        self._printed = time.monotonic()
+
+    def __call__(self, line: str, done: int, total: int | None) -> None:
+        is_due = time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES
+        if total is None or (is_due and (done or not total)):
+            complain(line)
+            self._printed = time.monotonic()
 
 
 @contextmanager
@@ -96,9 +106,19 @@ class _Forward(logging.Handler):
     def __init__(self, show: Callable[[str, int, int | None], None]) -> None:
         super().__init__()
         self._show = show
+        self._starts: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._show(self.format(record), *getattr(record, "progress", (0, None)))
+        stage, (done, total) = self.format(record), getattr(record, "progress", (0, None))
+        if not total:
+            self._show(stage, done, total)
+            return
+        if not done:
+            self._starts[stage] = record.created
+        spent = record.created - self._starts.setdefault(stage, record.created)
+        left = spent / max(done, 1) * (total - done)
+        estimate = f", about {left:.0f} s left" * (left >= _LEAST_ESTIMATE)
+        self._show(f"{stage}: {done} of {total}{estimate}", done, total)
 
 
 @contextmanager

@@ -95,6 +95,6 @@ def _attributed(lines: Mapping[str, Iterable[str]]) -> list[str]:
         for line in dict.fromkeys(own):
             owners.setdefault(line, []).append(name)
     return [
-        line if len(names) == len(lines) else f"{', '.join(names)}: {line}"
+        line if len(names) == len(lines) else type(line)(f"{', '.join(names)}: {line}")
         for line, names in owners.items()
     ]

@@ -51,7 +51,7 @@ def describe(model: ir.Model) -> tuple[dict[str, Any], bool]:
     rw = Reader(model, Shapes(model))
     ports = DecoderPorts.of(rw)
     if ports is None or rw.rank(ports.tokens) != 2 or not (logits := ports.logits(rw)):
-        raise Decline("it does not take token ids and give logits")
+        raise Decline("it is no decoder that takes token ids and caches, and gives logits")
     inputs = {"input_ids": ports.tokens, "attention_mask": ports.mask}
     for value in required_inputs(model):
         if value not in (*inputs.values(), *ports.caches):

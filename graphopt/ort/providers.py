@@ -8,6 +8,7 @@ import onnx
 from graphopt.base.errors import InputError, UncheckedError
 from graphopt.base.installation import wheel_conflict
 from graphopt.base.spelling import unknown
+from graphopt.base.types import Aside
 from graphopt.ort.devices import PROVIDER_NAMES, cuda_driver, device_name
 from graphopt.ort.session import probe_provider
 from graphopt.ort.worker import WORKER, WorkerError
@@ -30,7 +31,8 @@ def choose_provider(requested: str) -> tuple[str, str]:
         if cuda_driver() is not None and _obstacle("cuda") is None:
             return "cuda", ""
         cause = f": {conflict}" if (conflict := wheel_conflict()) else ""
-        return "cpu", f"CUDA does not run here, so the checks ran on the CPU{cause}"
+        note = f"CUDA does not run here, so the checks ran on the CPU{cause}"
+        return "cpu", note if conflict or cuda_driver() is not None else Aside(note)
     if requested != "cpu" and (obstacle := _obstacle(requested)):
         raise UncheckedError(
             f"the {requested} provider does not run here: "

@@ -20,7 +20,9 @@ def accuracy_sentence(accuracy: Accuracy) -> str:
     kind, caveat = _SAMPLES[accuracy.source]
     samples = counted(accuracy.samples, kind) + caveat
     forms = Counter(layer.form for layer in accuracy.layers).most_common()
-    layers = f" Layers: {', '.join(f'{count} {form}' for form, count in forms)}." if forms else ""
+    layers = (
+        f" Layers: {', '.join(f'{count} in {form}' for form, count in forms)}." if forms else ""
+    )
     return f"Accuracy: the budget of {budget_terms(accuracy)} is {verdict} on {samples}.{layers}"
 
 
@@ -32,7 +34,8 @@ def budget_terms(accuracy: Accuracy) -> str:
     terms += [f"{100 * share:g}% agreement" for share in shares]
     if accuracy.metric is not None:
         terms.append(f"{accuracy.max_metric:g} by the metric (it is {accuracy.metric:.3g})")
-    return " and ".join(dict.fromkeys(terms))
+    *first, last = dict.fromkeys(terms or [""])
+    return " and ".join(filter(None, [", ".join(first), last]))
 
 
 def output_table(accuracy: Accuracy) -> Table:

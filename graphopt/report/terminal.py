@@ -25,8 +25,8 @@ _SHOWN_ADVICE = 5
 def show_summary(console: Console, report: Report, title: str) -> None:
     """What changed, the verdict, where the result runs, and what to do next."""
     show_line(console, f"{title}, optimized for {report.target}", "bold")
-    totals = wording.totals(report)
-    show_table(console, totals.headings, totals.rows)
+    for table in (folder.model_table(report), wording.totals(report)):
+        show_table(console, table.headings, table.rows)
     for sentence in wording.change_sentences(report):
         show_line(console, sentence)
     check = report.model_check

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from graphopt.base.types import Aside
 from graphopt.base.units import counted, format_size
 from graphopt.check.compare.exemptions import Exemption
 from graphopt.check.evidence import Evidence, Method, Outcome, RuntimeCheck, Verdict
@@ -206,6 +207,10 @@ def check_notes(check: Evidence) -> list[str]:
 
 
 def notes_to_act_on(report: Report) -> list[str]:
+    return [note for note in _own_notes(report) if not isinstance(note, Aside)]
+
+
+def _own_notes(report: Report) -> list[str]:
     found = [*report.notes, *report.model_check.notes]
     used = {name for record in report.rewrites for name in record.definitions}
     if names := sorted(used.union(report.model_check.definitions)):
@@ -214,8 +219,8 @@ def notes_to_act_on(report: Report) -> list[str]:
 
 
 def notes(report: Report) -> list[str]:
-    """Those, and the ones on how the checks went."""
-    found = [*notes_to_act_on(report), *check_notes(report.model_check)]
+    """With the ones on how the checks went."""
+    found = [*_own_notes(report), *check_notes(report.model_check)]
     for exemption in Exemption:
         if passes := dict.fromkeys(
             r.pass_name for r in report.rewrites if exemption in r.exceptions and r.committed

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from graphopt.accuracy.calibration import Calibration
 from graphopt.base.errors import GraphoptError
 from graphopt.base.faults import describe_fault
+from graphopt.base.progress import report
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.files import walk
 from graphopt.graph.builder import detach
@@ -169,7 +170,7 @@ class Driver:
                 if len(commits) == before:
                     self._last_idle[found.name] = before
                 elif self._restrictions.limit is None:
-                    log.info("%s: %d committed", found.name, len(commits) - before)
+                    report(f"{found.name}: {len(commits) - before} committed")
             if len(commits) == before_round and not self._learns_more():
                 return
         raise self._unsettled()

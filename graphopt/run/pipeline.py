@@ -11,6 +11,7 @@ import onnx_ir as ir
 from graphopt.base.errors import CheckError, InputError
 from graphopt.base.installation import versions
 from graphopt.base.options import Options
+from graphopt.base.types import Aside
 from graphopt.check.checker import Checker
 from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence
@@ -146,7 +147,7 @@ class Pipeline:
             name, verb = ("upgrade-opset", "raised") if is_raised else ("lower-opset", "lowered")
             upgrade = RewriteRecord(0, name, step, comparison.verdict, committed=True)
             records = [replace(r, id=r.id + 1) for r in (upgrade, *records)]
-            notes.append(f"the model was {verb} from {step}")
+            notes.append(Aside(f"the model was {verb} from {step}"))
         problems = [
             f"pass {name} ({self.registry.origin(name)}) {problem}"
             for name, problem in (self._attempts.stopped | journal.problems).items()

@@ -51,11 +51,16 @@ def test_optimize_ends_with_a_summary_in_plain_text(graphopt, monkeypatch):
     assert (code, operators(onnx.load("out.onnx"))) == (0, {"Relu": 1})
     rows = [line.split() for line in out.splitlines()]
     assert ["Nodes", "2", "1", "-50%"] in rows
-    assert ["clean-up", "1", "0", "0", "0"] in rows
+    assert "clean-up (1)" in out and len((out + err).splitlines()) <= 20
     assert "Whole model: verified" in out
     assert "on the cpu provider" in out
     assert "checking the whole model" in err
     assert "\x1b" not in out + err
+
+
+def test_verbose_adds_the_tables(graphopt):
+    rows = [line.split() for line in graphopt(*OPTIMIZE, "-v")[1].splitlines()]
+    assert ["clean-up", "1", "0", "0", "0"] in rows and ["Identity", "1", "0", "-1"] in rows
 
 
 def test_quiet_prints_nothing_when_all_is_well(graphopt):
