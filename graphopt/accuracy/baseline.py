@@ -1,34 +1,22 @@
 """What trials are scored against. A score that an earlier run found costs no run of either side."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
-import onnx_ir as ir
-
-from graphopt.accuracy.scoring import Score, Scorer, Step, Tally
-from graphopt.accuracy.trial import SampleError, Trial
+from graphopt.accuracy.scoring import Run, Score, Scorer, Step, Tally
+from graphopt.accuracy.trial import Trial
 from graphopt.base.progress import counting
-from graphopt.base.types import Array
 from graphopt.check.execute.context import Context
-from graphopt.ort.arrays import Feeds, fetch, size_of
+from graphopt.ort.arrays import Feeds, size_of
 
 
 class Baseline:
-    """The steps of the `exact` trial on each sample, recorded when they are first needed.
-
-    With `most_steps`, a decoder's further ones are not scored.
-    """
+    """The steps of the `exact` trial on each sample, recorded when they are first needed."""
 
     def __init__(
-        self,
-        exact: Trial,
-        samples: Sequence[Feeds],
-        scorer: Scorer,
-        context: Context,
-        most_steps: int | None = None,
+        self, exact: Trial, samples: Sequence[Feeds], scorer: Scorer, context: Context
     ) -> None:
-        self._most_steps = most_steps
         self._exact, self._samples, self._scorer, self._context = exact, samples, scorer, context
         self._steps: dict[int, list[Step]] = {}
         self._digests: dict[int, bytes] = {}
@@ -49,42 +37,68 @@ class Baseline:
 
         return self._context.recall(self._causes(sample), counted)
 
-    def tallies(
-        self,
-        trial: Trial,
-        samples: Sequence[int],
-        free: Mapping[ir.Value, Array] | None = None,
-        stage: str = "",
+    def tallies(self, trial: Trial, samples: Sequence[int], stage: str = "") -> dict[int, Tally]:
+        """How `trial` differs on each sample, with the steps that follow."""
+
+        def tallied(missing: Sequence[int]) -> Iterator[Tally]:
+            with trial:
+                for sample in counting(stage, missing) if stage else missing:
+                    yield self._tally(partial(trial.run_on, sample=sample), self._steps[sample])
+
+        return self._recalled(trial.digest, samples, tallied)
+
+    def first_tallies(
+        self, trial: Trial, samples: Sequence[int], shortcut: Callable[[], Trial | None]
     ) -> dict[int, Tally]:
-        """How `trial` differs on each sample. With `free` data, a failure is a difference."""
+        """The same without further steps. A `shortcut` gives the outputs of `trial` sooner."""
+
+        def tallied(missing: Sequence[int]) -> Iterator[Tally]:
+            with shortcut() or trial as quickest:
+                for sample in missing:
+                    yield self._tally(partial(_run, quickest, sample), self._steps[sample][:1])
+
+        return self._recalled((trial.digest, "first step"), samples, tallied)
+
+    def failure(self, sample: int) -> Tally:
+        """What counts for a trial that does not run."""
+        self._record([sample])
+        return self._tally(lambda _: [[]] * len(self._scorer.names), self._steps[sample][:1])
+
+    def _tally(self, run: Run, steps: Sequence[Step]) -> Tally:
+        self._scorer.replay(run, steps, score := Score(self._scorer))
+        return score.tally
+
+    def _recalled(
+        self,
+        trial: object,
+        samples: Sequence[int],
+        tallied: Callable[[Sequence[int]], Iterator[Tally]],
+    ) -> dict[int, Tally]:
+        """What a metric makes of the outputs, only its own code knows."""
         recall, is_pure = self._context.recall, self._scorer.budget.metric is None
-        given = trial.digest, trial.named(free or {})
-        causes = {sample: (*self._causes(sample), given) for sample in samples}
-        found = {sample: recall.get(each) if is_pure else None for sample, each in causes.items()}
-        missing = [sample for sample, tally in found.items() if tally is None]
-        self._record(missing, trial)
-        for sample in counting(stage, missing) if stage else missing:
-            steps, score = self._steps[sample], Score(self._scorer)
-            try:
-                self._scorer.replay(partial(trial.run_on, sample=sample, free=free), steps, score)
-            except SampleError:
-                if free is None:
-                    raise
-                score.add(list(map(fetch, steps[0].outputs)), [[]] * len(self._scorer.names), False)
-            found[sample] = score.tally
-            if is_pure:
-                recall.keep(causes[sample], score.tally)
-        return found  # type: ignore[return-value]
+        causes = {sample: (*self._causes(sample), trial) for sample in samples}
+        found = {sample: recall.get(each) for sample, each in causes.items() if is_pure}
+        if missing := [sample for sample in causes if found.get(sample) is None]:
+            self._record(missing)
+            for sample, tally in zip(missing, tallied(missing), strict=True):
+                found[sample] = tally
+                if is_pure:
+                    recall.keep(causes[sample], tally)
+        return found
 
     def _causes(self, sample: int) -> tuple[object, ...]:
-        return self._exact.digest, self._scorer.measures, self._most_steps, self.digest_of(sample)
+        return self._exact.digest, self._scorer.measures, self.digest_of(sample)
 
-    def _record(self, samples: Sequence[int], beside: Trial | None = None) -> None:
+    def _record(self, samples: Sequence[int]) -> None:
         """The session is closed again before another opens, since each holds a whole model."""
-        with nullcontext() if beside is self._exact else self._exact:
+        with self._exact:
             for sample in (each for each in samples if each not in self._steps):
                 run = partial(self._exact.run_on, sample=sample)
                 self._steps[sample] = [
                     Step(step.feeds, list(map(self._context.store, step.outputs)))
-                    for step in self._scorer.record(run, self._samples[sample])[: self._most_steps]
+                    for step in self._scorer.record(run, self._samples[sample])
                 ]
+
+
+def _run(trial: Trial, sample: int, _: Feeds) -> list[Any]:
+    return trial.run(sample)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -14,10 +14,9 @@ from graphopt.accuracy.branches import computing_bodies, idle_bodies
 from graphopt.accuracy.metrics import LayerChoice
 from graphopt.accuracy.scoring import HOPELESS, Score, Scorer
 from graphopt.accuracy.split import Split
-from graphopt.accuracy.trial import SampleError, Trial, open_trial
+from graphopt.accuracy.trial import SampleError, Trial, open_suffix, open_trial
 from graphopt.base.errors import CheckError
 from graphopt.base.progress import counting
-from graphopt.base.types import Array
 from graphopt.check.claim import Side
 from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
@@ -73,6 +72,7 @@ class Calibration:
         self._closest: tuple[float, str] = math.inf, ""
         self._replaced = self._trials = 0
         editor.on_replace.append(self._count_replacement)
+        self._captures = lru_cache(1)(lambda _: Captures(editor, context, self._samples))
         self._content = lru_cache(1)(self._read_content)
         self._exact = Baseline(self.trial(list(self._outputs)), self._samples, scorer, context)
         size, self.traffic = self._exact.traffic(split.held_out[0])
@@ -181,8 +181,8 @@ class Calibration:
     def _scores(self, replace: Mapping[ir.Value, ir.Value], *parts: Sequence[int]) -> list[Score]:
         """One for each part of the samples."""
         self._trials += 1
-        with self.trial(list(self._outputs), replace) as trial:
-            tallies = self._exact.tallies(trial, [*chain(*parts)], stage=f"trial {self._trials}")
+        trial = self.trial(list(self._outputs), replace)
+        tallies = self._exact.tallies(trial, [*chain(*parts)], f"trial {self._trials}")
         return [Score(self._scorer, map(tallies.__getitem__, dict.fromkeys(it))) for it in parts]
 
     def out_of_reach(self, form: str) -> CheckError:
@@ -193,26 +193,24 @@ class Calibration:
             f"{figure}, so no model was written; loosen the budget, or do without {form}"
         )
 
-    @contextmanager
-    def scoring(
-        self,
-        replace: Mapping[ir.Value, ir.Value],
-        free: Sequence[ir.Value],
-        samples: Sequence[int],
-    ) -> Iterator[Callable[[Mapping[ir.Value, Array]], Score]]:
-        """Yields a function that scores other data for the `free` constants against their own."""
-        with self.trial(list(self._outputs), replace, free) as trial:
-            most_steps = 1 if all(map(self._is_long_prompt, samples)) else None
-            own = Baseline(trial, self._samples, self._scorer, self._context, most_steps)
+    def score(self, replace: Mapping[ir.Value, ir.Value], samples: Sequence[int]) -> Score:
+        """For a few replacements, and so quicker than `used`. A failure is the worst score."""
+        trial = self.trial(list(self._outputs), replace)
+        try:
+            if any(map(self._needs_later_steps, samples)):
+                tallies = self._exact.tallies(trial, samples)
+            else:
+                given = self._editor, self._context, self._captures(self._replaced), samples
+                suffix = partial(open_suffix, *given, replace)
+                tallies = self._exact.first_tallies(trial, samples, suffix)
+        except SampleError:
+            return Score(self._scorer, [self._exact.failure(samples[0])])
+        return Score(self._scorer, map(tallies.__getitem__, samples))
 
-            def score_with(data: Mapping[ir.Value, Array]) -> Score:
-                return Score(self._scorer, own.tallies(trial, samples, data).values())
-
-            yield score_with
-
-    def _is_long_prompt(self, sample: int) -> bool:
-        """A few later steps would add little to it, and each reads all the weights again."""
+    def _needs_later_steps(self, sample: int) -> bool:
+        """They would add little to a long prompt, and each reads all the weights again."""
         decoder = self._scorer.decoder
-        if decoder is None or decoder.ids is None or computing_bodies(self._editor.model):
+        if decoder is None or decoder.ids is None:
             return False
-        return math.prod(self._samples[sample][decoder.ids].shape) >= _LONG_PROMPT
+        is_short = math.prod(self._samples[sample][decoder.ids].shape) < _LONG_PROMPT
+        return is_short or bool(computing_bodies(self._editor.model))

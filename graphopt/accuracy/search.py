@@ -15,7 +15,6 @@ from graphopt.accuracy.calibration import Calibration
 from graphopt.accuracy.metrics import decibels
 from graphopt.base.progress import counting
 from graphopt.base.types import Array
-from graphopt.graph.builder import Builder
 
 Item = TypeVar("Item", bound=Hashable)
 Replacements = Mapping[ir.Value, ir.Value]
@@ -28,7 +27,6 @@ _NEGLIGIBLE, _FEW_RUNS = 0.01, 24
 _SAFE = 0.4
 # An item that shows no error on a few samples still counts, so that a miss always drops some.
 _LEAST_SHARE = 1e-9
-_NO, _YES = np.array(False), np.array(True)
 
 
 class Search(Generic[Item]):
@@ -42,7 +40,6 @@ class Search(Generic[Item]):
 
     def __init__(
         self,
-        rw: Builder,
         calibration: Calibration,
         items: Sequence[Item],
         draft: Callable[[Sequence[Item]], Replacements],
@@ -51,7 +48,7 @@ class Search(Generic[Item]):
         milder: Mapping[Item, Item] | None = None,
     ) -> None:
         self.sqnr: dict[Item, float] = {}
-        self._rw, self._calibration, self._items = rw, calibration, items
+        self._calibration, self._items = calibration, items
         self._draft, self._gains, self._milder = draft, gains, milder or {}
         self._alone = alone or (lambda item: draft([item]))
         self._shares: dict[Item, Array] = {}
@@ -99,32 +96,26 @@ class Search(Generic[Item]):
 
     def measure(self, samples: Sequence[int], most_runs: int) -> None:
         """Find each item's share. Many are measured in groups, and the worst groups are split."""
-        rw, gates = self._rw, {}
-        switched: dict[ir.Value, ir.Value] = {}
-        for item in self._items:
-            gates[item] = rw.value(_NO)
-            for old, new in self._alone(item).items():
-                switched[old] = _either(rw, gates[item], new, switched.get(old, old), old)
-        with self._calibration.scoring(switched, list(gates.values()), samples) as score_with:
-            groups: dict[tuple[Item, ...], Array] = {}
+        groups: dict[tuple[Item, ...], Array] = {}
 
-            def run(group: Sequence[Item]) -> None:
-                score = score_with({gates[item]: _YES for item in group})
-                groups[tuple(group)] = score.shares()
-                if len(group) == 1 and score.accuracy("", 0).worst:
-                    self.sqnr[group[0]] = decibels(score.noise())
+        def run(group: Sequence[Item]) -> None:
+            replace = {old: new for item in group for old, new in self._alone(item).items()}
+            score = self._calibration.score(replace, samples)
+            groups[tuple(group)] = score.shares()
+            if len(group) == 1 and score.accuracy("", 0).worst:
+                self.sqnr[group[0]] = decibels(score.noise())
 
-            for group in counting("measuring the layers", self._first_groups(most_runs)):
-                run(group)
-            splits = range(max(most_runs - len(groups), most_runs // 4) // 2)
-            for _ in counting("looking closer at the sensitive ones", splits):
-                divisible = (group for group in groups if len(group) > 1)
-                worst = max(divisible, key=lambda group: groups[group].max(), default=None)
-                if worst is None or groups[worst].max() < _NEGLIGIBLE:
-                    break
-                del groups[worst]
-                run(worst[: len(worst) // 2])
-                run(worst[len(worst) // 2 :])
+        for group in counting("measuring the layers", self._first_groups(most_runs)):
+            run(group)
+        splits = range(max(most_runs - len(groups), most_runs // 4) // 2)
+        for _ in counting("looking closer at the sensitive ones", splits):
+            divisible = (group for group in groups if len(group) > 1)
+            worst = max(divisible, key=lambda group: groups[group].max(), default=None)
+            if worst is None or groups[worst].max() < _NEGLIGIBLE:
+                break
+            del groups[worst]
+            run(worst[: len(worst) // 2])
+            run(worst[len(worst) // 2 :])
         whole = {item: each / len(group) for group, each in groups.items() for item in group}
         for item, share in whole.items():
             before = whole[self._milder[item]] if item in self._milder else 0
@@ -198,12 +189,3 @@ class Search(Generic[Item]):
             else:  # That was the cause of the misses, so the others may fit together.
                 groups = [[item for other in reversed(groups) for item in other]] * bool(groups)
         return best
-
-
-def _either(
-    rw: Builder, gate: ir.Value, new: ir.Value, other: ir.Value, like: ir.Value
-) -> ir.Value:
-    """ONNX Runtime has no Where for booleans."""
-    if rw.shapes.dtype(like) != ir.DataType.BOOL:
-        return rw.op.Where(gate, new, other)
-    return rw.op.Or(rw.op.And(gate, new), rw.op.And(rw.op.Not(gate), other))

@@ -1,7 +1,8 @@
 """Running a model on sample after sample, as it is or as it would be after some replacements."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace as changed
 from functools import cached_property
 from typing import Any, Self
@@ -14,13 +15,14 @@ from graphopt.base.types import Array
 from graphopt.check.claim import Side, declared_type
 from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
+from graphopt.check.inputs.captures import Captures
 from graphopt.graph.builder import detach
 from graphopt.graph.change import is_draft
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import reads, upstream
 from graphopt.graph.editor import Editor
 from graphopt.ort import jobs
-from graphopt.ort.arrays import Feeds
+from graphopt.ort.arrays import Feeds, Stored
 from graphopt.ort.session import LoadError, Program, RunError
 from graphopt.ort.threads import CORES
 from graphopt.ort.worker import WorkerError
@@ -44,7 +46,7 @@ class Trial:
         self,
         context: Context,
         program: Program,
-        samples: Sequence[Feeds],
+        samples: Sequence[Feeds] | Mapping[int, Feeds],
         *,
         free: Mapping[ir.Value, str] | None = None,
         deployed: bool = True,
@@ -59,9 +61,6 @@ class Trial:
         """Of all that it computes with, for a program that has no file."""
         return self._context.recall.digest((self._program, self._backend))
 
-    def named(self, free: Mapping[ir.Value, Array]) -> dict[str, Array]:
-        return {self._free[value]: array for value, array in free.items()}
-
     def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
         """The values on one sample, with other data for any of the free constants."""
         return self.run_on(self._samples[sample], sample, free)
@@ -70,7 +69,8 @@ class Trial:
         self, feeds: Feeds, sample: int, free: Mapping[ir.Value, Array] | None = None
     ) -> list[Any]:
         """The same for `feeds` that follow from a sample."""
-        named, self._is_open = self._program.named({**feeds, **self.named(free or {})}), True
+        others = {self._free[value]: array for value, array in (free or {}).items()}
+        named, self._is_open = self._program.named({**feeds, **others}), True
         try:
             return self._context.call(jobs.run_open, self._key, self._program, self._backend, named)
         except LoadError as error:
@@ -97,25 +97,73 @@ def open_trial(
     replace: Mapping[ir.Value, ir.Value],
     free: Sequence[ir.Value],
 ) -> Trial:
-    whole, graph = Side.whole(editor.model, editor.shapes), editor.model.graph
     names = {value: f"graphopt.free{at}" for at, value in enumerate(free)}
+    with _replaced(editor, values, replace) as side:
+        inputs = {**side.inputs, **{name: value for value, name in names.items()}}
+        side = changed(side, inputs=inputs, types=[*side.types, *map(_free_type, free)])
+        return Trial(context, programs.measured(side, context), samples, free=names)
+
+
+def open_suffix(
+    editor: Editor,
+    context: Context,
+    captures: Captures,
+    samples: Sequence[int],
+    replace: Mapping[ir.Value, ir.Value],
+) -> Trial | None:
+    """A trial of the outputs that runs only what follows the replacements, from captured values.
+
+    None where that would not give what the whole model does.
+    """
+    graph = editor.model.graph
+    with _replaced(editor, list(graph.outputs), replace) as side:
+        if side.seeds or any(old.graph is not graph for old in replace):
+            return None
+        nodes, leaves = _suffix(side)
+        inputs = {f"x{at}": leaf for at, leaf in enumerate(leaves)}
+        feeds = {}
+        for sample in samples:
+            found = captures.values(leaves, sample)
+            if found is None or not all(hasattr(each, "dtype") for each in found):
+                return None
+            feeds[sample] = dict(zip(inputs, found, strict=True))
+        types = list(map(_type_like, feeds[samples[0]].values()))
+        side = changed(side, inputs=inputs, types=types, nodes=nodes)
+        return Trial(context, programs.measured(side, context), feeds)
+
+
+def _suffix(side: Side) -> tuple[list[ir.Node], list[ir.Value]]:
+    """The drafts and all that follows from them, and the other values that those need."""
+    nodes, leaves, fresh = [], dict[ir.Value, None](), set[ir.Value]()
+    for node in side.nodes:
+        if is_draft(node.outputs[0]) or not fresh.isdisjoint(reads(node)):
+            nodes.append(node)
+            leaves.update((value, None) for value in reads(node) if value not in fresh)
+            fresh.update(node.outputs, (side.stands_for.get(y, y) for y in node.outputs))
+    leaves.update((value, None) for value in side.outputs if value not in fresh)
+    return nodes, [value for value in leaves if constant_tensor(value) is None]
+
+
+@contextmanager
+def _replaced(
+    editor: Editor, values: Sequence[ir.Value], replace: Mapping[ir.Value, ir.Value]
+) -> Iterator[Side]:
+    whole, graph = Side.whole(editor.model, editor.shapes), editor.model.graph
     replace = {old: _freshly_made(new) for old, new in replace.items()}
     stands_for = {new: old for old, new in replace.items()}
 
     def nodes_of(body: ir.Graph, results: Sequence[ir.Value]) -> list[ir.Node]:
         return _needed(_running_order(body, results, replace), results, stands_for)
 
-    side = changed(
-        whole,
-        inputs={**whole.inputs, **{name: value for value, name in names.items()}},
-        types=[*map(_ranked_type, graph.inputs), *map(_free_type, free)],
-        nodes=nodes_of(graph, values),
-        bodies={body: nodes_of(body, body.outputs) for body in graph.subgraphs()},
-        outputs=values,
-        stands_for=stands_for,
-    )
     try:
-        return Trial(context, programs.measured(side, context), samples, free=names)
+        yield changed(
+            whole,
+            types=list(map(_ranked_type, graph.inputs)),
+            nodes=nodes_of(graph, values),
+            bodies={body: nodes_of(body, body.outputs) for body in graph.subgraphs()},
+            outputs=values,
+            stands_for=stands_for,
+        )
     finally:
         detach([node for new in replace.values() if (node := new.producer())])
 
@@ -164,6 +212,11 @@ def _ranked_type(value: ir.Value) -> onnx.TypeProto:
     if isinstance(value.type, ir.TensorType) and value.shape is not None:
         return onnx.helper.make_tensor_type_proto(value.type.dtype, [None] * len(value.shape))
     return declared_type(value)
+
+
+def _type_like(array: Stored) -> onnx.TypeProto:
+    dtype = ir.DataType.from_numpy(array.dtype)
+    return onnx.helper.make_tensor_type_proto(dtype, [None] * len(array.shape))
 
 
 def _free_type(value: ir.Value) -> onnx.TypeProto:

@@ -123,9 +123,7 @@ def within_budget(form: Form[Item]) -> Iterator[Replacement]:
     """Search, build and report."""
     rw, offered = form.rw, form.candidates
     milder = {item: each.milder for item, each in offered.items() if each.milder is not None}
-    search = Search(
-        rw, rw.calibration, list(offered), form.draft, form.gains, form.draft_alone, milder
-    )
+    search = Search(rw.calibration, list(offered), form.draft, form.gains, form.draft_alone, milder)
     chosen = form.choose(search) if offered else []
     if offered and not chosen:
         form.report_that_none_fits()

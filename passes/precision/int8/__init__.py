@@ -28,6 +28,7 @@ from .trimming import trim_profiles
 
 # The modelled time, in picoseconds, beyond which no further sample measures sensitivities.
 _EFFORT, _MOST_SAMPLES, _AROUND_A_LAYER = 8e12, 8, 1500
+_RUNS_OF_A_LARGE_MODEL = 48
 _AROUND_A_RUN = 4000  # for each byte that goes in or out
 
 
@@ -57,8 +58,8 @@ class Int8(Form[Layer]):
 
     def choose(self, search: Search[Layer]) -> Sequence[Layer]:
         """Each layer is measured for the report, unless all fit and that is slow or idle."""
-        runs = max(len(self.candidates), 4)
         affordable = self._affordable_samples()
+        runs = max(len(self.candidates), 4) if affordable else _RUNS_OF_A_LARGE_MODEL
         computes = any(it.scheme is not Scheme.WEIGHTS for it in self._fitting.recipes.values())
         if (affordable and computes) or search.used(list(self.gains(list(self.candidates)))) > 1:
             search.measure(self._measured_samples(affordable), runs)
