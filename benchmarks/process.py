@@ -24,10 +24,17 @@ class CommandFailed(Exception):
     pass
 
 
-def measure(command: Sequence[object], limit_seconds: float = 900) -> Cost:
-    """Run the command. Its memory is the largest sampled sum of resident sets."""
-    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+def measure(command: Sequence[object], limit_seconds: float = 900, cache: object = None) -> Cost:
+    """Run the command, with an empty cache unless a folder is given.
+
+    Its memory is the largest sampled sum of resident sets.
+    """
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        tempfile.TemporaryDirectory() as empty,
+    ):
+        own = {"ORT_DISABLE_TELEMETRY": "1", "GRAPHOPT_CACHE": str(cache or empty)}
+        environment = os.environ | own
         start = time.perf_counter()
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
         peak = _watch(process, start + limit_seconds)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphopt.accuracy.baseline import Baseline
 from graphopt.accuracy.branches import computing_bodies, idle_bodies
 from graphopt.accuracy.metrics import LayerChoice
-from graphopt.accuracy.scoring import HOPELESS, Score, Scorer
+from graphopt.accuracy.scoring import HOPELESS, Score, Scorer, Tally
 from graphopt.accuracy.split import Split
 from graphopt.accuracy.trial import SampleError, Trial, open_suffix, open_trial
 from graphopt.base.errors import CheckError
@@ -95,15 +95,12 @@ class Calibration:
         self,
         values: Sequence[ir.Value],
         replace: Mapping[ir.Value, ir.Value] | None = None,
-        free: Sequence[ir.Value] = (),
     ) -> Trial:
         """Open a session that computes `values`, of the main graph or drafted on it.
 
         replace: values, and the outputs of drafted nodes that stand in for them in this trial.
-        free: drafted constants that `Trial.run` may give other data of the same rank, or for a
-            scalar of any.
         """
-        return open_trial(self._editor, self._context, self._samples, values, replace or {}, free)
+        return open_trial(self._editor, self._context, self._samples, values, replace or {})
 
     def observe(self, graph: ir.Graph, values: Sequence[ir.Value]) -> Iterator[list[Any]]:
         """Values of `graph`, or drafted on it, in each fitting sample that reaches it.
@@ -200,12 +197,18 @@ class Calibration:
             if any(map(self._needs_later_steps, samples)):
                 tallies = self._exact.tallies(trial, samples)
             else:
-                given = self._editor, self._context, self._captures(self._replaced), samples
-                suffix = partial(open_suffix, *given, replace)
-                tallies = self._exact.first_tallies(trial, samples, suffix)
+                tallies = self._first_tallies(trial, replace, samples)
         except SampleError:
             return Score(self._scorer, [self._exact.failure(samples[0])])
         return Score(self._scorer, map(tallies.__getitem__, samples))
+
+    def _first_tallies(
+        self, trial: Trial, replace: Mapping[ir.Value, ir.Value], samples: Sequence[int]
+    ) -> dict[int, Tally]:
+        given = self._editor, self._context, self._captures(self._replaced), samples, replace
+        with suppress(CheckError):  # ONNX Runtime infers less about a part than about the whole.
+            return self._exact.first_tallies(trial, samples, partial(open_suffix, *given))
+        return self._exact.first_tallies(trial, samples, lambda: None)
 
     def _needs_later_steps(self, sample: int) -> bool:
         """They would add little to a long prompt, and each reads all the weights again."""

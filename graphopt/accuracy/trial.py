@@ -11,7 +11,6 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.base.errors import CheckError, InputError, UncheckedError
-from graphopt.base.types import Array
 from graphopt.check.claim import Side, declared_type
 from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
@@ -48,11 +47,9 @@ class Trial:
         program: Program,
         samples: Sequence[Feeds] | Mapping[int, Feeds],
         *,
-        free: Mapping[ir.Value, str] | None = None,
         deployed: bool = True,
     ) -> None:
         self._context, self._program, self._samples = context, program, samples
-        self._free = free or {}
         self._backend = changed(context.backend(threads=CORES), deployed=deployed, spinning=False)
         self._key, self._is_open = next(_keys), False
 
@@ -61,16 +58,13 @@ class Trial:
         """Of all that it computes with, for a program that has no file."""
         return self._context.recall.digest((self._program, self._backend))
 
-    def run(self, sample: int, free: Mapping[ir.Value, Array] | None = None) -> list[Any]:
-        """The values on one sample, with other data for any of the free constants."""
-        return self.run_on(self._samples[sample], sample, free)
+    def run(self, sample: int) -> list[Any]:
+        """The values on one sample."""
+        return self.run_on(self._samples[sample], sample)
 
-    def run_on(
-        self, feeds: Feeds, sample: int, free: Mapping[ir.Value, Array] | None = None
-    ) -> list[Any]:
+    def run_on(self, feeds: Feeds, sample: int) -> list[Any]:
         """The same for `feeds` that follow from a sample."""
-        others = {self._free[value]: array for value, array in (free or {}).items()}
-        named, self._is_open = self._program.named({**feeds, **others}), True
+        named, self._is_open = self._program.named(feeds), True
         try:
             return self._context.call(jobs.run_open, self._key, self._program, self._backend, named)
         except LoadError as error:
@@ -95,13 +89,9 @@ def open_trial(
     samples: Sequence[Feeds],
     values: Sequence[ir.Value],
     replace: Mapping[ir.Value, ir.Value],
-    free: Sequence[ir.Value],
 ) -> Trial:
-    names = {value: f"graphopt.free{at}" for at, value in enumerate(free)}
     with _replaced(editor, values, replace) as side:
-        inputs = {**side.inputs, **{name: value for value, name in names.items()}}
-        side = changed(side, inputs=inputs, types=[*side.types, *map(_free_type, free)])
-        return Trial(context, programs.measured(side, context), samples, free=names)
+        return Trial(context, programs.measured(side, context), samples)
 
 
 def open_suffix(
@@ -127,7 +117,7 @@ def open_suffix(
             if found is None or not all(hasattr(each, "dtype") for each in found):
                 return None
             feeds[sample] = dict(zip(inputs, found, strict=True))
-        types = list(map(_type_like, feeds[samples[0]].values()))
+        types = [_type_like([each[name] for each in feeds.values()]) for name in inputs]
         side = changed(side, inputs=inputs, types=types, nodes=nodes)
         return Trial(context, programs.measured(side, context), feeds)
 
@@ -214,12 +204,8 @@ def _ranked_type(value: ir.Value) -> onnx.TypeProto:
     return declared_type(value)
 
 
-def _type_like(array: Stored) -> onnx.TypeProto:
-    dtype = ir.DataType.from_numpy(array.dtype)
-    return onnx.helper.make_tensor_type_proto(dtype, [None] * len(array.shape))
-
-
-def _free_type(value: ir.Value) -> onnx.TypeProto:
-    if (tensor := value.const_value) is None:
-        raise TypeError("only a drafted constant can be free")
-    return onnx.helper.make_tensor_type_proto(tensor.dtype, [None] * len(tensor.shape) or None)
+def _type_like(arrays: Sequence[Stored]) -> onnx.TypeProto:
+    """With the lengths that all have, since ONNX Runtime fails on sizes of an unknown number."""
+    axes = zip(*(each.shape for each in arrays), strict=False)
+    shape = [first if all(n == first for n in rest) else None for first, *rest in axes]
+    return onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(arrays[0].dtype), shape)

@@ -155,7 +155,7 @@ class LossyStage:
             split = replace(split, unknown_ranges=inputs_of_unknown_range(reference.model))
         if not bodies:
             return split
-        with open_trial(editor, context, [], list(editor.model.graph.outputs), {}, ()) as trial:
+        with open_trial(editor, context, [], list(editor.model.graph.outputs), {}) as trial:
             return split.with_flags_flipped(trial, decoder)
 
     def _measure(self, reference: Reference, side: Side, split: Split) -> tuple[Within, Evidence]:

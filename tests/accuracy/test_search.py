@@ -105,3 +105,24 @@ def test_the_form_in_the_docs_spends_its_budget(budget, forms):
     result = optimize(model, names["graphopt_passes"]()[0], samples, min_sqnr=budget)
     assert [it.form for it in result.report.accuracy.layers] == (forms or ["float", "16 bits"])
     assert not np.array_equal(run(model, samples[0]), run(result.model, samples[0]))
+
+
+def test_a_layer_is_measured_on_what_follows_it_as_on_the_whole_model(monkeypatch):
+    """Sizes, a shortcut and an output come from before the layers."""
+    model = parse(
+        """g (float[N,8,H,W] x) => (float[N,8,A,B] y, float[N,8,H,W] early) {
+            early = Relu(x) size = Shape <start = 2> (early) a = Conv(early, u) b = Add(a, x)
+            c = Conv(b, v) lead = Shape <end = 2> (c) twice = Add(size, size)
+            sizes = Concat <axis = 0> (lead, twice) y = Resize(c, , , sizes) }""",
+        u=normal(8, 8, 1, 1),
+        v=normal(8, 8, 1, 1, seed=1),
+    )
+    samples = [{"x": normal(1, 8, 4, 4 + at % 3, seed=at)} for at in range(12)]
+
+    def sensitivities():
+        result = graphopt.optimize(model, int8="static", calibration=samples, strict=True)
+        return [layer.sqnr for layer in result.report.accuracy.layers]
+
+    quickly = sensitivities()
+    monkeypatch.setattr("graphopt.accuracy.calibration.open_suffix", lambda *_: None)
+    assert len(quickly) == 2 and quickly == pytest.approx(sensitivities(), abs=0.1)
