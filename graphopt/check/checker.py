@@ -1,9 +1,12 @@
 """The checker. Every claim comes here, and leaves with its evidence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+
+import onnx_ir as ir
+from onnx.helper import make_tensor_type_proto
 
 from graphopt.accuracy.measuring import measure
 from graphopt.check.claim import Claim, Equal, Side, Within
@@ -14,12 +17,15 @@ from graphopt.check.execute.context import Context
 from graphopt.check.execute.recall import digest
 from graphopt.check.execute.writer import Unwritable, Writer
 from graphopt.check.inputs.sizing import EVEN, ODD
+from graphopt.graph.constants import constant_tensor
+from graphopt.graph.dataflow import nested
 from graphopt.ort.background import Background, done
 from graphopt.ort.jobs import run_each
 from graphopt.ort.placement import find_placement
 from graphopt.ort.session import Program, RunError
 from graphopt.ort.worker import WorkerError
 
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 OBSTACLES = (RunError, Unwritable, WorkerError)
 """What keeps a check from an answer."""
 
@@ -59,11 +65,18 @@ class Checker:
     def _begin_region(
         self, claim: Claim, relation: Equal, background: Background | None
     ) -> Future[Evidence]:
-        """Regions with the same nodes, constants and shapes are verified once for all."""
+        """Regions with the same nodes, constants and shapes are verified once for all.
+
+        For rules that are trusted with the `background`, so are those that differ only in weights
+        that both sides apply alike.
+        """
         sampling, sizing = Sampling(claim, relation, self.context), relation.sizing
         layouts = [sizing.shapes(sizing.schedule(lengths)) for lengths in (ODD, EVEN)]
-        sides = sampling.plain.old, sampling.plain.new, sampling.plain.growth
-        key = digest((sides, relation.domains, layouts, relation.known))
+        if background and (weights := _passed_through(claim)):
+            sides = [_without(weights, side, self.context) for side in (claim.old, claim.new)]
+        else:
+            sides = [sampling.plain.old, sampling.plain.new]
+        key = digest((sides, sampling.plain.growth, relation.domains, layouts, relation.known))
         if (known := self._regions.get(key)) is None or _is_void(known):
             conclude = partial(self._concluded, sampling.plan())
             can_wait = background is not None and sampling.leave_model()
@@ -111,6 +124,31 @@ class Checker:
         except OBSTACLES as error:
             return str(error)
         return None
+
+
+def _passed_through(claim: Claim) -> list[ir.Value]:
+    """The weights that both sides give to the same kinds of layer, and to nothing else."""
+    uses: list[dict[ir.Value, list[tuple[str, int]]]] = [{}, {}]
+    for found, side in zip(uses, (claim.old, claim.new), strict=True):
+        for node in nested(side.nodes):
+            for at, value in enumerate(node.inputs):
+                if value is not None and value.const_value and constant_tensor(value):
+                    found.setdefault(value, []).append((node.op_type, at))
+    return [
+        value
+        for value, places in uses[0].items()
+        if places == uses[1].get(value) and all(name in _LAYERS for name, _ in places)
+    ]
+
+
+def _without(weights: Sequence[ir.Value], side: Side, context: Context) -> Program:
+    """`side` with only the types and shapes of `weights`, to tell it from others."""
+    inputs = {**side.inputs, **{f"weight{at}": value for at, value in enumerate(weights)}}
+    tensors = (value.const_value for value in weights if value.const_value)
+    types = [make_tensor_type_proto(each.dtype, each.shape.numpy()) for each in tensors]
+    program = Writer(replace(side, inputs=inputs, types=[*side.types, *types]), context).program()
+    blank = program.named(dict.fromkeys(inputs.keys() - side.inputs.keys()))
+    return replace(program, weights={n: x for n, x in program.weights.items() if n not in blank})
 
 
 def _is_void(check: Future[Evidence]) -> bool:

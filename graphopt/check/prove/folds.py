@@ -5,6 +5,7 @@ here in float64, from the old nodes alone, and the new weights have to be that, 
 ahead of the operator is left to sampling, since the data may cancel it.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,16 +14,22 @@ import onnx_ir as ir
 
 from graphopt.base.types import Array
 from graphopt.check.prove.moves import require
+from graphopt.graph.axes.settings import operand
 from graphopt.graph.change import Change
 from graphopt.graph.dataflow import has_references
+from graphopt.graph.decline import Decline
+from graphopt.graph.operators import VIEWS
 from graphopt.graph.reader import Reader
 from graphopt.graph.rounding import feeds_a_step
 
 _CONVOLUTIONS, _PRODUCTS = ("Conv", "ConvTranspose"), ("Gemm", "MatMul")
+_VIEWS = (*VIEWS, "Transpose")
 _TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _ULPS = 4
 # With no larger factor, and no smaller weight as a whole, neither side leaves the range of floats.
 _LARGEST_FACTOR = 2.0**30
+# The like for factors that move from one operand of data to the other.
+_LARGEST_GAIN = 2.0**10
 # How far the terms of a bias may cancel. Beyond that they may be there to round.
 _CANCELLATION = 256
 _MOST_WEIGHTS = 1 << 23
@@ -67,20 +74,83 @@ class _Step:
 
 def is_fold(change: Change, read: Reader) -> bool:
     """Raises `Decline` where the change is of another kind."""
-    require(len(change.replace) == len(change.added) == 1 and not change.downstream)
-    [(old, new)] = change.replace.items()
-    require(new is change.added[0].outputs[0] and read.dtype(old) in _TYPES)
-    require(read.shape(old) == read.shape(new) and not feeds_a_step(old))
+    old, new = _sides(change, read)
+    dtype, drafts, scaled = read.dtype(old), list(change.added), []
+    while (view := _producer(new)).op_type in _VIEWS:
+        while _producer(old).op_type not in _VIEWS:
+            scaled.append(old)
+            old = _operands(read, _producer(old), 1)[0]
+        drafts.remove(view)
+        old, new = _viewed_alike(read, _producer(old), view)
     with np.errstate(all="ignore"):
-        folded = _linear(read, change.added[0], read.dtype(old))
-        exact = _unfolded(read, old, folded)
-        return exact.kind == folded.kind and _is_rounded(exact, folded, read.dtype(old))
+        folded = _folded(read, new, drafts, dtype)
+        exact = _unfolded(read, old, folded, scaled)
+        return exact.kind == folded.kind and _is_rounded(exact, folded, dtype)
 
 
-def _unfolded(read: Reader, value: ir.Value, like: _Linear) -> _Linear:
-    """`value` as a linear operator on the input of `like`."""
+def is_regrouping(change: Change, read: Reader) -> bool:
+    """(s a)(t b) = (s t a) b, for single numbers s and t."""
+    old, new = _sides(change, read)
+    sources, gains, nodes = [], [], set()
+    for product in map(_producer, (old, new)):
+        require(product.op_type == "MatMul")
+        nodes.add(product)
+        gains.append(1.0)
+        for value in filter(None, product.inputs):
+            while (node := value.producer()) is not None and _is_scaling(read, node):
+                nodes.add(node)
+                value, factor = _operands(read, node, 1)
+                gains[-1] *= factor.item() ** (1 if node.op_type == "Mul" else -1)
+                require(1 / _LARGEST_GAIN <= abs(gains[-1]) <= _LARGEST_GAIN)
+            sources.append(value)
+    is_close = abs(gains[1] / gains[0] - 1) <= _ULPS * float(read.dtype(old).eps)
+    return is_close and sources[:2] == sources[2:] and nodes.issuperset(change.added)
+
+
+def _is_scaling(read: Reader, node: ir.Node) -> bool:
+    with suppress(Decline):
+        require(node.op_type in ("Div", "Mul") and node is _producer(node.outputs[0]))
+        x, factor = _operands(read, node, 1)
+        is_mild = 1 / _LARGEST_GAIN <= abs(factor.item()) <= _LARGEST_GAIN
+        return is_mild and factor.ndim <= read.rank(x)
+    return False
+
+
+def _sides(change: Change, read: Reader) -> tuple[ir.Value, ir.Value]:
+    require(len(change.replace) == 1 and not change.downstream)
+    [(old, new)] = change.replace.items()
+    require(read.dtype(old) in _TYPES and read.shape(old) == read.shape(new))
+    require(new.producer() in change.added and not feeds_a_step(old))
+    return old, new
+
+
+def _viewed_alike(read: Reader, old: ir.Node, new: ir.Node) -> tuple[ir.Value, ir.Value]:
+    """What two views read, if they do the same to it."""
+
+    def settings(node: ir.Node) -> object:
+        given = {name: each.value for name, each in node.attributes.items()}
+        return node.op_type, given, node.inputs[1:], read.shape(operand(node))
+
+    require(settings(old) == settings(new))
+    return operand(old), operand(new)
+
+
+def _folded(read: Reader, value: ir.Value, drafts: list[ir.Node], dtype: ir.DataType) -> _Linear:
+    """The `drafts` are one linear operator, or a MatMul and the Add of its bias."""
+    if drafts == [_producer(value)]:
+        return _linear(read, drafts[0], dtype)
+    require([node.op_type for node in drafts] == ["MatMul", "Add"])
+    linear = _linear(read, drafts[0], dtype)
+    step = _step(read, value, linear.axis, len(linear.bias))
+    require(value is drafts[1].outputs[0] and step.x is drafts[0].outputs[0])
+    return linear.before(step)
+
+
+def _unfolded(read: Reader, value: ir.Value, like: _Linear, later: list[ir.Value]) -> _Linear:
+    """`value`, and the `later` steps by single numbers, as a linear operator on the same input."""
     groups, outputs, inputs, _ = like.weight.shape
-    steps, dtype = [], read.dtype(value)
+    steps = [_step(read, each, like.axis, groups * outputs) for each in later]
+    dtype = read.dtype(value)
     while _producer(value).op_type not in (*_CONVOLUTIONS, *_PRODUCTS):
         steps.append(_step(read, value, like.axis, groups * outputs))
         value = steps[-1].x
@@ -162,12 +232,9 @@ def _step(read: Reader, value: ir.Value, axis: int, channels: int) -> _Step:
         scale = gain / np.sqrt(variance + read.attribute(node, "epsilon"))
         shift, terms = bias - scale * mean, abs(bias) + abs(scale * mean)
     else:
-        require(node.op_type in ("Add", "Div", "Mul", "Sub") and not node.attributes)
-        is_first = read.tensor(node.inputs[1]) is not None
-        require(is_first or node.op_type != "Div")
-        x, constant = node.inputs if is_first else node.inputs[::-1]
-        k, zeros = _by_channel(_numbers(read, constant, dtype), axis, channels), np.zeros(channels)
-        sign = 1 if is_first else -1
+        x, constant = _operands(read, node)
+        k, zeros = _by_channel(constant, axis, channels), np.zeros(channels)
+        sign = 1 if x is node.inputs[0] else -1
         scale, shift = {
             "Add": (zeros + 1, k),
             "Sub": (zeros + sign, -sign * k),
@@ -178,6 +245,17 @@ def _step(read: Reader, value: ir.Value, axis: int, channels: int) -> _Step:
     assert x is not None
     require(read.shape(x) == read.shape(value))
     return _Step(x, scale, shift, terms)
+
+
+def _operands(read: Reader, node: ir.Node, size: int | None = None) -> tuple[ir.Value, Array]:
+    """The data and the constant of a step, which is to have `size` numbers."""
+    require(node.op_type in ("Add", "Div", "Mul", "Sub") and not node.attributes)
+    is_first = read.tensor(node.inputs[1]) is not None
+    require(is_first or node.op_type != "Div")
+    x, constant = operand(node, 1 - is_first), operand(node, is_first)
+    numbers = _numbers(read, constant, read.dtype(x))
+    require(size in (None, numbers.size))
+    return x, numbers
 
 
 def _by_channel(constant: Array, axis: int, channels: int) -> Array:

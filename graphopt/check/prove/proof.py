@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.check.execute.writer import is_plain
-from graphopt.check.prove.folds import is_fold
+from graphopt.check.prove.folds import is_fold, is_regrouping
 from graphopt.check.prove.moves import MOVERS, broadcast, require, require_concat, require_sizes_run
 from graphopt.files.walk import bodies
 from graphopt.graph.change import Change
@@ -32,6 +32,7 @@ _DEEPEST = 12
 _SIZE_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
 # On integers these fail for some values, which may be ones that the old side left out.
 _PARTIAL = ("Div", "Mod", "Pow")
+_NEUTRAL, _LARGEST_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}, 1 << 16
 
 
 class _Seen(NamedTuple):
@@ -48,8 +49,9 @@ class _Mapped(NamedTuple):
 
 def is_proved(change: Change, model: ir.Model, shapes: Shapes) -> bool:
     """Whether the new values equal the old ones, and can be computed wherever those can."""
-    proofs = _Proof(change, model, shapes).holds, partial(is_fold, change, Reader(model, shapes))
-    for proof in proofs:
+    read = Reader(model, shapes)
+    proofs: list[Callable[[], bool]] = [_Proof(change, model, shapes).holds]
+    for proof in proofs + [partial(each, change, read) for each in (is_fold, is_regrouping)]:
         with suppress(Decline, LookupError, TypeError, ValueError):  # or else a malformed node
             if proof():
                 return True
@@ -164,6 +166,9 @@ class _Proof:
         require(node.op_type != "Clip" or all(not read.shape(bound) for bound in inputs[1:]))
         spread = partial(broadcast, shape=read.shape(result))
         operands = [self._moved(self._form(value), spread) for value in inputs]
+        for at in (1, 0) if node.op_type in COMMUTATIVE else (1,):
+            if node.op_type in _NEUTRAL and _holds_only(inputs[at], _NEUTRAL[node.op_type]):
+                return operands[1 - at]
         return self._mapped(operator, operands, node.op_type in COMMUTATIVE)
 
     def _mapped(self, operator: Hashable, operands: Sequence[int], commutes: bool) -> int:
@@ -215,6 +220,11 @@ class _Proof:
         seen = np.ndarray(sizes, flat.dtype, flat, view.offset * flat.itemsize, steps)  # type: ignore[arg-type]
         written = Data(ir.Tensor(np.ascontiguousarray(seen)))
         return self._number(_Seen(self._number(written), IndexMap.of(view.shape)))
+
+
+def _holds_only(value: ir.Value, number: int) -> bool:
+    tensor = constant_tensor(value)
+    return bool(tensor and tensor.size <= _LARGEST_NEUTRAL and (tensor.numpy() == number).all())
 
 
 def _in_order(commutes: bool, operands: Sequence[int | None]) -> tuple[int, ...]:
