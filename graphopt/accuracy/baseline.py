@@ -26,14 +26,13 @@ class Baseline:
             self._digests[sample] = self._context.recall.digest(dict(self._samples[sample]))
         return self._digests[sample]
 
-    def traffic(self, sample: int) -> tuple[int, int]:
-        """The bytes of its outputs, and of all that goes in and out to score it."""
+    def traffic(self, sample: int) -> int:
+        """About how many bytes go in and out to score it."""
 
-        def counted() -> tuple[int, int]:
+        def counted() -> int:
             self._record([sample])
             [first, *_] = steps = self._steps[sample]
-            size = sum(map(size_of, first.outputs))
-            return size, len(steps) * (size + sum(map(size_of, first.feeds.values())))
+            return len(steps) * sum(map(size_of, (*first.outputs, *first.feeds.values())))
 
         return self._context.recall(self._causes(sample), counted)
 
@@ -41,9 +40,8 @@ class Baseline:
         """How `trial` differs on each sample, with the steps that follow."""
 
         def tallied(missing: Sequence[int]) -> Iterator[Tally]:
-            with trial:
-                for sample in counting(stage, missing) if stage else missing:
-                    yield self._tally(partial(trial.run_on, sample=sample), self._steps[sample])
+            for sample in counting(stage, missing) if stage else missing:
+                yield self._tally(partial(trial.run_on, sample=sample), self._steps[sample])
 
         return self._recalled(trial.digest, samples, tallied)
 

@@ -29,7 +29,7 @@ from graphopt.ort.arrays import fetch
 
 R = TypeVar("R")
 
-_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES = 16, 64 << 20
+_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES = 16, 48 << 20
 # Rewrites that follow may move a few roundings, so a search stays 0.2 dB inside the budget. A
 # divergence varies much from text to text, and gets more room for that.
 _MARGIN, _KL_SHARE = 0.955, 0.88
@@ -75,8 +75,8 @@ class Calibration:
         self._captures = lru_cache(1)(lambda _: Captures(editor, context, self._samples))
         self._content = lru_cache(1)(self._read_content)
         self._exact = Baseline(self.trial(list(self._outputs)), self._samples, scorer, context)
-        size, self.traffic = self._exact.traffic(split.held_out[0])
-        count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(size, 1))
+        self.traffic = self._exact.traffic(split.held_out[0])
+        count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(self.traffic, 1))
         self._judged = self.fitting[::-1][:count]
 
     @property
@@ -150,13 +150,13 @@ class Calibration:
         if not (replace or self._replaced):
             return 0.0
         try:
-            scores = self._scores(replace, self.held_out, [*self.held_out, *self._judged])
+            scores = self._scores(replace, self.held_out, self._judged)
         except SampleError:
             return HOPELESS
-        used = float(max(score.shares(_KL_SHARE).max() for score in scores))
+        used = self._share_of(scores)
         if replace and used < self._closest[0]:
             self._closest = used, scores[0].accuracy("", 0).figures
-        return used / (self.share * self.caution * _MARGIN)
+        return used
 
     def confirms(self, replace: Mapping[ir.Value, ir.Value]) -> bool:
         """Whether the final figure would hold. If not, the next search has more to go by.
@@ -175,12 +175,23 @@ class Calibration:
     def _count_replacement(self, *_: ir.Value) -> None:
         self._replaced += 1
 
-    def _scores(self, replace: Mapping[ir.Value, ir.Value], *parts: Sequence[int]) -> list[Score]:
-        """One for each part of the samples."""
+    def _scores(
+        self, replace: Mapping[ir.Value, ir.Value], first: Sequence[int], more: Sequence[int] = ()
+    ) -> list[Score]:
+        """That of the `first` samples, and unless they miss the budget, that with `more`."""
         self._trials += 1
-        trial = self.trial(list(self._outputs), replace)
-        tallies = self._exact.tallies(trial, [*chain(*parts)], f"trial {self._trials}")
-        return [Score(self._scorer, map(tallies.__getitem__, dict.fromkeys(it))) for it in parts]
+        tallies, scores = dict[int, Tally](), list[Score]()
+        with self.trial(list(self._outputs), replace) as trial:
+            for part in (first, [at for at in more if at not in first]):
+                tallies |= self._exact.tallies(trial, part, f"trial {self._trials}")
+                scores.append(Score(self._scorer, tallies.values()))
+                if self._share_of(scores) > 1:
+                    break
+        return scores
+
+    def _share_of(self, scores: Sequence[Score]) -> float:
+        used = max(score.shares(_KL_SHARE).max() for score in scores)
+        return float(used / (self.share * self.caution * _MARGIN))
 
     def out_of_reach(self, form: str) -> CheckError:
         """The error for a form that could not change anything within the budget."""
@@ -195,7 +206,8 @@ class Calibration:
         trial = self.trial(list(self._outputs), replace)
         try:
             if any(map(self._needs_later_steps, samples)):
-                tallies = self._exact.tallies(trial, samples)
+                with trial:
+                    tallies = self._exact.tallies(trial, samples)
             else:
                 tallies = self._first_tallies(trial, replace, samples)
         except SampleError:
