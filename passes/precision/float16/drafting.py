@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from graphopt import DataType, Node, Rewriter, Value
+from graphopt.toolkit import operand
 
 from ...common.cut import Link, Side, cheapest_inside
 from .attention import MaskedAttention, mask_of
@@ -18,6 +19,12 @@ _LEAST_WEIGHT = 1024
 
 def weight_bytes(rw: Rewriter, node: Node) -> int:
     return sum(tensor.nbytes for tensor in map(rw.tensor, node.inputs) if tensor is not None)
+
+
+def _guards_a_softmax(rw: Rewriter, node: Node) -> bool:
+    """TensorRT builds no attention that has a Cast between its NaN guard and its product."""
+    test = rw.producer(operand(node), "IsNaN") if node.op_type == "Where" else node
+    return bool(test and test.op_type == "IsNaN" and rw.producer(operand(test), "Softmax"))
 
 
 class Drafter:
@@ -101,7 +108,8 @@ class Drafter:
         rw = self._rw
         types = {rw.shapes.dtype(value) for value in (*node.inputs, *node.outputs) if value}
         is_border = node.op_type == "Cast" and _HALF in types
-        return is_border or node.op_type in _HEAVY or weight_bytes(rw, node) >= _LEAST_WEIGHT
+        is_heavy = node.op_type in _HEAVY or weight_bytes(rw, node) >= _LEAST_WEIGHT
+        return is_border or is_heavy or _guards_a_softmax(rw, node)
 
     def _half(self, value: Value, halves: dict[Value, Value]) -> Value:
         if self._rw.tensor(value) is not None:
