@@ -116,3 +116,21 @@ def test_attention_is_written_where_it_will_be_in_float16():
     samples = [{"q": normal(1, 2, 8, 32, seed=n), "k": normal(1, 2, 8, 32)} for n in range(8)]
     after = built(model, enable="fuse-attention", float16=True, calibration=samples)
     assert "Attention" in operators(after)
+
+
+@with_tensorrt
+def test_attention_with_a_float32_mask_and_a_nan_guard_builds_in_float16():
+    model = parse(
+        """g (float[1,2,16,64] q, float[1,2,64,33] k, float[1,2,33,64] v, bool[1,1,16,33] seen)
+            => (float[1,2,16,64] y) {
+            s = MatMul(q, k) mask = Where(seen, zero, lowest) t = Add(s, mask) p = Softmax(t)
+            void = IsNaN(p) guarded = Where(void, zero, p) y = MatMul(guarded, v) }""",
+        opset=17,
+        zero=np.float32(0),
+        lowest=np.float32(-np.inf),
+    )
+    shapes = {"q": (1, 2, 16, 64), "k": (1, 2, 64, 33), "v": (1, 2, 33, 64)}
+    feeds = {name: normal(*shape, seed=at) / 4 for at, (name, shape) in enumerate(shapes.items())}
+    feeds["seen"] = np.tri(16, 33, dtype=bool)[None, None]
+    nodes = built(model, float16=True, inputs=feeds).graph.node
+    assert [node.op_type for node in nodes[-5:]] == ["Cast", "IsNaN", "Where", "MatMul", "Cast"]
