@@ -26,7 +26,9 @@ import sys, onnx
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 source, single, int8 = sys.argv[1:]
-optimize_model(source, "bert", opt_level=0).save_model_to_file(single)
+fused = optimize_model(source, "bert", opt_level=0)
+fused.model.graph.ClearField("value_info")  # The quantizer transposes weights, and not these.
+fused.save_model_to_file(single)
 types = {"DefaultTensorType": onnx.TensorProto.FLOAT}
 quantize_dynamic(single, int8, per_channel=True, extra_options=types)
 """
