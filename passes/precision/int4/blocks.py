@@ -10,7 +10,8 @@ from graphopt import Array
 from ..compensation import compensated
 
 BLOCK = 32
-_LEAN_BLOCK = 64
+# At 8 bits the error of a longer block does not show, and its kernel is faster.
+LEAN_FINE_BLOCK = 64
 _DAMPING, _LEAN_DAMPING = 0.05, 0.01
 # A lean block's scale is the one of these multiples of the plain one that rounds best.
 _STRETCHES = (1.1, 1.05, 1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
@@ -41,11 +42,6 @@ class Blocks:
         return int(self.levels.shape[1] // self.scales.shape[1])
 
     @property
-    def is_lean(self) -> bool:
-        """Whether it is as `round_lean` makes it, and so needs no zero points."""
-        return self.size == _LEAN_BLOCK and bool((self.zeros == 8).all())
-
-    @property
     def techniques(self) -> tuple[str, ...]:
         used = {"compensated rounding": self.is_compensated, "outliers in float": self.outliers}
         return tuple(name for name, is_used in used.items() if is_used)
@@ -73,16 +69,16 @@ def round_in_blocks(
 
 
 def round_lean(rows: Array, products: Array | None) -> Blocks:
-    """4 bits with the least beside them to read in each step: long blocks, and no zero points.
+    """4 bits with no zero points to read in each step.
 
     The largest weight of a block gets the level -8 whatever its sign, so that all 16 are used.
     """
-    cut = _cut(rows, _LEAN_BLOCK)
+    cut = _cut(rows, BLOCK)
     low, high = cut.min(2), cut.max(2)
     plain = np.where(high > -low, high, low) / -8
     plain[np.abs(plain) < _LEAST_SCALE] = _LEAST_SCALE
     power = np.ones(rows.shape[1]) if products is None else _own_power(products)
-    importance = _cut(power[None].astype(np.float32), _LEAN_BLOCK)[0]
+    importance = _cut(power[None].astype(np.float32), BLOCK)[0]
 
     def error(stretch: float) -> Array:
         scaled = cut / (plain * stretch)[..., None]

@@ -57,9 +57,10 @@ class Drafter:
         if self._has_spare_block(width):
             length = (blocks.scales.shape[1] + 1) * BLOCK
             x = rw.op.Pad(x, pads=[0] * (2 * rw.rank(x) - 1) + [length - matrix.length])
+        has_default_zeros = (blocks.zeros == 2 ** (width.bits - 1)).all()
         return rw.domain(ORT_DOMAIN).MatMulNBits(
             x,
-            *self._packed(width)[: 2 if blocks.is_lean else None],
+            *self._packed(width)[: 2 if has_default_zeros else None],
             K=length,
             N=matrix.layers[0].filter_count,
             bits=width.bits,

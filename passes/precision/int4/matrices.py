@@ -15,7 +15,15 @@ from graphopt.toolkit import ORT_DOMAIN, counting, in_parallel
 from ..dialect import Dialect
 from ..layers import Layer, frees_weight
 from ..observing import observed
-from .blocks import BLOCK, SYMMETRIC_BLOCK, Blocks, Outliers, round_in_blocks, round_lean
+from .blocks import (
+    BLOCK,
+    LEAN_FINE_BLOCK,
+    SYMMETRIC_BLOCK,
+    Blocks,
+    Outliers,
+    round_in_blocks,
+    round_lean,
+)
 
 _BYTES_OF_PRODUCTS = 512 << 20
 # A feature this many times as strong as the median one is an outlier. Up to this share may be.
@@ -93,10 +101,12 @@ def _fitted(rw: Rewriter, batch: Sequence[Matrix], style: _Style) -> list[tuple[
     def fitted(matrix: Matrix) -> tuple[Blocks, Blocks]:
         own = [seen[layer.x] for layer in matrix.layers if layer.x in seen]
         rows, products = matrix.rows(rw), np.sum(own, axis=0) if own else None
+        is_lean = style.is_lean and not matrix.is_table
         # TensorRT takes blocks only of 4 bits.
-        fine = round_in_blocks(rows, 8, matrix.length if symmetric else BLOCK, symmetric=symmetric)
+        block = matrix.length if symmetric else LEAN_FINE_BLOCK if is_lean else BLOCK
+        fine = round_in_blocks(rows, 8, block, symmetric=symmetric)
         guide = None if matrix.is_table or style.is_synthetic else products
-        if style.is_lean and not matrix.is_table:
+        if is_lean:
             coarse = round_lean(rows, guide)
         else:
             block = SYMMETRIC_BLOCK if symmetric else BLOCK
