@@ -29,6 +29,7 @@ MERGE_CHAINS = Pass(
         views.merge_views,
         views.reshape_from_the_source,
         views.keep_or_drop_reduced_axes,
+        views.reduce_without_squeezing,
         transposes.drop_idle_transpose,
         transposes.merge_transposes,
         rearrangements.merge_rearrangements,

@@ -20,7 +20,16 @@ from graphopt import (
     used_by,
     value,
 )
-from graphopt.toolkit import BROADCASTING, REDUCTIONS, UNARY, VIEWS, padding, perm_of, reduced_axes
+from graphopt.toolkit import (
+    BROADCASTING,
+    REDUCTIONS,
+    UNARY,
+    VIEWS,
+    from_front,
+    padding,
+    perm_of,
+    reduced_axes,
+)
 
 from ...common.reshaping import viewed_as, without_ones
 from ...common.uses import data
@@ -68,6 +77,26 @@ def keep_or_drop_reduced_axes(rw: Rewriter, x: Value, reduction: Node, y: Value)
     if list(rw.shape(y)) == [size for axis, size in sizes if axis not in axes]:
         return rw.copy(reduction, keepdims=0).outputs[0]
     return Decline("the view does more than keep or drop the reduced axes")
+
+
+_SQUEEZED = exclusive(op.Squeeze(value("x", shape=["*shape"]), ..., name="squeeze"))
+_OVER_SEVERAL_AXES = op(*(name for name in REDUCTIONS if name.startswith("Reduce")))
+
+
+@rule(value("y", _OVER_SEVERAL_AXES(_SQUEEZED, ..., name="reduction")))
+def reduce_without_squeezing(
+    rw: Rewriter, x: Value, shape: tuple[Dim, ...], squeeze: Node, reduction: Node, y: Value
+) -> Replacement:
+    """A squeezed axis is reduced too, or it stands in for one that the reduction keeps."""
+    if rw.match(used_by("_", _VIEW), y):
+        return Decline("the view after it goes first")
+    squeezed = from_front(rw, rw.attribute(squeeze, "axes", ()), x)
+    others = [axis for axis in range(len(shape)) if axis not in squeezed]
+    reduced = [others[axis] for axis in reduced_axes(rw, reduction)]
+    for axes in (sorted(reduced), sorted([*reduced, *squeezed])) if squeezed and reduced else ():
+        if list(rw.shape(y)) == [size for axis, size in enumerate(shape) if axis not in axes]:
+            return rw.node(reduction.op_type, x, axes=axes, keepdims=0).outputs[0]
+    return Decline("no one reduction gives that shape")
 
 
 class _Uniform(NamedTuple):

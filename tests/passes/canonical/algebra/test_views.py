@@ -87,3 +87,18 @@ def test_attention_with_one_head_loses_that_axis(axis, goes):
                m = MatMul(p, w); y = Squeeze(m, [1])"""
     model = graph("float[N,T,4] q, float[N,T,4] k, float[N,T,3] v", body)
     assert (left_of(model) == "MatMul MatMul Softmax Transpose") == goes
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_a_reduction_does_without_the_squeeze_before_it(opset, keepdims):
+    mean = (
+        "ReduceMean<axes=[1], keepdims={}>(s)" if opset < 18 else "ReduceMean<keepdims={}>(s, [1])"
+    )
+    body = f"s = Squeeze(x, [1]); y = {mean.format(keepdims)}"
+    assert left_of(graph("float[N,1,T] x", body, opset)) == "ReduceMean"
+
+
+def test_a_squeeze_stays_where_the_kept_axis_is_elsewhere():
+    model = graph("float[1,N,T] x", "s = Squeeze(x, [0]); y = ReduceMax<axes=[1]>(s)")
+    assert_stays(model, "merge-chains", "no one reduction")
