@@ -126,3 +126,20 @@ def test_a_layer_is_measured_on_what_follows_it_as_on_the_whole_model(monkeypatc
     quickly = sensitivities()
     monkeypatch.setattr("graphopt.accuracy.calibration.open_suffix", lambda *_: None)
     assert len(quickly) == 2 and quickly == pytest.approx(sensitivities(), abs=0.1)
+
+
+def test_layers_are_checked_behind_a_resize_whose_sizes_were_captured_earlier():
+    model = parse(
+        """g (float[N,8,H,W] x) => (float[N,8,A,B] y) {
+            size = Shape <start = 2> (x) twice = Add(size, size)
+            lead = Shape <end = 2> (x) sizes = Concat <axis = 0> (lead, twice)
+            r = Resize(x, , , sizes) a = Conv(r, u) t = Tanh(a)
+            front = Shape <end = 2> (t) again = Concat <axis = 0> (front, size)
+            s = Resize(t, , , again) y = Conv(s, v) }""",
+        u=normal(8, 8, 1, 1) / 4,
+        v=normal(8, 8, 1, 1, seed=1),
+    )
+    samples = [{"x": normal(1, 8, 4, 4, seed=at)} for at in range(8)]
+    options = {"int8": "weights", "passes": ["int8"], "calibration": samples, "strict": True}
+    layers = graphopt.optimize(model, **options).report.accuracy.layers
+    assert [layer.form for layer in layers] == ["weights"] * 2

@@ -14,6 +14,7 @@ from graphopt.graph.builder import Builder, detach
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import measured_for_a_resize, nested, upstream
 from graphopt.graph.decline import Decline
+from graphopt.graph.shapes.facts import static
 from graphopt.ort.arrays import END_OF_SHAPE, INLINE_BYTES, Stored, is_narrow
 from graphopt.ort.session import Program
 
@@ -76,6 +77,7 @@ class Writer:
         self._domains = {""}
         # ONNX Runtime has to know the ranks of these, and cannot always infer them.
         self._ranked = set(measured_for_a_resize(nested(side.nodes)))
+        self._resizes = any(node.op_type == "Resize" for node in nested(side.nodes))
         scans = (node for node in nested(side.nodes) if node.op_type == "Scan")
         self._ranked.update(v for node in scans for body in bodies(node) for v in body.outputs)
 
@@ -85,7 +87,8 @@ class Writer:
         names = {name: f"x{position}" for position, name in enumerate(side.inputs)}
         for (name, value), type_ in zip(side.inputs.items(), side.types, strict=True):
             self._names[value] = names[name]
-            graph.input.add(name=names[name], type=self._ranked_type(value) or type_)
+            known = self._type_of_sizes(value) or self._ranked_type(value)
+            graph.input.add(name=names[name], type=known or type_)
             if value.const_value is not None:
                 self._fed[names[name]] = self.context.store_weight(value, value.const_value)
         self._nodes(graph, side.nodes)
@@ -200,6 +203,13 @@ class Writer:
         if dtype is None or shape is None:
             return None
         return onnx.helper.make_tensor_type_proto(dtype, [None] * len(shape))
+
+    def _type_of_sizes(self, value: ir.Value) -> onnx.TypeProto | None:
+        """ONNX Runtime takes a Resize's sizes for none unless it knows how many there are."""
+        dtype, shape = self.side.shapes.dtype(value), static(self.side.shapes.shape(value))
+        if self._resizes and dtype is ir.DataType.INT64 and shape is not None and len(shape) < 2:
+            return onnx.helper.make_tensor_type_proto(dtype, shape)
+        return None
 
     def decompose(
         self, graph: onnx.GraphProto, node: ir.Node, decomposition: Decomposition
