@@ -55,7 +55,7 @@ def features(found: dict) -> Iterator[tuple[str, str]]:
             for first, last, types in kernels[domain, name]
             if first == since or first < since <= last < _OPEN_END
         ]
-        details = set()
+        details = {"kernel"} if serving else set()
         if is_standard:
             subject, formal = f"{subject}-{since}", onnx.defs.get_schema(name, since, domain)
             if not serving and (formal.has_function or formal.has_context_dependent_function):

@@ -95,7 +95,10 @@ def held_to(target: Target, release: Release) -> Target:
         )
 
     def limit(rw: Builder, node: ir.Node) -> str | None:
-        missing = next((each for each in _features(rw, node) if not release.has(each)), None)
+        name, *details = _features(rw, node)
+        # Without a kernel an operator may load, and run as a slow decomposition.
+        needed = (name, *details, f"{name} kernel")
+        missing = next((each for each in needed if not release.has(each)), None)
         return missing and f"ONNX Runtime {release} has no {missing}"
 
     last_opsets = dict(target.last_opsets)

@@ -56,6 +56,16 @@ def test_an_older_runtime_implies_its_version():
     assert "Attention" not in operators(result.model)
 
 
+def test_an_operator_that_the_release_only_expands_is_not_written():
+    model = parse(
+        """g (float[N,8] x) => (y) <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
+        a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) y = Mul(d, half) }""",
+        opset=20,
+    )
+    old, new = (graphopt.optimize(model, ort_version=each).model for each in ("1.17", "1.18"))
+    assert "Gelu" not in operators(old) and "Gelu" in operators(new)
+
+
 def test_the_opset_is_one_at_which_the_release_has_the_kernels():
     model = parse("g (float[1,1,4,4] x) => (y) { y = LpNormalization(x) }", opset=22)
     assert graphopt.optimize(model).report.oldest_onnxruntime == "1.25"
