@@ -24,6 +24,7 @@ def samples(folder: Path) -> list[dict[str, np.ndarray]]:
 
 
 def timed(model: ov.CompiledModel, feeds: dict[str, np.ndarray]) -> tuple[np.ndarray, float]:
+    model(feeds)  # The first run at each size compiles kernels.
     start = time.process_time()
     return model(feeds)[0].astype(float).ravel(), time.process_time() - start
 

@@ -29,6 +29,8 @@ from .trimming import trim_profiles
 # The modelled time, in picoseconds, beyond which no further sample measures sensitivities.
 _EFFORT, _MOST_SAMPLES, _AROUND_A_LAYER = 8e12, 8, 1500
 _RUNS_OF_A_LARGE_MODEL = 48
+# Storing weights alone takes so little time that loading more of them than this would show.
+_QUICKLY_LOADED = 1e8
 _AROUND_A_RUN = 4000  # for each byte that goes in or out
 
 
@@ -57,11 +59,14 @@ class Int8(Form[Layer]):
         return self._fitting.gains(items)
 
     def choose(self, search: Search[Layer]) -> Sequence[Layer]:
-        """Each layer is measured for the report, unless all fit and that is slow or idle."""
+        """Each layer is measured for the report, unless all fit and that would be slow."""
         affordable = self._affordable_samples()
         runs = max(len(self.candidates), 4) if affordable else _RUNS_OF_A_LARGE_MODEL
         computes = any(it.scheme is not Scheme.WEIGHTS for it in self._fitting.recipes.values())
-        if (affordable and computes) or search.used(list(self.gains(list(self.candidates)))) > 1:
+        is_tiny = sum(layer.size for layer in self.candidates) * runs <= _QUICKLY_LOADED
+        if (affordable and (computes or is_tiny)) or search.used(
+            list(self.gains(list(self.candidates)))
+        ) > 1:
             search.measure(self._measured_samples(affordable), runs)
         if chosen := search.best(runs):
             self._adopt(trim_profiles(self.rw, self._fitting, chosen, search))
