@@ -4,7 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 
-SMALL = ("filelock", "jinja2", "pillow", "platformdirs", "pluggy", "pydantic", "rich", "typer")
+SMALL = ("filelock", "jinja2", "pillow", "pluggy", "pydantic", "rich", "typer")
 
 if __name__ == "__main__":
     project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]

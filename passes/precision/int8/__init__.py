@@ -64,9 +64,8 @@ class Int8(Form[Layer]):
         runs = max(len(self.candidates), 4) if affordable else _RUNS_OF_A_LARGE_MODEL
         computes = any(it.scheme is not Scheme.WEIGHTS for it in self._fitting.recipes.values())
         is_tiny = sum(layer.size for layer in self.candidates) * runs <= _QUICKLY_LOADED
-        if (affordable and (computes or is_tiny)) or search.used(
-            list(self.gains(list(self.candidates)))
-        ) > 1:
+        is_quick = affordable and (computes or is_tiny)
+        if is_quick or search.used(list(self.gains(list(self.candidates)))) > 1:
             search.measure(self._measured_samples(affordable), runs)
         if chosen := search.best(runs):
             self._adopt(trim_profiles(self.rw, self._fitting, chosen, search))
