@@ -83,6 +83,13 @@ class Shapes:
                     switches[value] = bool(array.item())
         self._given.append(_Sample(sizes, switches))
 
+    def as_given(self, dim: Dim) -> set[int]:
+        """What `dim` is in the samples that were given, where they decide it."""
+        if isinstance(dim, int):
+            return {dim}
+        deciding = (each.sizes for each in self._given if dim.symbols <= each.sizes.keys())
+        return set(map(dim.evaluate, deciding))
+
     def may_be_empty(self, dim: Dim, within: ir.Graph | None = None) -> bool:
         """Whether `dim` can be 0 in ordinary use: by the data, on the shortest inputs that are not
         empty, or on a sample that was given and may reach the graph `within`."""

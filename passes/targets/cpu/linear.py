@@ -32,6 +32,8 @@ from .regions import Moved, Region
 # The kernel does not tile its rows, so long sequences go through it one at a time. Short ones go
 # as a single column, which reads the weights once.
 _LONG_SEQUENCE = 128
+# An output layer over a vocabulary gains on single tokens, and loses on prompts.
+_WIDEST = 16
 
 
 class Linear(NamedTuple):
@@ -60,11 +62,12 @@ def linear_as_conv(rw: Rewriter, *, min_weights: int = 500_000) -> Iterator[Repl
             raise Decline("ONNX Runtime would lose the widths of its parts, which Attention needs")
         if feeds_a_step(layer.output):
             raise Decline("its last bit can decide a whole number")
-        leading = rw.shape(x)[:-1]
+        leading, (outputs, inputs) = rw.shape(x)[:-1], layer.weight.shape
+        if outputs > _WIDEST * inputs and rw.shapes.as_given(leading[-1]) != {1}:
+            raise Decline("copying so wide a result out of its blocks takes what the kernel gains")
         if leading not in known or not all(size.graph for size in known[leading]):
             known[leading] = _count_tokens(rw, x)
         tokens = known[leading]
-        outputs, inputs = layer.weight.shape
         column = region.in_4d(x) or _as_column(rw, x, tokens, inputs)
         y = rw.op.Conv(column, layer.weight[:, :, None, None], layer.bias)
         shape = rw.op.Concat(tokens.leading, [outputs], axis=0)

@@ -196,3 +196,16 @@ def test_self_attention_keeps_its_scale():
         g (float[B,2,S,16] x) => (float[B,2,S,16] y) { y = Attention<scale = 0.5>(x, x, x) }"""
     )
     assert_does_not_fire("scale-queries", model, because="one query and many keys")
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(None, "MatMul"), (5, "MatMul"), (1, "Conv")])
+def test_an_output_layer_is_a_conv_only_for_single_tokens(tokens, kernel):
+    model = parse("g (float[N,T,16] x) => (y) { y = MatMul(x, w) }", opset=17, w=normal(16, 512))
+    result = graphopt.optimize(
+        model,
+        target="ort-cpu",
+        inputs=tokens and {"x": normal(2, tokens, 16)},
+        pass_options={"linear-as-conv.min_weights": 1},
+        strict=True,
+    )
+    assert operators(result.model).keys() & {"Conv", "MatMul"} == {kernel}
