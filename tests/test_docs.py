@@ -23,6 +23,7 @@ import typer
 
 import graphopt
 from graphopt import cli
+from graphopt.base.options import FLAGS
 from graphopt.check.evidence import Evidence
 from graphopt.cli.app import app
 from graphopt.report.data import Report
@@ -83,7 +84,9 @@ def the_script_has_the_flags(words):
     script = path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
     source = script.read_text("utf-8")
     flags = [word.partition("=")[0] for word in words if word.startswith("--")]
-    assert [flag for flag in flags if f'"{flag}"' not in source] == []
+    end = flags.index("--") if "--" in flags else len(flags)
+    assert [flag for flag in flags[:end] if f'"{flag}"' not in source] == []
+    assert set(flags[end + 1 :]) <= {flag.name for flag in FLAGS.values()}
 
 
 def it_compiles(text):
