@@ -40,7 +40,7 @@ class Baseline:
         """How `trial` differs on each sample, with the steps that follow."""
 
         def tallied(missing: Sequence[int]) -> Iterator[Tally]:
-            for sample in counting(stage, missing) if stage else missing:
+            for sample in counting(stage, missing):
                 yield self._tally(partial(trial.run_on, sample=sample), self._steps[sample])
 
         return self._recalled(trial.digest, samples, tallied)

@@ -10,7 +10,9 @@ log = logging.getLogger("graphopt")
 
 
 def report(stage: str, done: int = 0, total: int = 0) -> None:
-    log.info(stage, extra={"progress": (done, total)})
+    """A stage without a name is not shown."""
+    if stage:
+        log.info(stage, extra={"progress": (done, total)})
 
 
 def counting(stage: str, items: Collection[T]) -> Iterator[T]:

@@ -19,13 +19,13 @@ from graphopt.check.execute.writer import Unwritable, Writer
 from graphopt.check.inputs.sizing import EVEN, ODD
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import nested
+from graphopt.graph.operators import PRODUCTS
 from graphopt.ort.background import Background, done
 from graphopt.ort.jobs import run_each
 from graphopt.ort.placement import find_placement
 from graphopt.ort.session import Program, RunError
 from graphopt.ort.worker import WorkerError
 
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 OBSTACLES = (RunError, Unwritable, WorkerError)
 """What keeps a check from an answer."""
 
@@ -137,7 +137,7 @@ def _passed_through(claim: Claim) -> list[ir.Value]:
     return [
         value
         for value, places in uses[0].items()
-        if places == uses[1].get(value) and all(name in _LAYERS for name, _ in places)
+        if places == uses[1].get(value) and all(name in PRODUCTS for name, _ in places)
     ]
 
 

@@ -1,7 +1,6 @@
 """Generating with the originals to get real samples, and holding other models to the same texts."""
 
 import itertools
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -35,8 +34,6 @@ from graphopt.ort.generation import Generated, Generator, Stage
 from graphopt.ort.session import RunError
 from graphopt.ort.threads import CORES
 from graphopt.ort.worker import WorkerError
-
-log = logging.getLogger("graphopt")
 
 LOGITS = "logits"
 _keys = itertools.count(-1, -1)  # Those of trials count upwards.

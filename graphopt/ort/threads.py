@@ -40,5 +40,5 @@ def side_by_side(function: Callable[[T], R], items: Iterable[T], concurrency: in
 
 def in_parallel(function: Callable[[T], R], items: Collection[T], stage: str = "") -> list[R]:
     """Like `map`, on every core. A `stage` shows progress."""
-    steps = counting(stage, items) if stage else items
+    steps = counting(stage, items)
     return [each for _, each in zip(steps, side_by_side(function, items, CORES), strict=True)]

@@ -90,11 +90,15 @@ def overview(report: Report) -> Table:
     return Table(table.headings, [*table.rows, *rows])
 
 
+def _verdicts(report: Report) -> str:
+    return ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in Verdict)
+
+
 def change_sentences(report: Report) -> list[str]:
     """The verdicts on the rewrites, and the passes that did most."""
     if not report.rewrites:
         return [rewrites_sentence(report)]
-    verdicts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in Verdict)
+    verdicts = _verdicts(report)
     counts = Counter(record.pass_name for record in report.rewrites if record.committed)
     listed = [f"{name} ({count:,})" for name, count in counts.most_common(_LISTED_PASSES)]
     others = f" and {counted(len(counts) - len(listed), 'other')}" * (len(counts) > len(listed))
@@ -111,7 +115,7 @@ def pass_table(report: Report) -> Table:
 def rewrites_sentence(report: Report) -> str:
     if not report.rewrites:
         return f"No pass found anything to rewrite. Checks ran on the {report.provider} provider."
-    verdicts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in Verdict)
+    verdicts = _verdicts(report)
     error = format_error(largest_error(report.rewrites))
     counts = Counter(r.method for r in report.rewrites if r.verdict is Verdict.VERIFIED)
     methods = ", ".join(f"{counts[method]:,} {method}" for method in Method)

@@ -126,11 +126,9 @@ class Context:
 
         def receive(result: R) -> None:
             done.append(result)
-            if stage:
-                report(stage, len(done), len(items))
+            report(stage, len(done), len(items))
 
-        if stage:
-            report(stage, 0, len(items))
+        report(stage, 0, len(items))
         try:
             while len(done) < len(items):
                 try:

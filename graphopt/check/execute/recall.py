@@ -19,6 +19,8 @@ from graphopt.ort.threads import CORES
 
 R = TypeVar("R")
 
+_PROTOCOL = pickle.HIGHEST_PROTOCOL
+
 
 class Recall:
     """`setting` is whatever else decides the numbers that runs give."""
@@ -41,7 +43,12 @@ class Recall:
             self._cache.put(self.digest((self._machine, causes)), result)
 
     def digest(self, content: object, stand_in: Callable[[object], object] | None = None) -> bytes:
-        """The same in every run. `stand_in` may answer with what to hash in place of a part."""
+        """The same in every run. `stand_in` may answer with what to hash in place of a part.
+
+        It serves only as a key, so without a cache no weight is read for it.
+        """
+        if not self._is_on:
+            return b""
 
         def by_content(item: object) -> object:
             if not isinstance(item, Mapped):
@@ -59,15 +66,20 @@ class Recall:
         return digest((cpu, versions(), code_of(__name__), self._setting))
 
 
+class _Replacing(pickle.Pickler):
+    def __init__(self, file: Any, stand_in: Callable[[object], object]) -> None:
+        super().__init__(file, _PROTOCOL)
+        self._stand_in = stand_in
+
+    def persistent_id(self, item: object) -> object:
+        return self._stand_in(item)
+
+
 def digest(content: object, stand_in: Callable[[object], object] | None = None) -> bytes:
     """Tells equal jobs from different ones, so that each is done once."""
-
-    class Replacing(pickle.Pickler):
-        def persistent_id(self, item: object) -> object:
-            return stand_in and stand_in(item)
-
-    total, kind = hashlib.sha256(), Replacing if stand_in else pickle.Pickler
-    pickler = kind(SimpleNamespace(write=total.update), pickle.HIGHEST_PROTOCOL)
+    total = hashlib.sha256()
+    file = SimpleNamespace(write=total.update)
+    pickler = _Replacing(file, stand_in) if stand_in else pickle.Pickler(file, _PROTOCOL)
     pickler.fast = True  # Equal objects then give equal bytes, whichever parts they share.
     pickler.dump(content)
     return total.digest()

@@ -18,11 +18,11 @@ from graphopt.graph.axes.settings import operand
 from graphopt.graph.change import Change
 from graphopt.graph.dataflow import has_references
 from graphopt.graph.decline import Decline
-from graphopt.graph.operators import VIEWS
+from graphopt.graph.operators import PRODUCTS, VIEWS
 from graphopt.graph.reader import Reader
 from graphopt.graph.rounding import feeds_a_step
 
-_CONVOLUTIONS, _PRODUCTS = ("Conv", "ConvTranspose"), ("Gemm", "MatMul")
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
 _VIEWS = (*VIEWS, "Transpose")
 _TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _ULPS = 4
@@ -151,7 +151,7 @@ def _unfolded(read: Reader, value: ir.Value, like: _Linear, later: list[ir.Value
     groups, outputs, inputs, _ = like.weight.shape
     steps = [_step(read, each, like.axis, groups * outputs) for each in later]
     dtype = read.dtype(value)
-    while _producer(value).op_type not in (*_CONVOLUTIONS, *_PRODUCTS):
+    while _producer(value).op_type not in PRODUCTS:
         steps.append(_step(read, value, like.axis, groups * outputs))
         value = steps[-1].x
     linear = _linear(read, _producer(value), dtype)
@@ -195,7 +195,7 @@ def _numbers(read: Reader, value: ir.Value | None, dtype: ir.DataType) -> Array:
 
 
 def _linear(read: Reader, node: ir.Node, dtype: ir.DataType) -> _Linear:
-    require(_producer(node.outputs[0]).op_type in (*_CONVOLUTIONS, *_PRODUCTS))
+    require(_producer(node.outputs[0]).op_type in PRODUCTS)
     x, stored, added = [*node.inputs, None][:3]
     assert x is not None
     weight, gain = _numbers(read, stored, dtype), 1.0
