@@ -13,20 +13,22 @@ import numpy as np
 from . import deployed, further, reference
 
 MODELS = {build.__name__: build for build in [*reference.MODELS, *further.MODELS, *deployed.MODELS]}
+ON_REQUEST = {"large_decoder": deployed.large_decoder}
 
 
 def main() -> None:
+    known = MODELS | ON_REQUEST
     parser = argparse.ArgumentParser(description="Build the benchmark corpus.")
     parser.add_argument("folder", metavar="DIR", type=Path)
-    parser.add_argument("names", metavar="NAME", nargs="*", help=", ".join(MODELS))
+    parser.add_argument("names", metavar="NAME", nargs="*", help=", ".join(known))
     args = parser.parse_args()
-    if unknown := sorted(set(args.names) - set(MODELS)):
+    if unknown := sorted(set(args.names) - set(known)):
         parser.error(f"unknown model: {', '.join(unknown)}")
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.names or MODELS:
         inputs = args.folder / f"{name}.npz"
         if not inputs.exists():
-            np.savez(inputs, **MODELS[name](args.folder / f"{name}.onnx"))
+            np.savez(inputs, **known[name](args.folder / f"{name}.onnx"))
         print("ready:", name, flush=True)
 
 

@@ -1,8 +1,10 @@
 """Models in the form in which they are served. Each function returns one input set."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 import transformers as tf
 from diffusers import UNet2DConditionModel
@@ -52,7 +54,7 @@ def export_with_cache(path: Path, net: torch.nn.Module, ids: np.ndarray) -> Feed
         torch.onnx.export(
             WithCache(net).eval(),
             tuple(torch.from_numpy(np.concatenate([v, v])) for v in feeds.values()),
-            path,
+            str(path),  # Only so does it write a model past 2 GB.
             input_names=list(feeds),
             output_names=["logits", *present],
             dynamic_axes=axes,
@@ -73,6 +75,19 @@ def smollm2_cache(path: Path) -> Feeds:
     repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
     net = tf.AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32)
     return export_with_cache(path, net, tokens(repo, 128)["input_ids"])
+
+
+def large_decoder(path: Path) -> Feeds:
+    """smollm2_cache with ten times the weights, by wider layers, and untrained."""
+    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    widths = {"hidden_size": 1920, "intermediate_size": 5888, "num_attention_heads": 30}
+    config = tf.AutoConfig.from_pretrained(repo, initializer_range=0.02, **widths)
+    torch.manual_seed(0)
+    net = tf.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # Each weight gets a file there.
+        feeds = export_with_cache(draft := Path(folder, path.name), net, tokens(repo, 128)["input_ids"])
+        onnx.save(onnx.load(draft), path, save_as_external_data=True, location=f"{path.name}.data")
+    return feeds
 
 
 def distilgpt2_prompt(path: Path) -> Feeds:
