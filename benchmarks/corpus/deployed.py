@@ -85,7 +85,9 @@ def large_decoder(path: Path) -> Feeds:
     torch.manual_seed(0)
     net = tf.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # Each weight gets a file there.
-        feeds = export_with_cache(draft := Path(folder, path.name), net, tokens(repo, 128)["input_ids"])
+        feeds = export_with_cache(
+            draft := Path(folder, path.name), net, tokens(repo, 128)["input_ids"]
+        )
         onnx.save(onnx.load(draft), path, save_as_external_data=True, location=f"{path.name}.data")
     return feeds
 

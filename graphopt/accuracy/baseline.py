@@ -1,14 +1,16 @@
 """What trials are scored against. A score that an earlier run found costs no run of either side."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from typing import TypeVar
 
-from graphopt.accuracy.scoring import Run, Score, Scorer, Step, Tally
+from graphopt.accuracy.decoding import Step
+from graphopt.accuracy.scoring import Scorer, Tally
 from graphopt.accuracy.trial import Trial
 from graphopt.base.progress import counting
 from graphopt.check.execute.context import Context
 from graphopt.ort.arrays import Feeds, size_of
+
+R = TypeVar("R")
 
 
 class Baseline:
@@ -17,7 +19,7 @@ class Baseline:
     def __init__(
         self, exact: Trial, samples: Sequence[Feeds], scorer: Scorer, context: Context
     ) -> None:
-        self._exact, self._samples, self._scorer, self._context = exact, samples, scorer, context
+        self._exact, self._samples, self.scorer, self._context = exact, samples, scorer, context
         self._steps: dict[int, list[Step]] = {}
         self._digests: dict[int, bytes] = {}
 
@@ -26,77 +28,82 @@ class Baseline:
             self._digests[sample] = self._context.recall.digest(dict(self._samples[sample]))
         return self._digests[sample]
 
+    def steps(self, samples: Sequence[int]) -> list[list[Step]]:
+        """The session is closed again before another opens, since each holds a whole model."""
+
+        def recorded(missing: Sequence[int]) -> Iterator[list[Step]]:
+            feeds = {sample: self._samples[sample] for sample in missing}
+            for first, *later in self._exact.each(self.scorer.without_metric.record, feeds):
+                yield [Step({}, first.outputs), *later]  # A sample's file lasts for one run only.
+
+        new = [sample for sample in samples if sample not in self._steps]
+        with self._exact:
+            found = self._recalled("steps", new, recorded)
+            for sample, steps in zip(counting("running the samples", new), found, strict=True):
+                self._steps[sample] = [
+                    Step(feeds or self._samples[sample], list(map(self._context.store, outputs)))
+                    for feeds, outputs in steps
+                ]
+        return [self._steps[sample] for sample in samples]
+
     def traffic(self, sample: int) -> int:
         """About how many bytes go in and out to score it."""
+        [steps] = self.steps([sample])
+        return len(steps) * sum(map(size_of, (*steps[0].outputs, *steps[0].feeds.values())))
 
-        def counted() -> int:
-            self._record([sample])
-            [first, *_] = steps = self._steps[sample]
-            return len(steps) * sum(map(size_of, (*first.outputs, *first.feeds.values())))
-
-        return self._context.recall(self._causes(sample), counted)
-
-    def tallies(self, trial: Trial, samples: Sequence[int], stage: str = "") -> dict[int, Tally]:
+    def tallies(self, trial: Trial, samples: Sequence[int]) -> Iterator[Tally]:
         """How `trial` differs on each sample, with the steps that follow."""
 
         def tallied(missing: Sequence[int]) -> Iterator[Tally]:
-            for sample in counting(stage, missing):
-                yield self._tally(partial(trial.run_on, sample=sample), self._steps[sample])
+            return trial.tallies(self.scorer, dict(zip(missing, self.steps(missing), strict=True)))
 
-        return self._recalled(trial.digest, samples, tallied)
+        return self._scored(trial.digest, samples, tallied)
 
     def first_tallies(
         self, trial: Trial, samples: Sequence[int], shortcut: Callable[[], Trial | None]
-    ) -> dict[int, Tally]:
+    ) -> Iterator[Tally]:
         """The same without further steps. A `shortcut` gives the outputs of `trial` sooner."""
 
         def tallied(missing: Sequence[int]) -> Iterator[Tally]:
+            expected = zip(missing, self.steps(missing), strict=True)
             with shortcut() or trial as quickest:
-                for sample in missing:
-                    yield self._tally(partial(_run, quickest, sample), self._steps[sample][:1])
+                firsts = {
+                    at: [Step(quickest.samples[at], steps[0].outputs)] for at, steps in expected
+                }
+                tallies = list(quickest.tallies(self.scorer, firsts))
+            return iter(tallies)
 
-        return self._recalled((trial.digest, "first step"), samples, tallied)
+        return self._scored((trial.digest, "first step"), samples, tallied)
 
     def failure(self, sample: int) -> Tally:
         """What counts for a trial that does not run."""
-        self._record([sample])
-        return self._tally(lambda _: [[]] * len(self._scorer.names), self._steps[sample][:1])
+        [steps] = self.steps([sample])
+        return self.scorer.tally(lambda _: [[]] * len(self.scorer.names), steps[:1])
 
-    def _tally(self, run: Run, steps: Sequence[Step]) -> Tally:
-        self._scorer.replay(run, steps, score := Score(self._scorer))
-        return score.tally
-
-    def _recalled(
+    def _scored(
         self,
         trial: object,
         samples: Sequence[int],
         tallied: Callable[[Sequence[int]], Iterator[Tally]],
-    ) -> dict[int, Tally]:
+    ) -> Iterator[Tally]:
         """What a metric makes of the outputs, only its own code knows."""
-        recall, is_pure = self._context.recall, self._scorer.budget.metric is None
-        causes = {sample: (*self._causes(sample), trial) for sample in samples}
-        found = {sample: recall.get(each) for sample, each in causes.items() if is_pure}
-        if missing := [sample for sample in causes if found.get(sample) is None]:
-            self._record(missing)
-            for sample, tally in zip(missing, tallied(missing), strict=True):
-                found[sample] = tally
-                if is_pure:
-                    recall.keep(causes[sample], tally)
-        return found
+        return (
+            tallied(samples)
+            if self.scorer.budget.metric
+            else self._recalled(trial, samples, tallied)
+        )
 
-    def _causes(self, sample: int) -> tuple[object, ...]:
-        return self._exact.digest, self._scorer.measures, self.digest_of(sample)
-
-    def _record(self, samples: Sequence[int]) -> None:
-        """The session is closed again before another opens, since each holds a whole model."""
-        with self._exact:
-            for sample in (each for each in samples if each not in self._steps):
-                run = partial(self._exact.run_on, sample=sample)
-                self._steps[sample] = [
-                    Step(step.feeds, list(map(self._context.store, step.outputs)))
-                    for step in self._scorer.record(run, self._samples[sample])
-                ]
-
-
-def _run(trial: Trial, sample: int, _: Feeds) -> list[Any]:
-    return trial.run(sample)
+    def _recalled(
+        self, what: object, samples: Sequence[int], compute: Callable[[Sequence[int]], Iterator[R]]
+    ) -> Iterator[R]:
+        """In turn, so that what is not asked for is not computed."""
+        recall, baseline = self._context.recall, (self._exact.digest, self.scorer.measures)
+        causes = {sample: (baseline, self.digest_of(sample), what) for sample in samples}
+        known = {sample: recall.get(each) for sample, each in causes.items()}
+        missing = [sample for sample in samples if known[sample] is None]
+        fresh = None
+        for sample in samples:
+            if (found := known.pop(sample)) is None:
+                fresh = fresh or compute(missing)
+                recall.keep(causes[sample], found := next(fresh))
+            yield found

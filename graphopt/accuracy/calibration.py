@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
@@ -12,17 +11,21 @@ import onnx_ir as ir
 from graphopt.accuracy.baseline import Baseline
 from graphopt.accuracy.branches import computing_bodies, idle_bodies
 from graphopt.accuracy.metrics import LayerChoice
-from graphopt.accuracy.scoring import HOPELESS, Score, Scorer, Tally
+from graphopt.accuracy.runs import SampleError
+from graphopt.accuracy.scoring import HOPELESS, Score, Tally
 from graphopt.accuracy.split import Split
-from graphopt.accuracy.trial import SampleError, Trial, open_suffix, open_trial
+from graphopt.accuracy.trial import Trial
+from graphopt.accuracy.trials import Trials
 from graphopt.base.errors import CheckError
 from graphopt.base.progress import counting
+from graphopt.base.types import Array
 from graphopt.check.claim import Side
+from graphopt.check.compare.reference import Reference
 from graphopt.check.execute import programs
-from graphopt.check.execute.context import Context
 from graphopt.check.execute.recall import code_of
 from graphopt.check.inputs.captures import Captures
 from graphopt.files import walk
+from graphopt.files.tensors import tensor_of
 from graphopt.graph.builder import Builder
 from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import fetch
@@ -34,6 +37,8 @@ _JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES = 16, 48 << 20
 # divergence varies much from text to text, and gets more room for that.
 _MARGIN, _KL_SHARE = 0.955, 0.88
 _SHARE_AFTER_A_MISS = 0.9
+# A trial ends once its samples so far would use this much of the budget with all others exact.
+_CLEAR_MISS = 2.0
 _LONG_PROMPT = 32
 
 
@@ -58,8 +63,14 @@ class Calibration:
     """
 
     def __init__(
-        self, editor: Editor, context: Context, split: Split, scorer: Scorer, caution: float = 1.0
+        self,
+        editor: Editor,
+        reference: Reference,
+        original: Baseline,
+        split: Split,
+        caution: float = 1.0,
     ) -> None:
+        context, scorer = reference.context, original.scorer
         self.min_sqnr, self.fitting = scorer.budget.default_sqnr, split.fitting
         self.is_synthetic = split.source == "synthetic"
         self.weights_only, self.require_ranges = bool(split.unknown_ranges), split.require_ranges
@@ -70,12 +81,15 @@ class Calibration:
         self._editor, self._context, self._scorer = editor, context, scorer
         self._samples, self._outputs = split.samples, editor.model.graph.outputs
         self._closest: tuple[float, str] = math.inf, ""
-        self._replaced = self._trials = 0
-        editor.on_replace.append(self._count_replacement)
-        self._captures = lru_cache(1)(lambda _: Captures(editor, context, self._samples))
+        self._trials = Trials(editor, context, self._samples, reference.side.seeds)
+        self._tried = 0
         self._content = lru_cache(1)(self._read_content)
-        self._exact = Baseline(self.trial(list(self._outputs)), self._samples, scorer, context)
-        self.traffic = self._exact.traffic(split.held_out[0])
+        # Choices are held to the original, as the result will be. The errors of single layers add
+        # up, so those must be free of the rounding of the exact rewrites.
+        self._original = original
+        exact = self._trials.whole(list(self._outputs), {}, is_brief=True)
+        self._exact = Baseline(exact, self._samples, scorer, context)
+        self.traffic = original.traffic(split.held_out[0])
         count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(self.traffic, 1))
         self._judged = self.fitting[::-1][:count]
 
@@ -100,7 +114,7 @@ class Calibration:
 
         replace: values, and the outputs of drafted nodes that stand in for them in this trial.
         """
-        return open_trial(self._editor, self._context, self._samples, values, replace or {})
+        return self._trials.whole(values, replace or {})
 
     def observe(self, graph: ir.Graph, values: Sequence[ir.Value]) -> Iterator[list[Any]]:
         """Values of `graph`, or drafted on it, in each fitting sample that reaches it.
@@ -108,13 +122,18 @@ class Calibration:
         Those of a loop's body are from its first round.
         """
         if graph is self._editor.model.graph:
-            with self.trial(values) as trial:
+            part = self._trials.from_the_first_of(values, self.fitting)
+            with part or self.trial(values) as trial:
                 yield from map(trial.run, counting("observing the layers", self.fitting))
             return
         for sample in self.fitting:
             captures = Captures(self._editor, self._context, [self._samples[sample]])
             if captures.reaches(graph, 0) and (found := captures.values(values, 0)):
                 yield list(map(fetch, found))
+
+    def spilled(self, array: Array) -> ir.TensorProtocol:
+        """`array` as a tensor that takes no memory. `rw.value` makes a constant of it."""
+        return self._context.spilled(tensor_of(array))
 
     def remembered(self, function: Callable[..., R], *args: object) -> R:
         """`function(*args)`, or what an earlier run got from it. The result holds no node or value.
@@ -125,9 +144,9 @@ class Calibration:
 
         def stand_in(item: object) -> object:
             if isinstance(item, Builder):
-                return self._content(self._replaced).digest
+                return self._content(self._trials.edits).digest
             if isinstance(item, ir.Node | ir.Value):
-                return self._content(self._replaced).places[item]
+                return self._content(self._trials.edits).places[item]
             return None
 
         given = self._context.recall.digest(args, stand_in)
@@ -139,7 +158,7 @@ class Calibration:
         places = {part: str(at) for at, part in enumerate([*nodes, *walk.all_values(model)])}
         wiring = [[places.get(v or node) for v in (*node.inputs, *node.outputs)] for node in nodes]
         program = programs.plain(Side.whole(model, self._editor.shapes), self._context)
-        samples = list(map(self._exact.digest_of, self.fitting))
+        samples = list(map(self._original.digest_of, self.fitting))
         return _Content(self._context.recall.digest((program, wiring, samples)), places)
 
     def used(self, replace: Mapping[ir.Value, ir.Value]) -> float:
@@ -147,7 +166,7 @@ class Calibration:
 
         The held-out samples decide in the end. They are few, so the others must agree.
         """
-        if not (replace or self._replaced):
+        if not (replace or self._trials.edits):
             return 0.0
         try:
             scores = self._scores(replace, self.held_out, self._judged)
@@ -166,25 +185,28 @@ class Calibration:
         if (wiser := self.split.after_miss()) is None:
             return True
         with suppress(SampleError):
-            if self._scores(replace, list(chain(*self.split.reserves)))[0].shares().max() <= 1:
+            if self._scores(replace, self.split.unseen)[0].shares().max() <= 1:
                 return True
         self.split, self.caution = wiser, self.caution * _SHARE_AFTER_A_MISS
         self._closest = math.inf, ""
         return False
 
-    def _count_replacement(self, *_: ir.Value) -> None:
-        self._replaced += 1
-
     def _scores(
         self, replace: Mapping[ir.Value, ir.Value], first: Sequence[int], more: Sequence[int] = ()
     ) -> list[Score]:
         """That of the `first` samples, and unless they miss the budget, that with `more`."""
-        self._trials += 1
-        tallies, scores = dict[int, Tally](), list[Score]()
+        self._tried += 1
+        tallies, scores = list[Tally](), list[Score]()
         with self.trial(list(self._outputs), replace) as trial:
             for part in (first, [at for at in more if at not in first]):
-                tallies |= self._exact.tallies(trial, part, f"trial {self._trials}")
-                scores.append(Score(self._scorer, tallies.values()))
+                count = len(tallies) + len(part)
+                found = self._original.tallies(trial, part)
+                for _, tally in zip(counting(f"trial {self._tried}", part), found, strict=True):
+                    tallies.append(tally)
+                    score = Score(self._scorer, tallies)
+                    if self._share_of([score]) * len(tallies) / count > _CLEAR_MISS:
+                        return [*scores, score]
+                scores.append(Score(self._scorer, tallies))
                 if self._share_of(scores) > 1:
                     break
         return scores
@@ -203,24 +225,14 @@ class Calibration:
 
     def score(self, replace: Mapping[ir.Value, ir.Value], samples: Sequence[int]) -> Score:
         """For a few replacements, and so quicker than `used`. A failure is the worst score."""
-        trial = self.trial(list(self._outputs), replace)
         try:
-            if any(map(self._needs_later_steps, samples)):
-                with trial:
-                    tallies = self._exact.tallies(trial, samples)
-            else:
-                tallies = self._first_tallies(trial, replace, samples)
+            with self._trials.whole(list(self._outputs), replace, is_brief=True) as trial:
+                if any(map(self._needs_later_steps, samples)):
+                    return Score(self._scorer, self._exact.tallies(trial, samples))
+                shortcut = partial(self._trials.following, replace, samples)
+                return Score(self._scorer, self._exact.first_tallies(trial, samples, shortcut))
         except SampleError:
             return Score(self._scorer, [self._exact.failure(samples[0])])
-        return Score(self._scorer, map(tallies.__getitem__, samples))
-
-    def _first_tallies(
-        self, trial: Trial, replace: Mapping[ir.Value, ir.Value], samples: Sequence[int]
-    ) -> dict[int, Tally]:
-        given = self._editor, self._context, self._captures(self._replaced), samples, replace
-        with suppress(CheckError):  # ONNX Runtime infers less about a part than about the whole.
-            return self._exact.first_tallies(trial, samples, partial(open_suffix, *given))
-        return self._exact.first_tallies(trial, samples, lambda: None)
 
     def _needs_later_steps(self, sample: int) -> bool:
         """They would add little to a long prompt, and each reads all the weights again."""

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
-from graphopt.accuracy.ranges import vocabulary
 from graphopt.base.types import Array
-from graphopt.files.ports import name_of, required_inputs
-from graphopt.graph.shapes import Shapes
-from graphopt.interface.caches import find_caches
 from graphopt.ort.arrays import Feeds, fetch, is_float
+
+
+class Step(NamedTuple):
+    """What the exact model took and gave. Later steps leave out the caches."""
+
+    feeds: Feeds
+    outputs: Sequence[Any]
 
 
 @dataclass(frozen=True)
@@ -27,29 +29,6 @@ class Decoder:
     growing: str
     ids: str | None
     constant: Sequence[str]
-
-    @staticmethod
-    def of(model: ir.Model, shapes: Shapes) -> "Decoder | None":
-        inputs, outputs = required_inputs(model), list(model.graph.outputs)
-        grown = {past: outputs.index(new) for past, new in find_caches(model, shapes).items()}
-        if not grown or len(grown) == len(outputs):
-            return None
-        caches = {past.name or "": at for past, at in grown.items()}
-        # Keys of an encoder's states are handed on unchanged, in the same order as the others.
-        offsets = {at - inputs.index(past) for past, at in grown.items()}
-        first = next(iter(grown))
-        later = inputs[inputs.index(first) :] if len(offsets) == 1 else []
-        for past, new in zip(later, outputs[grown[first] :], strict=False):
-            if _is_like(past, first) and _is_like(new, first):
-                caches.setdefault(past.name or "", outputs.index(new))
-        # An encoder's mask is as long as its states, which no step extends.
-        states = (each for each in inputs if each not in grown and len(each.shape or ()) > 2)
-        lengths = {name_of(dim) for each in states for dim in (each.shape or ())[1:]}
-        ids = max(inputs, key=vocabulary)
-        lengths -= {None, *(name_of(dim) for each in (ids, *grown) for dim in each.shape or ())}
-        masks = (each for each in inputs if each.shape and name_of(each.shape[-1]) in lengths)
-        constant = [each.name or "" for each in masks]
-        return Decoder(caches, first.name or "", ids.name if vocabulary(ids) else None, constant)
 
     def carried(self, feeds: Feeds, outputs: Sequence[Any]) -> dict[str, Any]:
         """The caches for the next step. An empty output leaves its input as it was."""
@@ -80,10 +59,6 @@ class Decoder:
     def _lengths(self, feeds: Feeds, outputs: Sequence[Any]) -> list[tuple[int, int]]:
         shapes = feeds[self.growing].shape, outputs[self.caches[self.growing]].shape
         return list(zip(*shapes, strict=False))
-
-
-def _is_like(port: ir.Value, cache: ir.Value) -> bool:
-    return port.type == cache.type and len(port.shape or ()) == len(cache.shape or ())
 
 
 def _are_integers(item: Any) -> bool:

@@ -1,19 +1,21 @@
 """Checking a claim of closeness, on real samples. Probes would leave the fitted ranges."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graphopt.accuracy.decoding import Decoder
+from graphopt.accuracy.decoders import decoder_of
+from graphopt.accuracy.decoding import Step
 from graphopt.accuracy.metrics import Accuracy
-from graphopt.accuracy.scoring import Run, Score, Scorer, Step
-from graphopt.accuracy.trial import SampleError, Trial
+from graphopt.accuracy.runs import Run, SampleError
+from graphopt.accuracy.scoring import Score, Scorer, Tally
+from graphopt.accuracy.trial import AT_ONCE, Trial
 from graphopt.base.errors import CheckError, UncheckedError
-from graphopt.base.progress import counting
+from graphopt.base.progress import report
 from graphopt.base.units import counted
 from graphopt.check.claim import Claim, Within
 from graphopt.check.evidence import Difference, Evidence, Verdict
@@ -41,20 +43,28 @@ def measure(claim: Claim, within: Within, context: Context) -> Evidence:
         meter: _RootMeanSquare | _Budgeted = _RootMeanSquare(within)
     else:
         names = [value.name or "" for value in claim.new.outputs]
-        meter = _Budgeted(within, Scorer(within.budget, names, Decoder.of(old.model, old.shapes)))
+        meter = _Budgeted(within, Scorer(within.budget, names, decoder_of(old.model, old.shapes)))
+    stage = _STAGE if is_whole else ""
     with (
         Trial(context, programs.plain(old, context), samples, deployed=False) as before,
         Trial(context, new, samples, deployed=is_whole) as after,
     ):
-        for number, feeds in enumerate(counting(_STAGE, samples) if is_whole else samples):
-            steps = meter.record(partial(before.run_on, sample=number), feeds)
+        for start in range(0, len(samples), AT_ONCE):
+            report(stage, start, len(samples))
+            steps = {
+                at: within.recorded[at]
+                if within.recorded
+                else meter.record(partial(before.run_on, sample=at), feeds)
+                for at, feeds in enumerate(samples[start : start + AT_ONCE], start)
+            }
             try:
-                meter.replay(partial(after.run_on, sample=number), steps)
+                meter.replay(after, steps)
             except (CheckError, SampleError) as error:
-                cause = getattr(error, "cause", error)
-                return _rejection(f"it fails where the original runs: {cause}", feeds)
+                cause, at = getattr(error, "cause", error), getattr(error, "sample", start)
+                return _rejection(f"it fails where the original runs: {cause}", samples[at])
             except UncheckedError as error:
                 return Evidence(Verdict.UNCHECKED, reason=str(error))
+    report(stage, len(samples), len(samples))
     return meter.evidence()
 
 
@@ -67,9 +77,10 @@ class _RootMeanSquare:
     def record(self, run: Run, feeds: Feeds) -> list[Step]:
         return [Step(feeds, run(feeds))]
 
-    def replay(self, run: Run, steps: Sequence[Step]) -> None:
-        self._errors.append(max(map(_deviation, steps[0].outputs, run(steps[0].feeds))))
-        self._has_numbers |= any(np.any(each == each) for each in steps[0].outputs)
+    def replay(self, trial: Trial, expected: Mapping[int, Sequence[Step]]) -> None:
+        for sample, [step] in expected.items():
+            self._errors.append(max(map(_deviation, step.outputs, trial.run(sample))))
+            self._has_numbers |= any(np.any(each == each) for each in step.outputs)
 
     def evidence(self) -> Evidence:
         (rms, relative), within = max(self._errors), self._within
@@ -83,14 +94,15 @@ class _RootMeanSquare:
 
 class _Budgeted:
     def __init__(self, within: Within, scorer: Scorer) -> None:
-        self._within, self._scorer, self._score = within, scorer, Score(scorer)
+        self._within, self._scorer, self._tallies = within, scorer, list[Tally]()
         self.record = scorer.record
 
-    def replay(self, run: Run, steps: Sequence[Step]) -> None:
-        self._scorer.replay(run, steps, self._score)
+    def replay(self, trial: Trial, expected: Mapping[int, Sequence[Step]]) -> None:
+        self._tallies += trial.tallies(self._scorer, expected)
 
     def evidence(self) -> Evidence:
-        return by_budget(self._score.accuracy(self._within.source, len(self._within.samples)))
+        score = Score(self._scorer, self._tallies)
+        return by_budget(score.accuracy(self._within.source, len(self._tallies)))
 
 
 def by_budget(accuracy: Accuracy) -> Evidence:

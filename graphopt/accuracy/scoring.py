@@ -1,8 +1,8 @@
 """Holding a model's results to a budget, against what the exact model gave."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -10,27 +10,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphopt.accuracy.budget import Budget
-from graphopt.accuracy.decoding import Decoder
+from graphopt.accuracy.decoding import Decoder, Step
 from graphopt.accuracy.metrics import Accuracy, AccuracyMeter, OutputAccuracy, divergence
-from graphopt.accuracy.trial import SampleError
+from graphopt.accuracy.runs import Run, SampleError
 from graphopt.base.types import Array
 from graphopt.base.units import counted
 from graphopt.ort.arrays import Feeds, fetch
-
-Run = Callable[[Feeds], Sequence[Any]]
 
 _LATER_STEPS = 4
 _TINY_SHARE = 1e-9
 HOPELESS = 1e6
 """The share of the budget of a result that fails or is not finite."""
-
-
-@dataclass(frozen=True)
-class Step:
-    """What the exact model took and gave. Later steps leave out the caches."""
-
-    feeds: Feeds
-    outputs: Sequence[Any]
 
 
 class Scorer:
@@ -43,6 +33,11 @@ class Scorer:
     def measures(self) -> object:
         """All of the budget that a `Tally` depends on, unless it has a metric."""
         return self.names, sorted(self.cached), list(map(self.budget.bounds_divergence, self.names))
+
+    @property
+    def without_metric(self) -> "Scorer":
+        """The user's function cannot go to the worker."""
+        return Scorer(replace(self.budget, metric=None), self.names, self.decoder)
 
     def record(self, run: Run, feeds: Feeds) -> list[Step]:
         """A run of the exact model, and for a decoder the steps that follow."""
@@ -67,15 +62,16 @@ class Scorer:
             feeds = others | caches
             yield Step(others, self._without_caches(outputs))
 
-    def replay(self, run: Run, steps: Sequence[Step], score: "Score") -> None:
+    def tally(self, run: Run, steps: Sequence[Step]) -> "Tally":
         """Run the same steps, each on the model's own caches."""
-        feeds = steps[0].feeds
+        feeds, score = steps[0].feeds, Score(self)
         for number, step in enumerate(steps):
             feeds = {**feeds, **step.feeds}
             actual = run(feeds)
             score.add(list(map(fetch, step.outputs)), actual, is_later=number > 0)
             if self.decoder and len(steps) > 1:
                 feeds = self.decoder.carried(feeds, actual)
+        return score.tally
 
     def _without_caches(self, outputs: Sequence[Any]) -> list[Any]:
         return [None if at in self.cached else each for at, each in enumerate(outputs)]

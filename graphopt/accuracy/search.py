@@ -9,15 +9,14 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Generic, TypeVar
 
 import numpy as np
-import onnx_ir as ir
 
 from graphopt.accuracy.calibration import Calibration
 from graphopt.accuracy.metrics import decibels
+from graphopt.accuracy.trials import Replacements
 from graphopt.base.progress import counting
 from graphopt.base.types import Array
 
 Item = TypeVar("Item", bound=Hashable)
-Replacements = Mapping[ir.Value, ir.Value]
 
 # Parts of the room: with the first used, a choice is final; below the second, much is to spare.
 _CLOSE_ENOUGH, _MUCH_TO_SPARE = 0.88, 0.6

@@ -9,7 +9,8 @@ from itertools import chain
 import numpy as np
 
 from graphopt.accuracy.decoding import Decoder
-from graphopt.accuracy.trial import SampleError, Trial
+from graphopt.accuracy.runs import SampleError
+from graphopt.accuracy.trial import Trial
 from graphopt.base.errors import InputError, UncheckedError
 from graphopt.ort.arrays import Feeds, fetch, is_float, size_of
 
@@ -49,8 +50,8 @@ class Split:
         return cls(samples, "calibration" if is_short else source, fitting, held_out, reserves)
 
     @property
-    def unseen(self) -> list[Feeds]:
-        return [self.samples[at] for at in chain(*self.reserves)]
+    def unseen(self) -> list[int]:
+        return list(chain(*self.reserves))
 
     def after_miss(self) -> "Split | None":
         """The split for another search, which half of the unseen samples steer too.

@@ -1,6 +1,6 @@
 """The one question that the engine asks: does the new side give what the old side gives?"""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.accuracy.budget import Budget
+from graphopt.accuracy.decoding import Step
 from graphopt.check.execute.jobs import Sample
 from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.probes import Probe
@@ -34,6 +35,7 @@ class Side:
     seeds: one for each random node.
     stands_for: new values, and the old ones in whose place later nodes read them.
     bodies: the nodes that run in a body, where they are not its own.
+    fed: weights that are fed like inputs, even where the others are constants.
     """
 
     model: ir.Model
@@ -47,16 +49,26 @@ class Side:
     seeds: Mapping[ir.Node, int] = field(default_factory=dict)
     stands_for: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
     bodies: Mapping[ir.Graph, Sequence[ir.Node]] = field(default_factory=dict)
+    fed: Container[ir.Value] = ()
 
     @staticmethod
-    def whole(model: ir.Model, shapes: Shapes, path: Path | None = None) -> "Side":
+    def whole(
+        model: ir.Model,
+        shapes: Shapes,
+        path: Path | None = None,
+        like: Mapping[ir.Node, int] | None = None,
+    ) -> "Side":
         graph = model.graph
         inputs = {value.name or "": value for value in graph.inputs}
         nodes = [node for node in graph if constant_tensor(node.outputs[0]) is None]
         types = list(map(declared_type, inputs.values()))
-        return Side(model, shapes, inputs, types, nodes, list(graph.outputs), path).seeded()
+        return Side(model, shapes, inputs, types, nodes, list(graph.outputs), path).seeded(
+            like, is_whole=True
+        )
 
-    def seeded(self, like: Mapping[ir.Node, int] | None = None) -> "Side":
+    def seeded(
+        self, like: Mapping[ir.Node, int] | None = None, *, is_whole: bool = False
+    ) -> "Side":
         """With a seed for each random node: that of its counterpart in `like`, or one of its own.
 
         Counterparts are the same node, or have the same output, or name, or else the same turn.
@@ -66,8 +78,8 @@ class Side:
         nodes = [node for node in nested([*self.nodes, *calls]) if is_random(node)]
         seeds = {node: known.pop(node) for node in nodes if node in known}
         for label in _LABELS:
-            # A node that is in the graph already is a draw of its own, and nobody's counterpart.
-            for node in (n for n in nodes if n not in seeds and (self.path or n.graph is None)):
+            # In a region, a node that is in the graph already is a draw of its own.
+            for node in (n for n in nodes if n not in seeds and (is_whole or n.graph is None)):
                 if counterpart := next(
                     (o for o in known if label(o) and label(o) == label(node)), None
                 ):
@@ -98,12 +110,16 @@ class Equal:
 
 @dataclass(frozen=True)
 class Within:
-    """Close on real `samples`: by a budget for the outputs, or else by a root mean square."""
+    """Close on real `samples`: by a budget for the outputs, or else by a root mean square.
+
+    recorded: the old side's steps on each sample, if it has run already.
+    """
 
     samples: Sequence[Feeds]
     source: str = "inputs"
     budget: Budget | None = None
     rms: float = 0.0
+    recorded: Sequence[Sequence[Step]] = ()
 
 
 @dataclass(frozen=True)

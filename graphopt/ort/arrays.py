@@ -44,8 +44,8 @@ def fetch_all(samples: Iterable[Feeds]) -> list[dict[str, Any]]:
     mapping = functools.cache(lambda path: np.memmap(path, np.uint8, "r"))
 
     def view(item: Stored) -> Any:
-        if not isinstance(item, Mapped):
-            return item
+        if not isinstance(item, Mapped) or item.offset % item.dtype.itemsize:
+            return fetch(item)
         return np.ndarray(item.shape, item.dtype, mapping(item.path), item.offset)
 
     return [{name: view(item) for name, item in feeds.items()} for feeds in samples]

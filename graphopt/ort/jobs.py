@@ -25,13 +25,17 @@ def run_each(
     return list(map(run, feeds))
 
 
-def run_open(key: int, program: Program, backend: Backend, feeds: Feeds) -> list[Any]:
-    """Run `program` in the session that is kept under `key` until `close`."""
-    if key in _open:
-        _open[key].rewind()
-    else:
+def keep_open(key: int, program: Program, backend: Backend) -> Session:
+    """The session that is kept under `key` until `close`."""
+    if key not in _open:
         _open[key] = Session(program, backend)
-    return _open[key].run(feeds)
+    return _open[key]
+
+
+def run_open(key: int, program: Program, backend: Backend, feeds: Feeds) -> list[Any]:
+    session = keep_open(key, program, backend)
+    session.rewind()
+    return session.run(feeds)
 
 
 def close(key: int) -> None:

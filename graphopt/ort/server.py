@@ -15,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from graphopt.ort.devices import onnxruntime
+from graphopt.ort.pipe import send_reply
 
 _LARGE_JOB_SECONDS = 0.1
 
@@ -45,10 +46,7 @@ def serve() -> None:
 def _do(job: Callable[[], object], replies: BinaryIO) -> None:
     """Send each result in a tuple, and then None or the exception."""
 
-    def send(reply: object) -> None:
-        replies.write(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
-        replies.flush()
-
+    send = partial(send_reply, replies)
     try:
         result = job()
         for item in result if isinstance(result, Generator) else [result]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphopt.ort import narrow
-from graphopt.ort.arrays import Feeds, Mapped, Stored, fetch
+from graphopt.ort.arrays import Feeds, Mapped, Stored, fetch, fetch_all
 from graphopt.ort.devices import is_device_fault, onnxruntime, select_provider
 from graphopt.ort.memory import limit_memory
 from graphopt.ort.worker import WorkerError
@@ -61,7 +61,7 @@ class Backend:
 class Program:
     """A model, as bytes or a path.
 
-    weights: those that it takes as inputs. constants: its external ones that are in no file.
+    weights: those that it takes as inputs. constants: the bytes of its external ones, by location.
     folder: where its external data is, if it comes as bytes.
     input_names: what it calls the inputs of the model that it was made from, if not the same.
     notes_shapes: whether its last output holds the shapes of inner values.
@@ -109,6 +109,7 @@ class Session:
             _kept[key] = self._session
         self._is_narrow = narrow.is_needed(self._session)
         self._weights: dict[str, Any] = {}
+        self._has_run = False
 
     @property
     def concurrency(self) -> int:
@@ -117,8 +118,9 @@ class Session:
 
     def run(self, feeds: Feeds) -> list[Any]:
         """Run on `feeds`, which may stand in for weights too."""
-        for name in self.program.weights.keys() - self._weights.keys() - feeds.keys():
-            self._weights[name] = fetch(self.program.weights[name])
+        self._has_run = True
+        missing = self.program.weights.keys() - self._weights.keys() - feeds.keys()
+        self._weights |= fetch_all([{name: self.program.weights[name] for name in missing}])[0]
         given = self._weights | {name: fetch(stored) for name, stored in feeds.items()}
         try:
             if self._is_narrow:
@@ -168,8 +170,8 @@ class Session:
 
     def rewind(self) -> None:
         """Make random operators start their sequences again."""
-        if self.program.random:
-            self._session = _open(self.program, self.backend)
+        if self.program.random and self._has_run:
+            self._session, self._has_run = _open(self.program, self.backend), False
 
     def finish_profile(self) -> Path:
         return Path(self._session.end_profiling())
@@ -235,9 +237,13 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
         options.enable_profiling, options.profile_file_prefix = True, backend.profile
     if alone and backend.provider != "cpu":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    constants = [ort.OrtValue.ortvalue_from_numpy(fetch(c)) for c in program.constants.values()]
-    if constants:
-        options.add_external_initializers(list(program.constants), constants)
+    [constants] = fetch_all([program.constants])
+    if buffers := list(constants.values()):
+        lengths = list(map(len, buffers))
+        options.add_external_initializers_from_files_in_memory(list(constants), buffers, lengths)
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
     try:
         providers = select_provider(
             backend.provider,
@@ -246,9 +252,11 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
             timed=backend.deployed,
             captured=backend.captured,
         )
-        return ort.InferenceSession(program.model, options, providers, enable_fallback=False)
+        session = ort.InferenceSession(program.model, options, providers, enable_fallback=False)
     except Exception as error:
         raise _explained(error, LoadError) from None
+    session.buffers = buffers  # It reads them for as long as it lives.
+    return session
 
 
 def _set_up_for_checks(options: Any, backend: Backend) -> None:

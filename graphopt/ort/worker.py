@@ -13,6 +13,8 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
+from graphopt.ort.pipe import receive_reply
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -108,7 +110,7 @@ class Worker:
             try:
                 _send(process, request)
                 assert process.stdout is not None
-                while isinstance(reply := pickle.load(process.stdout), tuple):
+                while isinstance(reply := receive_reply(process.stdout), tuple):
                     self._deadline = time.monotonic() + seconds
                     receive(*reply)
             except (EOFError, OSError, pickle.UnpicklingError):

@@ -10,7 +10,8 @@ from typing import Any, Generic, TypeAlias
 import onnx_ir as ir
 
 from graphopt.accuracy.metrics import LayerChoice
-from graphopt.accuracy.search import Item, Replacements, Search
+from graphopt.accuracy.search import Item, Search
+from graphopt.accuracy.trials import Replacements
 from graphopt.files import walk
 from graphopt.graph.change import is_draft
 from graphopt.graph.dataflow import upstream

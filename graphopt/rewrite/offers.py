@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from graphopt.accuracy.search import Replacements
+from graphopt.accuracy.trials import Replacements
 from graphopt.graph.builder import detach
 from graphopt.graph.change import Change
 from graphopt.graph.constants import constant_tensor

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy.branches import bodies_run, idle_bodies, is_chosen_by_shape
 from graphopt.accuracy.budget import Budget
-from graphopt.accuracy.decoding import Decoder
+from graphopt.accuracy.decoders import decoder_of
 from graphopt.accuracy.split import flipped
 from graphopt.accuracy.trial import Trial
 from graphopt.check.claim import Side, Within
@@ -80,7 +80,7 @@ class _IdleBodies:
 def _flipped(reference: Reference, samples: Sequence[Feeds]) -> list[Feeds]:
     old, context = reference.side, reference.context
     with Trial(context, programs.plain(old, context), [], deployed=False) as trial:
-        return list(flipped(samples, trial, Decoder.of(old.model, old.shapes)))
+        return list(flipped(samples, trial, decoder_of(old.model, old.shapes)))
 
 
 def _made_up(reference: Reference, samples: Sequence[Feeds]) -> list[Feeds]:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphopt.accuracy.trial import SampleError, Trial
+from graphopt.accuracy.runs import SampleError
+from graphopt.accuracy.trial import Trial
 from graphopt.base.errors import CheckError, Inapplicable, InputError, UncheckedError
 from graphopt.base.faults import describe_fault
 from graphopt.base.options import FLAGS, Options, Role, Samples

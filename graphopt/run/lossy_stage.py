@@ -9,20 +9,24 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
+from graphopt.accuracy.baseline import Baseline
 from graphopt.accuracy.branches import bodies_run, computing_bodies
 from graphopt.accuracy.budget import Budget
 from graphopt.accuracy.calibration import Calibration
+from graphopt.accuracy.decoders import decoder_of
 from graphopt.accuracy.decoding import Decoder
 from graphopt.accuracy.metrics import Accuracy
 from graphopt.accuracy.ranges import inputs_of_unknown_range
 from graphopt.accuracy.scoring import Scorer
 from graphopt.accuracy.split import Split, flags_of, multiplied, require_numbers
-from graphopt.accuracy.trial import open_trial
+from graphopt.accuracy.trial import Trial
+from graphopt.accuracy.trials import Trials
 from graphopt.base.errors import CheckError, UncheckedError
 from graphopt.base.options import Options
 from graphopt.check.claim import Side, Within
 from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence, Method, RuntimeCheck, Verdict
+from graphopt.check.execute import programs
 from graphopt.check.structure import structural_fault
 from graphopt.files.save import save
 from graphopt.files.scratch import Scratch
@@ -69,9 +73,13 @@ class LossyStage:
         if not reference.samples:
             raise UncheckedError(f"accuracy cannot be measured: {reference.obstacle}")
         measured = for_every_token(reference) if self._options.for_generation else reference
-        decoder = Decoder.of(reference.model, reference.side.shapes)
+        decoder = decoder_of(reference.model, reference.side.shapes)
         scorer = Scorer(self._budget, self._names, decoder)
         split, caution = self._split(exact.driver.editor, reference, decoder), 1.0
+        context, program = reference.context, programs.plain(measured.side, reference.context)
+        original = Baseline(
+            Trial(context, program, [], deployed=False), split.samples, scorer, context
+        )
         while True:
             staging.discard(attempt.path)
             attempt = replace(attempt, path=staging.file(".onnx"))
@@ -79,10 +87,10 @@ class LossyStage:
             exact_records = len(journal.records)
             if measured is not reference:
                 select_tokens(editor, every=True)
-            calibration = Calibration(editor, reference.context, split, scorer, caution)
+            calibration = Calibration(editor, measured, original, split, caution)
             self._convert(attempt, attempts.passes, calibration)
             side = _saved(attempt, measured)
-            within, evidence = self._measure(measured, side, calibration.split)
+            within, evidence = self._measure(measured, original, side, calibration.split)
             if measured is not reference:
                 select_tokens(editor, every=False)
                 staging.discard(attempt.path)
@@ -155,13 +163,15 @@ class LossyStage:
             split = replace(split, unknown_ranges=inputs_of_unknown_range(reference.model))
         if not bodies:
             return split
-        with open_trial(editor, context, [], list(editor.model.graph.outputs), {}) as trial:
+        with Trials(editor, context, [], {}).whole(list(editor.model.graph.outputs), {}) as trial:
             return split.with_flags_flipped(trial, decoder)
 
-    def _measure(self, reference: Reference, side: Side, split: Split) -> tuple[Within, Evidence]:
-        evidence = reference.measure(
-            side, within := Within(split.unseen, split.source, self._budget)
-        )
+    def _measure(
+        self, reference: Reference, original: Baseline, side: Side, split: Split
+    ) -> tuple[Within, Evidence]:
+        unseen, recorded = [split.samples[at] for at in split.unseen], original.steps(split.unseen)
+        within = Within(unseen, split.source, self._budget, recorded=recorded)
+        evidence = reference.measure(side, within)
         if evidence.accuracy and evidence.accuracy.gap:
             source = "synthetic" if split.source == "synthetic" else "calibration"
             evidence = reference.measure(

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.accuracy.decoding import Decoder
+from graphopt.accuracy.decoders import decoder_of
 from graphopt.accuracy.metrics import AccuracyMeter, decibels
-from graphopt.accuracy.scoring import Score, Scorer
+from graphopt.accuracy.scoring import Score, Scorer, Tally
 from graphopt.accuracy.trial import Trial
 from graphopt.base.spelling import operator_name
 from graphopt.check.checker import OBSTACLES
@@ -87,8 +87,8 @@ class Deployment:
             return self.equal(path)
         assert within.budget is not None
         old = self._reference.side
-        scorer = Scorer(within.budget, self._names, Decoder.of(old.model, old.shapes))
-        score, measured = Score(scorer), 0
+        scorer = Scorer(within.budget, self._names, decoder_of(old.model, old.shapes))
+        tallies = list[Tally]()
         with self._exact_runs() as before, self.process.loading(path, self._names) as after:
             for feeds in within.samples:
                 try:
@@ -96,18 +96,17 @@ class Deployment:
                 except Failure:
                     continue
                 try:
-                    scorer.replay(partial(self._typed, after), steps, score)
+                    tallies.append(scorer.tally(partial(self._typed, after), steps))
                 except Failure as failure:
                     return self._failed(failure, feeds)
-                measured += 1
-        if not measured:
+        if not tallies:
             return self._concluded(Outcome.UNCHECKED, "the original runs on no sample there")
-        accuracy = score.accuracy(within.source, measured)
+        accuracy = Score(scorer, tallies).accuracy(within.source, len(tallies))
         verdict = Outcome.UNCHECKED if accuracy.gap else Outcome.VERIFIED
         return self._concluded(
             Outcome.REJECTED if accuracy.shortfall else verdict,
             accuracy.shortfall or accuracy.gap or "",
-            samples=measured,
+            samples=len(tallies),
             accuracy=accuracy,
             inputs=_fetched(within.samples[0]) if accuracy.shortfall else {},
         )

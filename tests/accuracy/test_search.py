@@ -124,7 +124,7 @@ def test_a_layer_is_measured_on_what_follows_it_as_on_the_whole_model(monkeypatc
         return [layer.sqnr for layer in result.report.accuracy.layers]
 
     quickly = sensitivities()
-    monkeypatch.setattr("graphopt.accuracy.calibration.open_suffix", lambda *_: None)
+    monkeypatch.setattr("graphopt.accuracy.trials.Trials.following", lambda *_: None)
     assert len(quickly) == 2 and quickly == pytest.approx(sensitivities(), abs=0.1)
 
 

@@ -11,7 +11,7 @@ def split_of(count, branch=lambda number: None):
 
 
 def unseen(split):
-    return [feeds["n"] for feeds in split.unseen]
+    return [split.samples[at]["n"] for at in split.unseen]
 
 
 @pytest.mark.parametrize(("count", "aside"), [(3, 1), (7, 1), (32, 8), (1000, 16)])

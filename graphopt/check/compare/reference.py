@@ -107,12 +107,16 @@ class Reference:
             is_composed=is_composed,
             broadcasts=self._broadcasts,
         )
-        evidence = self.checker.check(Claim(self.side, new.seeded(self.side.seeds), relation))
+        evidence = self.checker.check(Claim(self.side, self.seeded(new), relation))
         failing = distinct_shapes([refusal.probe for refusal in self._refusals])
         failing = [s for s in (*failing, *evidence.failing_shapes) if s not in evidence.shapes]
         reason = evidence.reason or ("" if self.samples else self.obstacle)
         notes = (*self._notes(), *evidence.notes)
         return replace(evidence, reason=reason, notes=notes, failing_shapes=failing)
+
+    def seeded(self, new: Side) -> Side:
+        """The whole model `new`, drawing the random numbers that this one draws."""
+        return new.seeded(self.side.seeds, is_whole=True)
 
     def domains_with(self, new: Side) -> dict[str, Domain]:
         """The samples are drawn again from these, so only what none of them has used may change."""
@@ -140,7 +144,7 @@ class Reference:
         if not self.samples:
             reason = f"accuracy cannot be measured: {self.obstacle}"
             return Evidence(Verdict.UNCHECKED, self.context.provider, reason)
-        return self.checker.check(Claim(self.side, new.seeded(self.side.seeds), within))
+        return self.checker.check(Claim(self.side, self.seeded(new), within))
 
     def feeds(self, sample: Sample) -> Feeds:
         return {name: self.context.store(x) for name, x in sample.probe.feeds(self.domains).items()}

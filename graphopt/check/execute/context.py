@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -25,7 +26,7 @@ from graphopt.files.scratch import Scratch
 from graphopt.files.tensors import FileTensor
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import nested
-from graphopt.ort.arrays import INLINE_BYTES, Mapped, Stored, store
+from graphopt.ort.arrays import INLINE_BYTES, Mapped, Stored, is_narrow, store
 from graphopt.ort.libraries import usable_libraries
 from graphopt.ort.providers import choose_provider, device_of
 from graphopt.ort.session import Backend
@@ -73,7 +74,7 @@ class Context:
         return onnx.load_model_from_string(self._outlines[path])
 
     def allow_time_for(self, side: Side) -> None:
-        self._weight_seconds = _SECONDS_PER_MEGABYTE * _weight_bytes(side) / 1e6
+        self._weight_seconds = _SECONDS_PER_MEGABYTE * weight_bytes(side.nodes) / 1e6
 
     @property
     def time_limit(self) -> float:
@@ -82,7 +83,7 @@ class Context:
 
     def backend_for(self, side: Side) -> Backend:
         """Small runs are mostly Python, for which threads would only take turns."""
-        size = _weight_bytes(side)
+        size = weight_bytes(side.nodes)
         if side.path is None:
             return self.backend(concurrency=CORES if size > INLINE_BYTES else 1)
         cores = CORES if size > _LIGHT_BYTES else 1
@@ -164,20 +165,49 @@ class Context:
         """Make a weight reachable for the worker. A large one leaves this process's memory."""
         if tensor.nbytes <= INLINE_BYTES:
             return tensor.numpy()
-        if isinstance(tensor, FileTensor) and tensor.dtype.bitwidth >= 8:
-            return Mapped(
-                str(tensor.path), tensor.offset, tensor.dtype.numpy(), tensor.shape.numpy()
-            )
-        stored: Mapped = self.store(tensor.numpy())
-        if type(tensor) is ir.Tensor and value.const_value is tensor and tensor.dtype.bitwidth >= 8:
-            value.const_value = FileTensor(
-                stored.path, stored.offset, tensor.dtype, stored.shape, tensor.name
-            )
-        return stored
+        if not is_plain(tensor.dtype) or tensor.dtype.bitwidth < 8:
+            return self.store(tensor.numpy())
+        filed = self._in_a_file(value, tensor)
+        return Mapped(str(filed.path), filed.offset, filed.dtype.numpy(), filed.shape.numpy())
+
+    def store_bytes(self, value: ir.Value, tensor: ir.TensorProtocol) -> Stored:
+        """The same for a large weight as a model's file would hold it."""
+        filed = self._in_a_file(value, tensor)
+        return Mapped(str(filed.path), filed.offset, np.dtype(np.uint8), (filed.nbytes,))
+
+    def align(self, value: ir.Value) -> None:
+        """Copy a weight once, if it lies so in its file that each session would have to."""
+        tensor = value.const_value
+        if isinstance(tensor, FileTensor) and tensor.offset % tensor.dtype.numpy().itemsize:
+            value.const_value = self.spilled(tensor)
+
+    def spilled(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """A large `tensor` in a scratch file, where it takes no memory."""
+        is_packed = tensor.dtype.bitwidth < 8
+        stored = self.store(
+            np.frombuffer(tensor.tobytes(), np.uint8) if is_packed else tensor.numpy()
+        )
+        if not isinstance(stored, Mapped):
+            return tensor
+        return FileTensor(
+            stored.path, stored.offset, tensor.dtype, tensor.shape.numpy(), tensor.name
+        )
+
+    def _in_a_file(self, value: ir.Value, tensor: ir.TensorProtocol) -> FileTensor:
+        filed = tensor if isinstance(tensor, FileTensor) else self.spilled(tensor)
+        assert isinstance(filed, FileTensor)
+        if type(tensor) is ir.Tensor and value.const_value is tensor:
+            value.const_value = filed
+        return filed
 
 
-def _weight_bytes(side: Side) -> int:
-    operands = {value for node in nested(side.nodes) for value in node.inputs if value}
+def is_plain(dtype: ir.DataType | None) -> bool:
+    """Whether the type is one of real numbers, which can be drawn, stored and fed."""
+    return dtype is not None and (dtype.numpy().kind in "fiub" or is_narrow(dtype.numpy()))
+
+
+def weight_bytes(nodes: Sequence[ir.Node]) -> int:
+    operands = {value for node in nested(nodes) for value in node.inputs if value}
     tensors = (value.const_value or constant_tensor(value) for value in operands)
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 

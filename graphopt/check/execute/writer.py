@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import onnx
 import onnx_ir as ir
 
-from graphopt.check.claim import Side, tensor_type
+from graphopt.check.claim import Side
 from graphopt.check.definitions import Decomposition
-from graphopt.check.execute.context import Context
+from graphopt.check.execute.context import Context, is_plain
 from graphopt.files.normalize import names_its_ports
 from graphopt.files.walk import bodies
 from graphopt.graph.builder import Builder, detach
@@ -24,11 +24,6 @@ _JOINED_SHAPES = 256
 
 class Unwritable(Exception):
     """The nodes cannot run outside their model."""
-
-
-def is_plain(dtype: ir.DataType | None) -> bool:
-    """Whether the type is one of real numbers, which can be drawn, stored and fed."""
-    return dtype is not None and (dtype.numpy().kind in "fiub" or is_narrow(dtype.numpy()))
 
 
 def has_basic_kernels(dtype: ir.DataType | None) -> bool:
@@ -143,13 +138,15 @@ class Writer:
     def _constant(self, value: ir.Value, tensor: ir.TensorProtocol, is_prepacked: bool) -> str:
         name, graph = self.fresh(), self.proto.graph
         is_large = tensor.nbytes > INLINE_BYTES and is_plain(tensor.dtype)
-        if is_large and self._weights == "fed" and not is_prepacked:
-            graph.input.add(name=name, type=tensor_type(tensor.dtype))
+        is_fed = self._weights == "fed" or value in self.side.fed
+        if is_large and is_fed and not is_prepacked:
+            shape = None if self._weights == "fed" else tensor.shape.numpy()
+            graph.input.add(name=name, type=onnx.helper.make_tensor_type_proto(tensor.dtype, shape))
             self._fed[name] = self.context.store_weight(value, tensor)
             return name
         proto = graph.initializer.add(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
-        if is_large and self._weights != "inside" and not is_narrow(tensor.dtype.numpy()):
-            self._constants[name] = self.context.store_weight(value, tensor)
+        if is_large and self._weights != "inside":
+            self._constants[name] = self.context.store_bytes(value, tensor)
             proto.data_location = onnx.TensorProto.EXTERNAL
             proto.external_data.add(key="location", value=name)
         elif tensor.dtype is ir.DataType.STRING:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphopt.base.types import Array
 from graphopt.check.claim import Side
-from graphopt.check.execute.writer import is_plain
+from graphopt.check.execute.context import is_plain
 from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.lookups import keys_of, rows_of
 from graphopt.graph.constants import constant_tensor

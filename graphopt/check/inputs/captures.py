@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from graphopt.check.claim import Side, declared_type, tensor_type
 from graphopt.check.execute import programs
-from graphopt.check.execute.context import Context
-from graphopt.check.execute.writer import Unwritable, is_plain
+from graphopt.check.execute.context import Context, is_plain
+from graphopt.check.execute.writer import Unwritable
 from graphopt.files import walk
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream

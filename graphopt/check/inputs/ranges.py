@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.check.execute.writer import is_plain
+from graphopt.check.execute.context import is_plain
 from graphopt.check.inputs.domains import Range
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.check.execute.writer import is_plain
+from graphopt.check.execute.context import is_plain
 from graphopt.check.prove.folds import is_fold, is_regrouping
 from graphopt.check.prove.moves import MOVERS, broadcast, require, require_concat, require_sizes_run
 from graphopt.files.walk import bodies

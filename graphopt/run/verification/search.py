@@ -24,7 +24,7 @@ def find_rejection(reference: Reference, new: Side, hints: Sequence[Feeds]) -> E
     plan = [planner.around(hint, reference.ordinary_samples[0].probe) for hint in hints]
     plan += planner.scattered([each.probe for each in reference.samples])
     relation = Equal(reference.sizing, domains, (), effort=0)
-    claim = Claim(reference.side, new.seeded(reference.side.seeds), relation)
+    claim = Claim(reference.side, reference.seeded(new), relation)
     comparer = Comparer(claim, reference.context, programs.plain)
     for part in (plan[:_FIRST_ROUND], plan[_FIRST_ROUND:]):
         found = comparer.compare_plainly(domains, part, apart=True)

@@ -1,7 +1,7 @@
 """A matrix as levels, with a scale and a zero for each block of a row."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -29,9 +29,13 @@ class Outliers(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """`levels` run from 0, and fill whole blocks. A weight is (level - zero) * scale."""
+    """A weight is (level - zero) * scale. Levels run from 0, and fill whole blocks.
 
-    levels: Array
+    packed: the levels as [row, block, byte], in an array or a tensor.
+    """
+
+    bits: int
+    packed: Any
     scales: Array
     zeros: Array
     is_compensated: bool
@@ -39,7 +43,13 @@ class Blocks:
 
     @property
     def size(self) -> int:
-        return int(self.levels.shape[1] // self.scales.shape[1])
+        return int(self.packed.shape[2] * 8 // self.bits)
+
+    def levels(self) -> Array:
+        rows = np.asarray(self.packed).reshape(len(self.scales), -1)
+        return (
+            rows if self.bits == 8 else np.stack([rows & 15, rows >> 4], 2).reshape(len(rows), -1)
+        )
 
     @property
     def techniques(self) -> tuple[str, ...]:
@@ -47,9 +57,9 @@ class Blocks:
         return tuple(name for name, is_used in used.items() if is_used)
 
     def with_spare_block(self) -> Self:
-        levels = np.pad(self.levels, ((0, 0), (0, BLOCK)))
+        longer = np.pad(np.asarray(self.packed), ((0, 0), (0, 1), (0, 0)))
         scales, zeros = (np.pad(each, ((0, 0), (0, 1))) for each in (self.scales, self.zeros))
-        return replace(self, levels=levels, scales=scales, zeros=zeros)
+        return replace(self, packed=longer, scales=scales, zeros=zeros)
 
 
 def round_in_blocks(
@@ -65,7 +75,7 @@ def round_in_blocks(
     else:
         scales = np.maximum((high - low) / top, _LEAST_SCALE)
         zeros = np.rint(-low / scales)
-    return _rounded(cut, scales, zeros, top, products, _DAMPING)
+    return _rounded(cut, scales, zeros, bits, products, _DAMPING)
 
 
 def round_lean(rows: Array, products: Array | None) -> Blocks:
@@ -86,7 +96,7 @@ def round_lean(rows: Array, products: Array | None) -> Blocks:
         return np.asarray(np.einsum("nbk,nbk,bk->nb", scaled, scaled, importance) * stretch**2)
 
     scales = plain * np.array(_STRETCHES, np.float32)[np.argmin([*map(error, _STRETCHES)], axis=0)]
-    return _rounded(cut, scales, np.full_like(scales, 8), 15, products, _LEAN_DAMPING)
+    return _rounded(cut, scales, np.full_like(scales, 8), 4, products, _LEAN_DAMPING)
 
 
 def _own_power(products: Array) -> Array:
@@ -102,10 +112,10 @@ def _cut(rows: Array, block: int) -> Array:
 
 
 def _rounded(
-    cut: Array, scales: Array, zeros: Array, top: int, products: Array | None, damping: float
+    cut: Array, scales: Array, zeros: Array, bits: int, products: Array | None, damping: float
 ) -> Blocks:
     """The loudest inputs go first, while most weights can still make up for them."""
-    count, _, block = cut.shape
+    (count, _, block), top = cut.shape, 2**bits - 1
     if products is not None:
         flat, order = cut.reshape(count, -1), np.argsort(np.diagonal(products), kind="stable")
         steps, middles = scales.T.copy(), zeros.T.copy()
@@ -119,7 +129,8 @@ def _rounded(
     cut /= scales[..., None]
     cut += zeros[..., None]
     levels = np.rint(cut, out=cut).clip(0, top, out=cut).astype(np.uint8).reshape(count, -1)
-    return Blocks(levels, scales, zeros.astype(np.uint8), products is not None)
+    levels = packed(levels, bits).reshape(*scales.shape, -1)
+    return Blocks(bits, levels, scales, zeros.astype(np.uint8), products is not None)
 
 
 def packed(levels: Array, bits: int) -> Array:

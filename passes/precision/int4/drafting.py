@@ -113,13 +113,12 @@ class Drafter:
     def _pack(self, width: Width) -> list[Value]:
         blocks = self._fitted[width]
         blocks = blocks.with_spare_block() if self._has_spare_block(width) else blocks
-        levels = packed(blocks.levels, width.bits).reshape(*blocks.scales.shape, -1)
-        scales = blocks.scales.astype(width.matrix.layers[0].dtype.numpy())
-        return list(map(self._rw.value, (levels, scales, packed(blocks.zeros, width.bits))))
+        scales = blocks.scales.astype(width.matrix.layers[0].dtype.numpy(), copy=False)
+        return list(map(self._rw.value, (blocks.packed, scales, packed(blocks.zeros, width.bits))))
 
     def _unpack(self, width: Width) -> list[Value]:
         blocks, (matrix, bits) = self._fitted[width], width
-        levels = blocks.levels[:, : matrix.length]
+        levels = blocks.levels()[:, : matrix.length]
         scales = blocks.scales.astype(matrix.layers[0].dtype.numpy())
         if Dialect.of(self._rw.target).symmetric:
             signed = levels.astype(np.int16) - 2 ** (bits - 1)
@@ -129,4 +128,4 @@ class Drafter:
             kind = DataType[f"UINT{bits}"].numpy()
             arrays = [levels.astype(kind), scales, blocks.zeros.astype(kind)]
         turned = (each if self._in_rows(matrix) else each.T for each in arrays)
-        return [self._rw.value(np.ascontiguousarray(each)) for each in turned]
+        return [self._rw.value(self._rw.calibration.spilled(each)) for each in turned]

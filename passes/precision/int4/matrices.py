@@ -83,8 +83,10 @@ def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
     fitted: dict[Width, Blocks] = {}
     for batch in counting("fitting groups of layers", list(_batches(matrices))):
         pairs = rw.calibration.remembered(_fitted, rw, batch, style)
-        for matrix, (fine, coarse) in zip(batch, pairs, strict=True):
-            fitted |= {Width(matrix, 8): fine, Width(matrix, 4): coarse}
+        for matrix, pair in zip(batch, pairs, strict=True):
+            for blocks in pair:
+                levels = rw.calibration.spilled(blocks.packed)
+                fitted[Width(matrix, blocks.bits)] = replace(blocks, packed=levels)
     return fitted
 
 
