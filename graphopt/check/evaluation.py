@@ -10,11 +10,12 @@ from graphopt.check.claim import Side
 from graphopt.check.execute.context import Context
 from graphopt.check.execute.recall import digest
 from graphopt.check.execute.writer import Unwritable, Writer
+from graphopt.files.tensors import FileTensor
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import upstream
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor
-from graphopt.ort.arrays import Stored, fetch
+from graphopt.ort.arrays import Mapped, Stored, fetch
 from graphopt.ort.jobs import run_each
 from graphopt.ort.session import Backend, RunError
 from graphopt.ort.worker import WorkerError
@@ -27,7 +28,8 @@ class Evaluator:
         self._editor, self._context = editor, context
         self._known: dict[bytes, list[Stored] | str] = {}
 
-    def __call__(self, values: Sequence[ir.Value]) -> list[Array]:
+    def __call__(self, values: Sequence[ir.Value]) -> list[Array | ir.TensorProtocol]:
+        """Large results stay in the file that the worker wrote."""
         nodes, _ = upstream(values, lambda value: constant_tensor(value) is None)
         try:
             program = Writer(
@@ -43,7 +45,12 @@ class Evaluator:
                 raise RunError(found)
         except (RunError, Unwritable, WorkerError) as error:
             raise Decline(f"ONNX Runtime cannot compute it: {error}") from None
-        results = list(map(fetch, found))
-        if not results or not all(isinstance(result, np.ndarray) for result in results):
+        if not found or not all(isinstance(each, np.ndarray | Mapped) for each in found):
             raise Decline("ONNX Runtime does not give a tensor for it")
-        return [np.array(result) for result in results]
+        return list(map(_result, found))
+
+
+def _result(stored: Stored) -> Array | ir.TensorProtocol:
+    if isinstance(stored, Mapped) and (dtype := ir.DataType.from_numpy(stored.dtype)).bitwidth >= 8:
+        return FileTensor(stored.path, stored.offset, dtype, stored.shape)
+    return np.array(fetch(stored))

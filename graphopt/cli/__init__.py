@@ -13,6 +13,7 @@ import typer
 from graphopt.base.errors import GraphoptError, InputError
 from graphopt.base.installation import wheel_conflict
 from graphopt.cli.app import app
+from graphopt.cli.deferring import Deferring
 from graphopt.cli.output import complain, show_debug_log
 
 _INTERNAL_ERROR = 70
@@ -27,7 +28,8 @@ def main() -> NoReturn:
     # A cancelled job then clears away its temporary files, as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Modules and graphs live until the end, so looking for garbage among them only costs time.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
+    sys.meta_path.insert(0, Deferring())
     code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(code)

@@ -33,7 +33,7 @@ class Rewrite:
     committed: set by the engine, for a graph rule to read after its `yield`.
     """
 
-    replace: Mapping[ir.Value, ir.Value | Array] = field(default_factory=dict)
+    replace: Mapping[ir.Value, ir.Value | Array | ir.TensorProtocol] = field(default_factory=dict)
     shared: Sequence[ir.Node] = ()
     downstream: Sequence[ir.Node] = ()
     remove: Sequence[ir.Node | ir.Value] = ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from graphopt.accuracy.calibration import Calibration
@@ -14,7 +15,7 @@ from graphopt.graph.editor import Editor
 from graphopt.graph.rounding import StepSources
 from graphopt.rewrite.target import Target
 
-Evaluate = Callable[[Sequence[ir.Value]], list[Array]]
+Evaluate = Callable[[Sequence[ir.Value]], list[Array | ir.TensorProtocol]]
 
 _MIN_GROWTH_BYTES = 32_000
 _GROWTH_SHARE = 0.1
@@ -38,6 +39,10 @@ class Rewriter(Builder):
 
     def evaluate(self, values: Sequence[ir.Value]) -> list[Array]:
         """Compute values that follow from constants in ONNX Runtime, or decline if it cannot."""
+        return [np.asarray(each) for each in self._evaluate(values)]
+
+    def folded(self, values: Sequence[ir.Value]) -> list[Array | ir.TensorProtocol]:
+        """The same for values that become constants. Large ones are tensors in a file."""
         return self._evaluate(values)
 
     @property

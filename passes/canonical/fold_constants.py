@@ -100,7 +100,7 @@ def _fold(rw: Rewriter, node: Node, foldable: dict[Node, None]) -> Rewrite | Dec
     if sum(_bytes(rw, value) or 0 for value in outputs) > room:
         return too_large
     try:
-        arrays = rw.evaluate(outputs)
+        arrays = rw.folded(outputs)
     except Decline as decline:
         return decline
     if sum(array.nbytes for array in arrays) > room:

@@ -145,7 +145,7 @@ class Perturbed(Float16Emulation):
         operands = list(inputs)
         moved = 0 if node.op_type in _DECIDING else 1 if node.op_type in _WITH_SETTINGS else None
         for at, value in enumerate(node.inputs[:moved]):
-            tensor = constant_tensor(value)
+            tensor = _weight_behind(value)
             is_weight = tensor and tensor.nbytes > INLINE_BYTES and node.op_type not in ELEMENTWISE
             if value and not is_weight and (growth or inputs[at] not in self._perturbed):
                 gain = SLACK if node.op_type in ELEMENTWISE else growth
@@ -240,6 +240,12 @@ def _settings(dtype: ir.DataType, wide: ir.DataType) -> tuple[Array, ...]:
 def is_noisy(node: ir.Node) -> bool:
     """Whether a rewrite may round `node` otherwise: not so, where the last bit decides a step."""
     return rounds(node) and not (node.op_type in ELEMENTWISE and feeds_a_step(node.outputs[0]))
+
+
+def _weight_behind(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """Exporters often leave the Transpose of a weight in the graph."""
+    node = value.producer() if value else None
+    return constant_tensor(node.inputs[0] if node and node.op_type == "Transpose" else value)
 
 
 def _are_scores(value: ir.Value) -> bool:
