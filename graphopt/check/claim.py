@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy.budget import Budget
 from graphopt.accuracy.decoding import Step
-from graphopt.check.execute.jobs import Sample
+from graphopt.check.execute.jobs import Answers, Sample
 from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.probes import Probe
 from graphopt.check.inputs.sizing import Sizing
@@ -97,6 +97,7 @@ class Equal:
     effort: the work that may go into further probes, in the units of `Work`.
     is_composed: the new side came of rewrites that were each verified.
     broadcasts: what the old side gave on inputs of the kind `BROADCAST`.
+    ahead: what it gave on probes that are likely to be planned.
     """
 
     sizing: Sizing
@@ -106,6 +107,7 @@ class Equal:
     effort: float = float("inf")
     is_composed: bool = False
     broadcasts: Sequence[Sample] = ()
+    ahead: Answers = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

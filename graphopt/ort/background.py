@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Self, TypeVar
 
@@ -14,6 +14,7 @@ T = TypeVar("T")
 _SWITCH_SECONDS = 2e-4
 # One reads the results of its job and plans the next, while the other's job runs.
 _THREADS = 2
+_POLL_SECONDS = 0.005
 
 
 class Background:
@@ -25,6 +26,13 @@ class Background:
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         return self._pool.submit(task)
+
+    def start(self, task: Callable[[], T]) -> Future[T]:
+        """Like `submit`, but leave it the interpreter until it has given the worker a job."""
+        future = self.submit(task)
+        while not (WORKER.serves(self) or wait([future], _POLL_SECONDS).done):
+            pass
+        return future
 
     def __enter__(self) -> Self:
         sys.setswitchinterval(min(self._usual_switch, _SWITCH_SECONDS))

@@ -137,6 +137,9 @@ class Worker:
         """Make the calling thread one of those that are dismissed as `team`."""
         self._thread.team = team
 
+    def serves(self, team: object) -> bool:
+        return self._serving is team
+
     @contextmanager
     def dismissing(self, team: object) -> Iterator[None]:
         """For this block, each job of `team` ends in `CancelledError`, a running one too."""

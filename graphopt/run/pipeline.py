@@ -72,7 +72,7 @@ class Pipeline:
             log.info("running the original")
             path = own_file(self._source, self.original, self.context.scratch)
             original = Reference(self.original, path, given, Checker(self.context), survey=True)
-            reference = background.submit(original.explored)
+            reference = background.start(partial(_explored, original, background))
             self._attempts = Attempts(
                 reference,
                 self.context,
@@ -184,3 +184,8 @@ class Pipeline:
             runtimes=checks,
             oldest_onnxruntime=str(need.release) if is_loaded else None,
         )
+
+
+def _explored(original: Reference, background: Background) -> Reference:
+    original.explored().look_ahead(background)
+    return original

@@ -14,7 +14,8 @@ from graphopt.check.compare.tolerance import Mismatch
 from graphopt.check.execute import jobs, programs
 from graphopt.check.execute.context import Context
 from graphopt.check.execute.instruments import Perturbed, is_noisy, is_very_noisy
-from graphopt.check.execute.jobs import Finding, Refusal, Sample, Setup
+from graphopt.check.execute.jobs import Answers, Finding, Refusal, Sample, Setup
+from graphopt.check.execute.recall import digest
 from graphopt.check.inputs.domains import Domain
 from graphopt.check.inputs.probes import REAL, Fallbacks
 from graphopt.graph.dataflow import nested
@@ -26,6 +27,8 @@ from graphopt.ort.worker import WorkerCrash, WorkerError
 log = logging.getLogger("graphopt")
 
 _SLOWNESS_OF_PERTURBING, _ROUGH_NOISE_SEEDS = 10, 6
+
+Answering = Callable[[Sequence[Fallbacks]], list[Sample | Refusal]]
 
 
 class Comparer:
@@ -182,6 +185,16 @@ class Comparer:
         return Setup(
             self._backend, domains, outputs, self._context.arrays, self.growth, is_composed
         )
+
+
+def with_known(
+    known: Answers, answer: Answering, plan: Sequence[Fallbacks]
+) -> list[Sample | Refusal]:
+    """`answer(plan)`, without running again what is `known`."""
+    keys = list(map(digest, plan))
+    missing = {key: each for key, each in zip(keys, plan, strict=True) if key not in known}
+    fresh = dict(zip(missing, answer(list(missing.values())) if missing else [], strict=True))
+    return [known.get(key) or fresh[key] for key in keys]
 
 
 def answers(

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -13,11 +15,12 @@ from graphopt.base.errors import InputError
 from graphopt.base.types import Aside
 from graphopt.check.checker import Checker
 from graphopt.check.claim import Claim, Equal, Side, Within
-from graphopt.check.compare.comparing import answers
+from graphopt.check.compare.comparing import Answering, answers, with_known
 from graphopt.check.compare.sampling import distinct_shapes
 from graphopt.check.evidence import Evidence, Verdict
 from graphopt.check.execute import programs
-from graphopt.check.execute.jobs import Refusal, Sample, Setup
+from graphopt.check.execute.jobs import Answers, Refusal, Sample, Setup
+from graphopt.check.execute.recall import digest
 from graphopt.check.execute.writer import Unwritable
 from graphopt.check.inputs.boundaries import domains_of
 from graphopt.check.inputs.captures import worth_surveying
@@ -33,6 +36,7 @@ from graphopt.files.ports import is_fixed
 from graphopt.graph.shapes import Dim, Shapes, Size
 from graphopt.graph.shapes.symbols import Aliases
 from graphopt.ort.arrays import Feeds, Shape, fetch, shapes_of, split_shapes
+from graphopt.ort.background import Background, done
 from graphopt.ort.session import LoadError, RunError
 from graphopt.ort.worker import WorkerError
 
@@ -40,6 +44,7 @@ ROUTINE_EFFORT = 3e8
 """The work that `optimize` puts into further probes of a whole model. Its regions had them all."""
 
 _CAPTURES, _GIVEN_CAPTURES = 6, 2
+_CUT_SHORT = "the search for more inputs was cut short"
 
 
 class Reference:
@@ -64,7 +69,8 @@ class Reference:
         self.samples: list[Sample] = []
         self.notes: list[str] = []
         self._refusals: list[Refusal] = []
-        self._broadcasts: list[Sample] = []
+        self._broadcast_plan: list[Fallbacks] = []
+        self._ahead: Future[Answers] = done({})
         self._first_given = first = given[0] if given else {}
         self.domains = {
             name: replace(
@@ -95,6 +101,13 @@ class Reference:
             )
         return self
 
+    def look_ahead(self, background: Background) -> None:
+        """Run meanwhile the further probes that `compare` is likely to want."""
+        if self.samples:
+            known = [sample.probe for sample in self.samples]
+            plan = [*self._broadcast_plan, *self._planner.within(ROUTINE_EFFORT).sizes(known)]
+            self._ahead = background.submit(partial(_by_plan, self._job(), plan))
+
     def compare(
         self, new: Side, effort: float = math.inf, *, is_composed: bool = False
     ) -> Evidence:
@@ -106,6 +119,7 @@ class Reference:
             effort=effort,
             is_composed=is_composed,
             broadcasts=self._broadcasts,
+            ahead=self._ahead.result(),
         )
         evidence = self.checker.check(Claim(self.side, self.seeded(new), relation))
         failing = distinct_shapes([refusal.probe for refusal in self._refusals])
@@ -210,8 +224,9 @@ class Reference:
         def runs(changes: list[Resizing]) -> list[bool]:
             alive: dict[int, Sample | None] = dict.fromkeys(range(len(changes)))
             for base in bases:
-                found = self._resized(base, "varied", [changes[at] for at in alive])
-                alive = {at: each for at, each in zip(alive, found, strict=True) if each}
+                plan = self._resized(base, "varied", [changes[at] for at in alive])
+                found = zip(alive, self._answers(plan) if plan else [], strict=True)
+                alive = {at: each for at, each in found if isinstance(each, Sample)}
             if not self.side.seeds:
                 self.samples += [each for each in alive.values() if each][:1]
             return [at in alive for at in range(len(changes))]
@@ -219,18 +234,24 @@ class Reference:
         self._alias(self._ties().aliases(runs))
         # Other axes of length 1 would hide a difference.
         base = min(probes, key=lambda p: (p.is_empty, p.flat_axes, p.elements))
-        found = self._resized(base, BROADCAST, self._ties().broadcasts())
-        self._broadcasts = list({repr(each.probe.shapes): each for each in found if each}.values())
+        self._broadcast_plan = self._resized(base, BROADCAST, self._ties().broadcasts())
 
-    def _resized(self, base: Probe, kind: str, changes: Sequence[Resizing]) -> list[Sample | None]:
+    @cached_property
+    def _broadcasts(self) -> list[Sample]:
+        try:
+            found = with_known(self._ahead.result(), self._answers, self._broadcast_plan)
+        except WorkerError as error:
+            self.notes.append(f"{_CUT_SHORT}: {error}")
+            return []
+        return list({repr(it.probe.shapes): it for it in found if isinstance(it, Sample)}.values())
+
+    def _resized(self, base: Probe, kind: str, changes: Sequence[Resizing]) -> list[Fallbacks]:
         def probe(shapes: Layout) -> Probe:
             singles = {n: x for n, x in base.fixed.items() if getattr(x, "size", 1) == 1}
             fixed = {n: x for n, x in singles.items() if shapes.get(n) == base.shapes.get(n)}
             return self._planner.probe(kind, shapes, fixed=fixed)
 
-        plan = [[probe(change(base.shapes))] for change in changes]
-        found = self._answers(plan) if plan else []
-        return [each if isinstance(each, Sample) else None for each in found]
+        return [[probe(change(base.shapes))] for change in changes]
 
     def _alias(self, aliases: Aliases) -> None:
         if aliases:
@@ -238,16 +259,16 @@ class Reference:
             self.side = replace(self.side, shapes=Shapes(self.model, aliases))
             self._size(self._first_given)
 
-    def _answers(self, plan: Sequence[Fallbacks]) -> list[Sample | Refusal]:
+    def _job(self) -> Answering:
+        """It no longer reads the model, and so may run on any thread."""
         context, outputs = self.context, len(self.side.outputs)
         setup = Setup(context.backend_for(self.side), self.domains, outputs, context.arrays)
+        program = programs.plain(replace(self.side, measured=self._surveyed), context)
+        return partial(answers, context, program, setup)
+
+    def _answers(self, plan: Sequence[Fallbacks]) -> list[Sample | Refusal]:
         try:
-            return answers(
-                context,
-                programs.plain(replace(self.side, measured=self._surveyed), context),
-                setup,
-                plan,
-            )
+            return self._job()(plan)
         except LoadError:
             if self._surveyed:
                 # A value may be no tensor after all. The checks then find the shapes by themselves.
@@ -255,7 +276,7 @@ class Reference:
             elif self.side.path == self._own_file:
                 # ONNX Runtime refuses unsorted functions and repeated names, which loading repairs.
                 # Saving edits a model for a moment, and another thread may be reading this one.
-                repaired = own_file(None, copy_of(self.model), context.scratch)
+                repaired = own_file(None, copy_of(self.model), self.context.scratch)
                 self.side = replace(self.side, path=repaired)
             else:
                 raise
@@ -301,7 +322,7 @@ class Reference:
         except WorkerError as error:
             if not self.samples:
                 raise
-            self.notes.append(f"the search for more inputs was cut short: {error}")
+            self.notes.append(f"{_CUT_SHORT}: {error}")
         refused = [refusal for refusal in self._refusals if refusal.probe.kind == "given"]
         if real and len(refused) == len(real):
             raise InputError(
@@ -333,6 +354,12 @@ class Reference:
     def _given(self, number: int, feeds: Feeds) -> Probe:
         fixed = {name: self.context.store(item) for name, item in feeds.items()}
         return self._planner.probe("given", shapes_of(feeds), number, fixed=fixed)
+
+
+def _by_plan(answer: Answering, plan: Sequence[Fallbacks]) -> Answers:
+    with suppress(RunError, WorkerError):
+        return dict(zip(map(digest, plan), answer(plan) if plan else [], strict=True))
+    return {}
 
 
 def _switches(probe: Probe) -> tuple[object, ...]:

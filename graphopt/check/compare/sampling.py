@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.check.claim import Claim, Equal, Side
-from graphopt.check.compare.comparing import Comparer
+from graphopt.check.compare.comparing import Comparer, with_known
 from graphopt.check.compare.exemptions import Exemption
 from graphopt.check.compare.tolerance import Mismatch
 from graphopt.check.evidence import Difference, Evidence, Verdict
@@ -100,11 +100,13 @@ class Sampling:
 
     def _sample_model(self, planner: Planner) -> Evidence:
         samples = [sample for sample in self._relation.known if isinstance(sample, Sample)]
-        samples += self._answered(planner.sizes([sample.probe for sample in samples]))
-        samples += self._answered(planner.values([sample.probe for sample in samples]))
+        answer = partial(self.plain.answer, self._domains)
+        sizes = planner.sizes([sample.probe for sample in samples])
+        samples += self._samples_in(with_known(self._relation.ahead, answer, sizes))
+        samples += self._samples_in(answer(planner.values([sample.probe for sample in samples])))
         samples = sorted(_distinct(samples), key=lambda sample: sample.probe.is_empty)
         if self._claim.old.seeds and samples != self._relation.known:
-            samples = self._answered([[sample.probe] for sample in samples])
+            samples = self._samples_in(answer([[sample.probe] for sample in samples]))
         pairs = zip(samples, self._run(self.plain, samples), strict=True)
         samples = [
             f.sample if isinstance(f, Finding) and f.sample.perturbed else s for s, f in pairs
@@ -128,8 +130,7 @@ class Sampling:
             if isinstance(found, Finding) and is_mismatch and not self._is_stray(self.plain, found):
                 yield found
 
-    def _answered(self, plan: Sequence[Fallbacks]) -> list[Sample]:
-        found = self.plain.answer(self._domains, plan)
+    def _samples_in(self, found: Sequence[Sample | Refusal]) -> list[Sample]:
         self.refusals += [each for each in found if isinstance(each, Refusal)]
         return [each for each in found if isinstance(each, Sample)]
 

@@ -19,7 +19,7 @@ ULPS = 4
 NOISE_FACTOR = 2
 # The largest of many elements is a few times their mean.
 _PEAK_OVER_MEAN, _SCATTER_OF_A_MEAN = 4, 2
-_UNLIKE_BINADES = 5
+_UNLIKE_BINADES, _BINADES, _PIECE = 5, 256, 1 << 16
 _LEAST_PEERS = 4
 _NEGLIGIBLE = 1e-3
 _VISIBLE, _VISIBLE_IN_HALF, _VISIBLE_SHARE, _SMALLEST_VISIBLE_SCALE = 0.01, 0.06, 0.01, 0.01
@@ -205,8 +205,11 @@ class _Peers:
     """Elements are alike if they share a place on an axis, and no gap parts their magnitudes."""
 
     def __init__(self, sizes: Array) -> None:
-        self._binades = np.asarray(sizes, np.float32).ravel().view(np.uint32) >> 23
-        counts = np.bincount(self._binades)
+        bits = np.asarray(sizes, np.float32).ravel().view(np.uint32)
+        self._binades = np.right_shift(
+            bits, 23, out=np.empty(len(bits), np.uint8), casting="unsafe"
+        )
+        counts = self._totals(None)
         self._present = present = np.flatnonzero(counts)
         self._counts = counts[present]
         gaps = present[1:] - present[:-1] > _UNLIKE_BINADES
@@ -214,18 +217,30 @@ class _Peers:
 
     def level(self, values: Array) -> Array:
         """For each element, the peak of `values` among its peers: at least its own."""
-        level = np.minimum(self._by_magnitude(values.ravel()), _by_place(values))
-        return np.asarray(np.maximum(values, _PEAK_OVER_MEAN * level.reshape(values.shape)))
+        level = _by_place(values)
+        np.minimum(level, self._by_magnitude(values.ravel()), out=level)
+        level *= _PEAK_OVER_MEAN
+        return np.maximum(level, values.ravel(), out=level).reshape(values.shape)
+
+    def _totals(self, weights: Array | None) -> Array:
+        """For each binade. NumPy widens all that it is given, so it gets a piece at a time."""
+        totals = np.zeros(_BINADES)
+        for start in range(0, len(self._binades), _PIECE):
+            piece = slice(start, start + _PIECE)
+            totals += np.bincount(
+                self._binades[piece], None if weights is None else weights[piece], _BINADES
+            )
+        return totals
 
     def _by_magnitude(self, values: Array) -> Array:
         if not self._cluster[-1]:
             return np.asarray(values.mean(dtype=np.float64), values.dtype)
-        sums = np.bincount(self._binades, values)
+        sums = self._totals(values)
         means = np.bincount(self._cluster, sums[self._present]) / np.bincount(
             self._cluster, self._counts
         )
         sums[self._present] = means[self._cluster]
-        return sums.astype(values.dtype).take(self._binades)
+        return np.asarray(sums.astype(values.dtype)[self._binades])
 
 
 def _by_place(values: Array) -> Array:
@@ -272,7 +287,8 @@ def _distance(expected: Array, actual: Array) -> Array:
     """Element by element. Infinite where they differ and are not both finite floats."""
     if not is_float(expected):
         return np.where(expected != actual, np.float32(math.inf), np.float32(0))
-    apart = np.asarray(np.abs(np.subtract(expected, actual, dtype=np.result_type(expected, "f"))))
+    apart = np.asarray(np.subtract(expected, actual, dtype=np.result_type(expected, "f")))
+    np.abs(apart, out=apart)
     if np.isnan(apart.max()):
         undefined = np.isnan(apart)
         same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))

@@ -60,6 +60,10 @@ class Refusal:
     reason: str
 
 
+Answers = Mapping[bytes, Sample | Refusal]
+"""By the digest of the fallbacks that were tried."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """What the new side made of a sample. Outputs are kept only where there is a `problem`.

@@ -80,6 +80,11 @@ class Planner:
     def traits(self) -> Traits:
         return Traits(self._sides)
 
+    def within(self, effort: float) -> "Planner":
+        other = Planner(self._sides, self._sizing, self._domains, self._seed, effort)
+        other.traits = self.traits
+        return other
+
     def probe(self, kind: str, shapes: Mapping[str, Shape], turn: int = 0, **more: Any) -> Probe:
         number = zlib.crc32(repr((kind, turn, list(shapes.values()))).encode())
         return Probe(kind, shapes, seed=(self._seed, number), turn=turn, **more)
