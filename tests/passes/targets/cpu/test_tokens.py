@@ -190,6 +190,23 @@ def test_other_attention_keeps_its_scale(queries, keys, scale, reason):
     assert_does_not_fire("scale-queries", model, because=reason)
 
 
+def test_scaled_queries_are_verified_where_huge_scores_compete_by_their_last_bits():
+    model = parse(
+        """<ir_version: 11, opset_import: ["" : 23]>
+        g (float[B,S,1920] q, float[B,S,192] k, float[B,S,192] v, bool[B,1,S,T] m,
+           float[B,3,P,64] pk, float[B,3,P,64] pv)
+            => (float[B,S,1920] y, float[B,3,T,64] nk, float[B,3,T,64] nv) {
+            y, nk, nv = Attention<q_num_heads = 30, kv_num_heads = 3, scale = 0.12499999>(
+                q, k, v, m, pk, pv) }"""
+    )
+    feeds = {"q": normal(2, 4, 1920), "m": np.ones((2, 1, 4, 10), bool)}
+    feeds |= dict.fromkeys("kv", normal(2, 4, 192)) | dict.fromkeys(
+        ["pk", "pv"], normal(2, 3, 6, 64)
+    )
+    result = graphopt.optimize(model, target="ort-cpu", inputs=feeds, strict=True)
+    assert operators(result.model) == {"Mul": 1, "Attention": 1}
+
+
 def test_self_attention_keeps_its_scale():
     model = parse(
         """<ir_version: 11, opset_import: ["" : 23]>
