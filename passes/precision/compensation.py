@@ -8,6 +8,7 @@ from graphopt import Array
 
 # Columns are rounded one by one, but the errors of earlier batches reach them in one product.
 _BATCH = 32
+_PANEL = 192
 
 
 def compensated(
@@ -19,12 +20,8 @@ def compensated(
     from the last column to the first, each column has one term of that sum to itself. `nearest`
     rounds the wanted values of a column. Both arrays may have leading axes.
     """
-    size = exact.shape[-1]
-    ridge = damping * np.trace(products, axis1=-2, axis2=-1, dtype=np.float64) / size
-    damped = products + (ridge + np.finfo(np.float32).tiny)[..., None, None] * np.eye(size)
-    lower = np.linalg.cholesky(damped)
-    feedback = (lower / np.diagonal(lower, axis1=-2, axis2=-1)[..., None, :]).astype(np.float32)
-    feedback = np.ascontiguousarray(feedback.swapaxes(-2, -1))
+    size, feedback = exact.shape[-1], damped_root(products, damping)
+    feedback /= np.diagonal(feedback, axis1=-2, axis2=-1)[..., None].copy()
     columns = np.array(exact.swapaxes(-2, -1), order="C")
     errors = np.zeros_like(columns)
     for end in range(size, 0, -_BATCH):
@@ -36,3 +33,21 @@ def compensated(
             errors[..., at, :] = columns[..., at, :] - rounded
             columns[..., at, :] = rounded
     return columns.swapaxes(-2, -1)
+
+
+def damped_root(products: Array, damping: float) -> Array:
+    """The upper triangle has L', where L L' is `products` plus `damping` times its mean diagonal.
+
+    It goes by panels in single precision. LAPACK would take four times as long, and many copies.
+    """
+    root, size = products.astype(np.float32), products.shape[-1]
+    ridge = damping * np.trace(products, axis1=-2, axis2=-1, dtype=np.float64) / size
+    ridge = (ridge + np.finfo(np.float32).tiny)[..., None, None]
+    for start in range(0, size, _PANEL):
+        panel, above = root[..., start : start + _PANEL, start:], root[..., :start, start:]
+        width = panel.shape[-2]
+        panel -= above[..., :width].swapaxes(-2, -1) @ above
+        corner = np.linalg.cholesky(panel[..., :width] + ridge * np.eye(width))
+        panel[..., width:] = np.linalg.inv(corner) @ panel[..., width:]
+        panel[..., :width] = corner.swapaxes(-2, -1)
+    return root

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphopt import Array
 
-from ..compensation import compensated
+from ..compensation import compensated, damped_root
 
 BLOCK = 32
 # At 8 bits the error of a longer block does not show, and its kernel is faster.
@@ -102,9 +102,9 @@ def round_lean(rows: Array, products: Array | None) -> Blocks:
 def _own_power(products: Array) -> Array:
     """What each input has that the quieter ones, which are rounded later, cannot make up for."""
     order = np.argsort(np.diagonal(products), kind="stable")
-    ridge = _LEAN_DAMPING * np.diagonal(products).mean(dtype=np.float64) * np.eye(len(order))
-    lower = np.linalg.cholesky(products[np.ix_(order, order)] + ridge)
-    return np.asarray(np.diagonal(lower)[np.argsort(order)] ** 2 / ridge[0, 0])
+    root = damped_root(products[np.ix_(order, order)], _LEAN_DAMPING)
+    ridge = _LEAN_DAMPING * np.diagonal(products).mean(dtype=np.float64)
+    return np.asarray(np.diagonal(root)[np.argsort(order)] ** 2 / ridge)
 
 
 def _cut(rows: Array, block: int) -> Array:

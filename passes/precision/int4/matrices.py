@@ -5,6 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -81,13 +83,16 @@ def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
     """Each matrix in 8 bits and in 4."""
     style = _Style(Dialect.of(rw.target).symmetric, is_for_speed(rw), rw.calibration.is_synthetic)
     fitted: dict[Width, Blocks] = {}
-    for batch in counting("fitting groups of layers", list(_batches(matrices))):
+    # A tied table comes first in the model, but what it is fitted to comes last.
+    in_turn = sorted(matrices, key=lambda matrix: matrix.is_table)
+    for batch in counting("fitting groups of layers", list(_batches(in_turn))):
+        batch.sort(key=lambda matrix: -matrix.length)  # So that no core is left with a slow one.
         pairs = rw.calibration.remembered(_fitted, rw, batch, style)
         for matrix, pair in zip(batch, pairs, strict=True):
             for blocks in pair:
                 levels = rw.calibration.spilled(blocks.packed)
                 fitted[Width(matrix, blocks.bits)] = replace(blocks, packed=levels)
-    return fitted
+    return {width: fitted[width] for width in starmap(Width, product(matrices, (8, 4)))}
 
 
 class _Style(NamedTuple):
@@ -102,7 +107,7 @@ def _fitted(rw: Rewriter, batch: Sequence[Matrix], style: _Style) -> list[tuple[
 
     def fitted(matrix: Matrix) -> tuple[Blocks, Blocks]:
         own = [seen[layer.x] for layer in matrix.layers if layer.x in seen]
-        rows, products = matrix.rows(rw), np.sum(own, axis=0) if own else None
+        rows, products = matrix.rows(rw), reduce(np.add, own) if own else None
         is_lean = style.is_lean and not matrix.is_table
         # TensorRT takes blocks only of 4 bits.
         block = matrix.length if symmetric else LEAN_FINE_BLOCK if is_lean else BLOCK
@@ -148,7 +153,10 @@ def _products(rw: Rewriter, inputs: Sequence[Value]) -> dict[Value, Array]:
 
     def add(value: Value, arrays: Sequence[Array]) -> None:
         rows = np.concatenate([x.reshape(-1, x.shape[-1]) for x in arrays])
-        totals[value] = totals.get(value, 0) + rows.T @ rows
+        if value in totals:
+            totals[value] += rows.T @ rows
+        else:
+            totals[value] = rows.T @ rows
 
     with np.errstate(all="ignore"):
         # One product of many rows is quicker than many of few.

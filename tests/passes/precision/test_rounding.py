@@ -1,4 +1,5 @@
 import numpy as np
+from graphopt_passes.precision.compensation import damped_root
 from graphopt_passes.precision.int8.rounding import round_for_inputs, round_to_nearest
 from graphopt_passes.precision.int8.saturation import Levels
 from graphopt_passes.precision.int8.statistics import Moments, Parts
@@ -37,3 +38,12 @@ def test_the_bias_takes_up_the_mean_error():
     result = rounded(fitted, judged, biased=True)
     assert result.correction is not None
     assert error(unseen, result) < 0.3 * error(unseen, round_to_nearest(EXACT, Levels()))
+
+
+def test_the_root_in_single_precision_is_that_of_lapack_even_with_equal_loud_features():
+    inputs = np.random.default_rng(0).standard_normal((2, 100, 500), np.float32)
+    inputs[..., :3] = inputs[..., :1] * 3000
+    products = inputs.swapaxes(1, 2) @ inputs
+    ridge = 0.01 * np.trace(products, axis1=1, axis2=2)[:, None, None] / 500 * np.eye(500)
+    expected = np.linalg.cholesky(products + ridge, upper=True)
+    np.testing.assert_allclose(np.triu(damped_root(products, 0.01)), expected, 1e-4, 1e-3)
