@@ -33,17 +33,13 @@ class Baseline:
 
         def recorded(missing: Sequence[int]) -> Iterator[list[Step]]:
             feeds = {sample: self._samples[sample] for sample in missing}
-            for first, *later in self._exact.each(self.scorer.without_metric.record, feeds):
-                yield [Step({}, first.outputs), *later]  # A sample's file lasts for one run only.
+            for steps in self._exact.each(self.scorer.without_metric.record, feeds):
+                yield [Step(fed, list(map(self._context.store, outputs))) for fed, outputs in steps]
 
         new = [sample for sample in samples if sample not in self._steps]
         with self._exact:
             found = self._recalled("steps", new, recorded)
-            for sample, steps in zip(counting("running the samples", new), found, strict=True):
-                self._steps[sample] = [
-                    Step(feeds or self._samples[sample], list(map(self._context.store, outputs)))
-                    for feeds, outputs in steps
-                ]
+            self._steps.update(zip(counting("running the samples", new), found, strict=True))
         return [self._steps[sample] for sample in samples]
 
     def traffic(self, sample: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace as changed
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from graphopt.accuracy import runs
@@ -48,8 +49,10 @@ class Trial:
 
     @cached_property
     def digest(self) -> bytes:
-        """Of all that it computes with, for a program that has no file."""
-        return self._context.recall.digest((self._program, self._backend))
+        """Of all that it computes with."""
+        program, file = self._program, self._program.file
+        content = (self._context.content_of(Path(file)), program.random) if file else program
+        return self._context.recall.digest((content, self._backend))
 
     def loads(self) -> bool:
         with suppress(CheckError, UncheckedError):

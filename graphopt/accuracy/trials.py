@@ -78,6 +78,8 @@ class Trials:
         """`nodes` on captured values, unless that would not give what all of `side` does."""
         if side.seeds:
             return None
+        for value in _float_matrices(side.nodes):
+            self._context.align(value)
         leaves = _leaves(side, nodes)
         inputs, feeds = {f"x{at}": leaf for at, leaf in enumerate(leaves)}, {}
         for sample in samples:
@@ -94,8 +96,6 @@ class Trials:
     ) -> Trial:
         context = self._context
         matrices = _float_matrices(side.nodes) if context.provider == "cpu" else {}
-        for value in matrices:
-            context.align(value)
         if is_brief or sum(matrices.values()) > _MOST_PACKED_BYTES:
             side = changed(side, fed=matrices)
         return Trial(context, programs.measured(side, context), samples)

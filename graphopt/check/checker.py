@@ -14,6 +14,7 @@ from graphopt.check.compare.sampling import Sampling
 from graphopt.check.evidence import Evidence, Method, Verdict
 from graphopt.check.execute import programs
 from graphopt.check.execute.context import Context
+from graphopt.check.execute.jobs import Sample
 from graphopt.check.execute.recall import digest
 from graphopt.check.execute.writer import Unwritable, Writer
 from graphopt.check.inputs.sizing import EVEN, ODD
@@ -31,8 +32,10 @@ OBSTACLES = (RunError, Unwritable, WorkerError)
 
 
 class Checker:
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    """With `code`, a digest of the plugins' own, what was verified is kept for later runs."""
+
+    def __init__(self, context: Context, code: bytes = b"") -> None:
+        self.context, self.code = context, code if context.recall.is_on else b""
         self._regions: dict[bytes, Future[Evidence]] = {}
 
     def check(self, claim: Claim) -> Evidence:
@@ -44,7 +47,7 @@ class Checker:
         if isinstance(relation, Within):
             return done(self._concluded(partial(self._measure, claim, relation)))
         if claim.old.path:
-            return done(self._concluded(partial(self._check_model, claim, relation)))
+            return done(self._recalled_model(claim, relation))
         try:
             return self._begin_region(claim, relation, background)
         except OBSTACLES as error:
@@ -76,14 +79,31 @@ class Checker:
             sides = [_without(weights, side, self.context) for side in (claim.old, claim.new)]
         else:
             sides = [sampling.plain.old, sampling.plain.new]
-        key = digest((sides, sampling.plain.growth, relation.domains, layouts, relation.known))
-        if (known := self._regions.get(key)) is None or _is_void(known):
+        region = sides, sampling.plain.growth, relation.domains, layouts, relation.known
+        if (known := self._regions.get(key := digest(region))) is None or _is_void(known):
+            causes = relation.premises, region, [value.name for value in claim.old.outputs]
+            if relation.premises and (earlier := self.context.recall.get(causes)):
+                self._regions[key] = done(earlier)
+                return self._regions[key]
             conclude = partial(self._concluded, sampling.plan())
+            if relation.premises:
+                conclude = partial(self.context.recall, causes, conclude, bool)
             can_wait = background is not None and sampling.leave_model()
             self._regions[key] = (
                 background.submit(conclude) if background and can_wait else done(conclude())
             )
         return self._regions[key]
+
+    def _recalled_model(self, claim: Claim, relation: Equal) -> Evidence:
+        check = partial(self._concluded, partial(self._check_model, claim, relation))
+        if not (relation.premises and claim.new.path):
+            return check()
+        samples = [
+            each for each in (*relation.known, *relation.broadcasts) if isinstance(each, Sample)
+        ]
+        terms = [sample.probe for sample in samples], relation.effort, relation.is_composed
+        causes = relation.premises, self.context.content_of(claim.new.path), terms
+        return self.context.recall(causes, check, bool)
 
     def _check_model(self, claim: Claim, relation: Equal) -> Evidence:
         if failure := self._refused_by_the_runtime(claim):

@@ -98,6 +98,7 @@ class Equal:
     is_composed: the new side came of rewrites that were each verified.
     broadcasts: what the old side gave on inputs of the kind `BROADCAST`.
     ahead: what it gave on probes that are likely to be planned.
+    premises: a digest of the original and its inputs, under which a later run may find the verdict.
     """
 
     sizing: Sizing
@@ -108,6 +109,7 @@ class Equal:
     is_composed: bool = False
     broadcasts: Sequence[Sample] = ()
     ahead: Answers = field(default_factory=dict)
+    premises: bytes = b""
 
 
 @dataclass(frozen=True)

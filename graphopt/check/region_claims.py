@@ -32,7 +32,7 @@ class RegionClaims:
 
     def __init__(self, editor: Editor, reference: Reference) -> None:
         self._editor, self._shapes, self._seed = editor, editor.shapes, reference.context.seed
-        self._regions = Regions()
+        self._regions, self._premises = Regions(), reference.premises
         self._leading = leading_symbols(editor.model, editor.shapes)
         feeds = list(map(reference.feeds, reference.ordinary_samples))
         self._captures = Captures(editor, reference.context, feeds, reference.surveys)
@@ -81,7 +81,7 @@ class RegionClaims:
         known = list({repr((p.shapes, p.fixed)): p for p in real.values()}.values())
         if not known and len(sizing.axes) < len(old.inputs):
             known = [planner.probe("signed", shapes) for shapes in self._guessed_layouts(old)]
-        return Equal(sizing, domains, known, capture, _EFFORT)
+        return Equal(sizing, domains, known, capture, _EFFORT, premises=self._premises)
 
     def _sizing(self, side: Side) -> Sizing:
         shapes = self._shapes

@@ -2,10 +2,8 @@
 
 import hashlib
 import os
-import pickle
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -36,18 +34,17 @@ class Cache:
             raise InputError(f"GRAPHOPT_CACHE_SIZE is {setting!r}; {remedy}") from None
         self._room = 0
 
-    def get(self, key: bytes) -> Any:
+    def get(self, key: bytes) -> bytes | None:
         path = self.folder / key.hex()
         with suppress(OSError), path.open("rb") as file:
             if file.read(hashlib.sha256().digest_size) == _checksum(key, content := file.read()):
                 with suppress(OSError):
                     path.touch()
-                return pickle.loads(content)
+                return content
         return None
 
-    def put(self, key: bytes, result: object) -> None:
-        content, path = pickle.dumps(result, pickle.HIGHEST_PROTOCOL), self.folder / key.hex()
-        checksum = _checksum(key, content)
+    def put(self, key: bytes, content: bytes) -> None:
+        path, checksum = self.folder / key.hex(), _checksum(key, content)
         needed = max(len(checksum) + len(content), _LEAST_ENTRY_BYTES)
         with suppress(OSError), atomic.draft_for(path) as draft:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.ort.arrays import Feeds, Stored, store
+from graphopt.ort.memory import return_freed_memory
 from graphopt.ort.session import Backend, Program, RunError, Session
 
 _open: dict[int, Session] = {}
@@ -40,3 +41,4 @@ def run_open(key: int, program: Program, backend: Backend, feeds: Feeds) -> list
 
 def close(key: int) -> None:
     _open.pop(key, None)
+    return_freed_memory()

@@ -1,5 +1,6 @@
 """Keeps the worker from exhausting the machine. Only Linux offers a limit that fits."""
 
+import ctypes
 import os
 import sys
 from contextlib import suppress
@@ -18,6 +19,12 @@ def limit_memory(on: bool) -> None:
         half = _machine_bytes() // 2
         capped = half if ceiling == resource.RLIM_INFINITY else min(half, ceiling)
         resource.setrlimit(resource.RLIMIT_DATA, (capped if on else ceiling, ceiling))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what one model freed, and the next model's peak would come on top of it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @cache

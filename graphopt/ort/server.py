@@ -1,6 +1,5 @@
 """The worker's side of the pipe."""
 
-import ctypes
 import os
 import pickle
 import signal
@@ -15,6 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from graphopt.ort.devices import onnxruntime
+from graphopt.ort.memory import return_freed_memory
 from graphopt.ort.pipe import send_reply
 
 _LARGE_JOB_SECONDS = 0.1
@@ -40,7 +40,7 @@ def serve() -> None:
         _do(partial(job, *args, **kwargs), replies)
         del job, args, kwargs
         if time.monotonic() - started > _LARGE_JOB_SECONDS:
-            _return_freed_memory()
+            return_freed_memory()
 
 
 def _do(job: Callable[[], object], replies: BinaryIO) -> None:
@@ -56,12 +56,6 @@ def _do(job: Callable[[], object], replies: BinaryIO) -> None:
         send(error)
     else:
         send(None)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what one model freed, and the next model's peak would come on top of it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _exit_with_parent(parent: int) -> None:

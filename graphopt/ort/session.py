@@ -62,7 +62,7 @@ class Program:
     """A model, as bytes or a path.
 
     weights: those that it takes as inputs. constants: the bytes of its external ones, by location.
-    folder: where its external data is, if it comes as bytes.
+    outline_of: if it comes as bytes, the file beside which its external data is.
     input_names: what it calls the inputs of the model that it was made from, if not the same.
     notes_shapes: whether its last output holds the shapes of inner values.
     """
@@ -71,7 +71,7 @@ class Program:
     weights: Mapping[str, Stored] = field(default_factory=dict)
     random: bool = False
     constants: Mapping[str, Stored] = field(default_factory=dict)
-    folder: str = ""
+    outline_of: str = ""
     input_names: Mapping[str, str] | None = None
     notes_shapes: bool = False
 
@@ -84,6 +84,10 @@ class Program:
         )
 
     @property
+    def file(self) -> str:
+        return self.model if isinstance(self.model, str) else self.outline_of
+
+    @property
     def is_large(self) -> bool:
         """Whether it is worth starting threads for."""
         return any(isinstance(weight, Mapped) for weight in self.weights.values())
@@ -91,7 +95,7 @@ class Program:
 
 class _Loaded(NamedTuple):
     model: bytes | str
-    folder: str
+    file: str
     backend: Backend
     owner: object
 
@@ -101,7 +105,7 @@ class Session:
 
     def __init__(self, program: Program, backend: Backend, owner: object = None) -> None:
         self.program, self.backend = program, backend
-        key = _Loaded(program.model, program.folder, backend, owner)
+        key = _Loaded(program.model, program.file, backend, owner)
         self._session = _kept.pop(key, None)
         _make_room()
         self._session = self._session or _open(program, backend)
@@ -180,7 +184,7 @@ class Session:
 def _make_room() -> None:
     """A file's model goes when another comes. Those that are fed their weights are small."""
     for age, key in enumerate(reversed(list(_kept))):
-        if age >= _KEPT_SESSIONS or isinstance(key.model, str) or key.folder:
+        if age >= _KEPT_SESSIONS or key.file:
             del _kept[key]
 
 
@@ -230,9 +234,9 @@ def _open(program: Program, backend: Backend, *, alone: bool = False) -> Any:
     if program.notes_shapes:
         # Shape nodes then run as soon as they can, and do not keep their operands in memory.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    if program.folder:
+    if program.outline_of:
         key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, program.folder)
+        options.add_session_config_entry(key, str(Path(program.outline_of).parent))
     if backend.profile:
         options.enable_profiling, options.profile_file_prefix = True, backend.profile
     if alone and backend.provider != "cpu":

@@ -15,6 +15,7 @@ from graphopt.accuracy.trials import Replacements
 from graphopt.files import walk
 from graphopt.graph.change import is_draft
 from graphopt.graph.dataflow import upstream
+from graphopt.ort.memory import return_freed_memory
 from graphopt.rewrite.proposal import Replacement, Rewrite
 from graphopt.rewrite.rewriter import Rewriter
 from graphopt.rewrite.rule import GraphRule
@@ -125,6 +126,7 @@ def within_budget(form: Form[Item]) -> Iterator[Replacement]:
     rw, offered = form.rw, form.candidates
     milder = {item: each.milder for item, each in offered.items() if each.milder is not None}
     search = Search(rw.calibration, list(offered), form.draft, form.gains, form.draft_alone, milder)
+    return_freed_memory()  # That of fitting, which would otherwise stay beside each trial's model.
     chosen = form.choose(search) if offered else []
     if offered and not chosen:
         form.report_that_none_fits()

@@ -16,6 +16,7 @@ from graphopt.check.checker import Checker
 from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Evidence
 from graphopt.check.execute.context import Context
+from graphopt.check.execute.recall import code_of, digest
 from graphopt.files.load import ModelSource, load
 from graphopt.files.own_file import own_file
 from graphopt.files.save import data_path_of, size_on_disk
@@ -71,7 +72,7 @@ class Pipeline:
             start = at_requested_opset(self.original, self.options.opset, self.registry.definitions)
             log.info("running the original")
             path = own_file(self._source, self.original, self.context.scratch)
-            original = Reference(self.original, path, given, Checker(self.context), survey=True)
+            original = Reference(self.original, path, given, self._checker(), survey=True)
             reference = background.start(partial(_explored, original, background))
             self._attempts = Attempts(
                 reference,
@@ -90,6 +91,13 @@ class Pipeline:
                 return self._finish_lossy(lossy, attempt, comparison)
             self._attempts.asks_runtimes = True
             return self._finish_lossy(lossy, *self._first_right_attempt(start))
+
+    def _checker(self) -> Checker:
+        """A lossy run is often repeated with another budget. What others' code does is unknown."""
+        plugins = self.registry.plugins
+        if not (self.options.is_lossy and all(plugin.builtin for plugin in plugins)):
+            return Checker(self.context)
+        return Checker(self.context, digest([code_of(plugin.module) for plugin in plugins]))
 
     def _hold_to_releases_of(self, runtimes: Runtimes) -> None:
         """It is quicker to write for an older ONNX Runtime than to take back what that refuses."""

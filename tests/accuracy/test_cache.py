@@ -2,6 +2,7 @@
 
 import logging
 
+import onnx
 import pytest
 
 import graphopt
@@ -37,11 +38,11 @@ def samples(first=0):
 def optimize(caplog):
     """The bytes and the accuracy of a result, and whether the run observed the layers."""
 
-    def run(form, model=None, calibration=None, **options):
+    def run(form, model=None, **options):
         caplog.clear()
         with caplog.at_level(logging.INFO, "graphopt"):
             result = graphopt.optimize(
-                model or network(), calibration=calibration or samples(), **FORMS[form] | options
+                model or network(), **{"calibration": samples()} | FORMS[form] | options
             )
         written = result.model.SerializeToString(), result.report.accuracy
         return written, "observing the layers" in caplog.messages
@@ -67,6 +68,39 @@ def test_nothing_is_taken_over_from_other_weights_samples_or_options(form, optim
     found = [optimize(form, **change)[0] for change in changes]
     monkeypatch.setenv("GRAPHOPT_CACHE_SIZE", "0")
     assert found == [optimize(form, **change)[0] for change in changes]
+
+
+def test_the_exact_result_is_checked_once_for_all_budgets_and_only_for_them(optimize, caplog):
+    def has_compared():
+        return "comparing as deployed" in caplog.messages
+
+    optimize("int8", min_sqnr=12)
+    assert has_compared()
+    optimize("int8")
+    assert not has_compared() and "measuring the result" in caplog.messages
+    for change in (
+        {"seed": 1},
+        {"inputs": samples(50)[0]},
+        {"plugins": [graphopt.Pass("idle", [])]},
+    ):
+        optimize("int8", **change)
+        assert has_compared()
+    for _ in range(2):
+        optimize("int8", int8=None, min_sqnr=None, calibration=None, inputs=samples()[0])
+        assert has_compared()
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_other_weights_at_the_same_path_are_another_model(
+    external, optimize, tmp_path, monkeypatch
+):
+    path, found = tmp_path / "model.onnx", []
+    for seed in range(2):
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(network(seed), path, save_as_external_data=external, location="weights")
+        found.append(optimize("int4", model=path)[0])
+    monkeypatch.setenv("GRAPHOPT_CACHE_SIZE", "0")
+    assert found[0] != found[1] == optimize("int4", model=path)[0]
 
 
 def test_damaged_entries_are_ignored(optimize, folder):

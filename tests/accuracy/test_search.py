@@ -1,5 +1,6 @@
 """The search, on forms whose errors are known exactly."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -126,6 +127,39 @@ def test_a_layer_is_measured_on_what_follows_it_as_on_the_whole_model(monkeypatc
     quickly = sensitivities()
     monkeypatch.setattr("graphopt.accuracy.trials.Trials.following", lambda *_: None)
     assert len(quickly) == 2 and quickly == pytest.approx(sensitivities(), abs=0.1)
+
+
+def deep_network():
+    layers = " ".join(f"a{n} = MatMul(x{n}, w{n}) x{n + 1} = Add(a{n}, x{n})" for n in range(4))
+    weights = {f"w{n}": normal(96, 96, seed=n) / 10 for n in range(4)}
+    return parse(f"g (float[N,96] x0) => (float[N,96] x4) {{ {layers} }}", **weights)
+
+
+def test_a_large_model_is_fitted_in_groups_as_a_small_one_is_at_once(monkeypatch, caplog):
+    samples = [{"x0": normal(64, 96, seed=at)} for at in range(12)]
+
+    def written():
+        result = graphopt.optimize(
+            deep_network(), int4=True, target="ort-cpu", calibration=samples, min_sqnr=15
+        )
+        return result.model.SerializeToString()
+
+    at_once = written()
+    monkeypatch.setattr("graphopt_passes.precision.int4.matrices._BYTES_OF_PRODUCTS", 1)
+    monkeypatch.setattr("graphopt.accuracy.trials._WORTH_SKIPPING_BYTES", 1)
+    monkeypatch.setattr("graphopt.accuracy.trials._MOST_PACKED_BYTES", 1)
+    with caplog.at_level(logging.INFO, "graphopt"):
+        assert written() == at_once
+    groups = (each.progress for each in caplog.records if each.msg == "fitting groups of layers")
+    assert max(groups) == (4, 4)
+
+
+def test_a_trial_that_clearly_misses_ends_early(caplog):
+    samples = [{"x0": normal(8, 96, seed=at)} for at in range(32)]
+    with caplog.at_level(logging.INFO, "graphopt"):
+        result = graphopt.optimize(deep_network(), int4=True, calibration=samples, min_sqnr=40)
+    assert [each.progress for each in caplog.records if each.msg == "trial 1"] == [(0, 6)]
+    assert result.report.accuracy.is_met
 
 
 def test_layers_are_checked_behind_a_resize_whose_sizes_were_captured_earlier():

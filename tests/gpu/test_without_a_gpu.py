@@ -50,7 +50,7 @@ def test_the_weight_of_nhwc_conv_reaches_the_runtime_as_an_initializer():
     as_on_cuda = [replace(each, providers=("cpu",)) for each in load_registry().definitions]
     model, context = load(parse_cuda(graph, w=normal(64, 3, 3, 64))), Context("cpu", 0, as_on_cuda)
     program = Writer(Side.whole(model, Shapes(model)), context).program()
-    assert [weight.shape for weight in program.constants.values()] == [(64, 3, 3, 64)]
+    assert [weight.shape for weight in program.constants.values()] == [(64 * 3 * 3 * 64 * 4,)]
     # With that data the model loads as far as the search for a kernel, and without it not.
     for given, reaches_kernel in ((program, True), (replace(program, constants={}), False)):
         with pytest.raises(LoadError) as refusal:

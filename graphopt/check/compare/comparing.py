@@ -208,7 +208,7 @@ def answers(
     def refusal(fallbacks: Fallbacks, error: WorkerError) -> Refusal:
         if fallbacks[0].kind in REAL and not isinstance(error, WorkerCrash):
             raise error
-        return Refusal(fallbacks[0], str(error))
+        return Refusal(fallbacks[0], str(error), is_by_chance=True)
 
     stage = "running the original" if old.input_names is None else ""
     return context.survive(partial(jobs.answer, old), setup, plan, refusal, stage)

@@ -101,6 +101,15 @@ class Reference:
             )
         return self
 
+    @cached_property
+    def premises(self) -> bytes:
+        """What all its runs follow from. Empty unless the checker keeps its verdicts."""
+        if not self.checker.code:
+            return b""
+        context, given = self.context, list(map(dict, self._given_samples))
+        causes = context.content_of(self._own_file), given, context.seed, self.checker.code
+        return context.recall.digest(causes)
+
     def look_ahead(self, background: Background) -> None:
         """Run meanwhile the further probes that `compare` is likely to want."""
         if self.samples:
@@ -120,6 +129,7 @@ class Reference:
             is_composed=is_composed,
             broadcasts=self._broadcasts,
             ahead=self._ahead.result(),
+            premises=self.premises,
         )
         evidence = self.checker.check(Claim(self.side, self.seeded(new), relation))
         failing = distinct_shapes([refusal.probe for refusal in self._refusals])
@@ -264,7 +274,13 @@ class Reference:
         context, outputs = self.context, len(self.side.outputs)
         setup = Setup(context.backend_for(self.side), self.domains, outputs, context.arrays)
         program = programs.plain(replace(self.side, measured=self._surveyed), context)
-        return partial(answers, context, program, setup)
+        causes = self.premises, self.domains, [value.name for value in self._surveyed]
+
+        def answer(plan: Sequence[Fallbacks]) -> list[Sample | Refusal]:
+            run = partial(answers, context, program, setup, plan)
+            return context.recall((causes, plan), run, _are_lasting) if self.premises else run()
+
+        return answer
 
     def _answers(self, plan: Sequence[Fallbacks]) -> list[Sample | Refusal]:
         try:
@@ -354,6 +370,10 @@ class Reference:
     def _given(self, number: int, feeds: Feeds) -> Probe:
         fixed = {name: self.context.store(item) for name, item in feeds.items()}
         return self._planner.probe("given", shapes_of(feeds), number, fixed=fixed)
+
+
+def _are_lasting(found: Sequence[Sample | Refusal]) -> bool:
+    return not any(isinstance(each, Refusal) and each.is_by_chance for each in found)
 
 
 def _by_plan(answer: Answering, plan: Sequence[Fallbacks]) -> Answers:

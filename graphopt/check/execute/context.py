@@ -59,7 +59,7 @@ class Context:
         self.definitions = Definitions(definitions, self.provider)
         self.scratch = Scratch()
         # What a library of operators computes, its path does not say.
-        self.recall = Recall((self.provider, self.device), is_on=not self.libraries)
+        self.recall = Recall((self.provider, self.device), self.store, is_on=not self.libraries)
         self.arrays = self.scratch.file(".bin")
         self._seconds, self._weight_seconds = base_seconds(), 0.0
         self._outlines: dict[Path, bytes] = {}
@@ -72,6 +72,13 @@ class Context:
                 node.ClearField("metadata_props")  # Exporters' stack traces, which can be long.
             self._outlines[path] = model.SerializeToString()
         return onnx.load_model_from_string(self._outlines[path])
+
+    def content_of(self, path: Path) -> bytes:
+        """The model in the file with its external data, as a key for `recall`."""
+        tensors = walk.tensor_protos(self.outline(path)) if self.recall.is_on else ()
+        entries = (entry for tensor in tensors for entry in tensor.external_data)
+        names = {path.name, *(entry.value for entry in entries if entry.key == "location")}
+        return self.recall.digest_of_files(path.parent / name for name in sorted(names))
 
     def allow_time_for(self, side: Side) -> None:
         self._weight_seconds = _SECONDS_PER_MEGABYTE * weight_bytes(side.nodes) / 1e6

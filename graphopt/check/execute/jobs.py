@@ -54,10 +54,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why the old side runs on none of some fallbacks. `probe` is the first of them."""
+    """Why the old side runs on none of some fallbacks. `probe` is the first of them.
+
+    is_by_chance: it crashed, or ran out of time or memory, as it might not on another day.
+    """
 
     probe: Probe
     reason: str
+    is_by_chance: bool = False
 
 
 Answers = Mapping[bytes, Sample | Refusal]

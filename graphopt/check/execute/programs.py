@@ -76,7 +76,7 @@ def _outlined(side: Side, context: Context) -> Program:
     return Program(
         proto.SerializeToString(),
         random=bool(side.seeds),
-        folder=str(side.path.parent),
+        outline_of=str(side.path),
         notes_shapes=bool(side.measured),
     )
 
