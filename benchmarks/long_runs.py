@@ -3,14 +3,17 @@
 python -m benchmarks.long_runs DIR HUB [NAME ...] [--baseline PROGRAM]
 
 DIR is the corpus. HUB has the models of `corpus/hub.py`, and HUB/raw the data of `corpus/raw.py`.
+`large` needs `python -m benchmarks.corpus.build DIR large_decoder`.
 """
 
 import argparse
 import tempfile
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
-from .process import measure
+from .models import model_bytes
+from .process import Cost, measure
 from .tables import print_setting, print_table, progress
 from .tools import graphopt_command
 
@@ -22,13 +25,25 @@ class Runs:
         self._corpus, self._hub, self._baseline = args.corpus, args.hub, args.baseline
         self._folder = folder
 
-    def seconds(self, source: Path, *flags: object, program: Path | None = None) -> float:
+    def cost(self, source: Path, *flags: object, program: Path | None = None) -> Cost:
         """Runs of one source share their cache."""
         output, cache = self._folder / source.name, self._folder / f"{source.name}.cache"
         command = graphopt_command(source, output, "--no-bench", *flags, program=program)
         cost = measure(command, 3600, cache)
         progress(f"{source.name} {' '.join(map(str, flags))}: {cost}")
-        return cost.seconds
+        return cost
+
+    def seconds(self, source: Path, *flags: object) -> float:
+        return self.cost(source, *flags).seconds
+
+    def int4(self, name: str, nats: float, program: Path | None = None) -> Cost:
+        flags = ["--target", "ort-cpu", "--int4", "--max-kl", f"logits={nats}"]
+        flags += ["--calibration", self._corpus / "smollm2_cache.calibration"]
+        return self.cost(self._corpus / f"{name}.onnx", *flags, program=program)
+
+    @cached_property
+    def _first_int4(self) -> float:
+        return self.int4("smollm2_cache", 0.07).seconds
 
     def plain(self) -> Iterator[Row]:
         vit = "vit_base", self.seconds(self._corpus / "vit_base.onnx")
@@ -51,19 +66,22 @@ class Runs:
         yield "DETR, int8 at 23 dB", self.seconds(*given, "--min-sqnr", 23), "20 dB before", first
 
     def smollm2(self) -> Iterator[Row]:
-        source = self._corpus / "smollm2_cache.onnx"
-        given = [source, "--target", "ort-cpu", "--int4"]
-        given += ["--calibration", source.with_suffix(".calibration"), "--max-kl"]
-        first = self.seconds(*given, "logits=0.07")
-        second = self.seconds(*given, "logits=0.04")
+        first, second = self._first_int4, self.int4("smollm2_cache", 0.04).seconds
         yield "SmolLM2, int4 at 0.04 nats", second, "0.07 before", first
         if self._baseline:
-            other = self.seconds(*given, "logits=0.07", program=self._baseline)
+            other = self.int4("smollm2_cache", 0.07, self._baseline).seconds
             yield "SmolLM2, int4 at 0.07 nats", first, "the baseline", other
+
+    def large(self) -> Iterator[Row]:
+        """Its budget is so tight that the whole search runs, as it does for SmolLM2."""
+        small, cost = self._first_int4, self.int4("large_decoder", 0.01)
+        size = model_bytes(self._corpus / "large_decoder.onnx")
+        yield "large_decoder, int4 at 0.01 nats", cost.seconds, "SmolLM2", small
+        yield "The same, peak GB", cost.peak_bytes / 1e9, "its size", size / 1e9
 
 
 def main() -> None:
-    names = ["plain", "detr", "smollm2"]
+    names = ["plain", "detr", "smollm2", "large"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", metavar="DIR", type=Path)
     parser.add_argument("hub", metavar="HUB", type=Path)
@@ -80,7 +98,9 @@ def main() -> None:
         for run, own, peer, other in found
     )
     print_setting(["graphopt"])
-    print_table("Wall time", ["Run", "Seconds", "Beside", "Seconds", "Ratio"], rows)
+    print_table(
+        "Wall time in seconds, and memory", ["Run", "Figure", "Beside", "Figure", "Ratio"], rows
+    )
 
 
 if __name__ == "__main__":

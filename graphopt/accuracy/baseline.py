@@ -36,7 +36,7 @@ class Baseline:
             for steps in self._exact.each(self.scorer.without_metric.record, feeds):
                 yield [Step(fed, list(map(self._context.store, outputs))) for fed, outputs in steps]
 
-        new = [sample for sample in samples if sample not in self._steps]
+        new = [sample for sample in dict.fromkeys(samples) if sample not in self._steps]
         with self._exact:
             found = self._recalled("steps", new, recorded)
             self._steps.update(zip(counting("running the samples", new), found, strict=True))
@@ -56,20 +56,17 @@ class Baseline:
         return self._scored(trial.digest, samples, tallied)
 
     def first_tallies(
-        self, trial: Trial, samples: Sequence[int], shortcut: Callable[[], Trial | None]
+        self, digest: bytes, samples: Sequence[int], open_trial: Callable[[], Trial]
     ) -> Iterator[Tally]:
-        """The same without further steps. A `shortcut` gives the outputs of `trial` sooner."""
+        """The same without further steps, for a trial that is written only if it has to run."""
 
         def tallied(missing: Sequence[int]) -> Iterator[Tally]:
             expected = zip(missing, self.steps(missing), strict=True)
-            with shortcut() or trial as quickest:
-                firsts = {
-                    at: [Step(quickest.samples[at], steps[0].outputs)] for at, steps in expected
-                }
-                tallies = list(quickest.tallies(self.scorer, firsts))
-            return iter(tallies)
+            with open_trial() as trial:
+                firsts = {at: [Step(trial.samples[at], steps[0].outputs)] for at, steps in expected}
+                return iter(list(trial.tallies(self.scorer, firsts)))
 
-        return self._scored((trial.digest, "first step"), samples, tallied)
+        return self._scored((digest, "first step"), samples, tallied)
 
     def failure(self, sample: int) -> Tally:
         """What counts for a trial that does not run."""

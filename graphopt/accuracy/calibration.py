@@ -19,14 +19,17 @@ from graphopt.accuracy.trials import Trials
 from graphopt.base.errors import CheckError
 from graphopt.base.progress import counting
 from graphopt.base.types import Array
-from graphopt.check.claim import Side
+from graphopt.check.claim import Side, declared_type
 from graphopt.check.compare.reference import Reference
 from graphopt.check.execute import programs
 from graphopt.check.execute.recall import code_of
+from graphopt.check.execute.writer import Writer
 from graphopt.check.inputs.captures import Captures
 from graphopt.files import walk
 from graphopt.files.tensors import tensor_of
 from graphopt.graph.builder import Builder
+from graphopt.graph.change import is_draft
+from graphopt.graph.dataflow import upstream
 from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import fetch
 
@@ -89,6 +92,7 @@ class Calibration:
         self._original = original
         exact = self._trials.whole(list(self._outputs), {}, is_brief=True)
         self._exact = Baseline(exact, self._samples, scorer, context)
+        original.steps([*split.held_out, *split.unseen])  # In one session.
         self.traffic = original.traffic(split.held_out[0])
         count = min(_JUDGED_FITTING_SAMPLES, _JUDGED_FITTING_BYTES // max(self.traffic, 1))
         self._judged = self.fitting[::-1][:count]
@@ -161,6 +165,30 @@ class Calibration:
         samples = list(map(self._original.digest_of, self.fitting))
         return _Content(self._context.recall.digest((program, wiring, samples)), places)
 
+    def _digest_with(self, replace: Mapping[ir.Value, ir.Value]) -> bytes:
+        """Of the model after a few replacements, without writing all of it."""
+        if not self._context.recall.is_on:
+            return b""
+        model, shapes, content = (
+            self._editor.model,
+            self._editor.shapes,
+            self._content(self._trials.edits),
+        )
+        nodes, leaves = upstream(replace.values(), is_draft)
+        inputs = {content.places[each]: each for each in leaves if each in content.places}
+        side = Side(
+            model,
+            shapes,
+            inputs,
+            list(map(declared_type, inputs.values())),
+            nodes,
+            [*replace.values()],
+        )
+        drafts = Writer(side, self._context).program()
+        return self._context.recall.digest(
+            (content.digest, drafts, [*map(content.places.get, replace)])
+        )
+
     def used(self, replace: Mapping[ir.Value, ir.Value]) -> float:
         """The share of the budget that the model would use, with a margin. Up to 1 will do.
 
@@ -225,12 +253,19 @@ class Calibration:
 
     def score(self, replace: Mapping[ir.Value, ir.Value], samples: Sequence[int]) -> Score:
         """For a few replacements, and so quicker than `used`. A failure is the worst score."""
+        whole = partial(self._trials.whole, list(self._outputs), replace, is_brief=True)
+
+        def quickest() -> Trial:
+            return self._trials.following(replace, samples) or whole()
+
         try:
-            with self._trials.whole(list(self._outputs), replace, is_brief=True) as trial:
-                if any(map(self._needs_later_steps, samples)):
+            if any(map(self._needs_later_steps, samples)):
+                with whole() as trial:
                     return Score(self._scorer, self._exact.tallies(trial, samples))
-                shortcut = partial(self._trials.following, replace, samples)
-                return Score(self._scorer, self._exact.first_tallies(trial, samples, shortcut))
+            return Score(
+                self._scorer,
+                self._exact.first_tallies(self._digest_with(replace), samples, quickest),
+            )
         except SampleError:
             return Score(self._scorer, [self._exact.failure(samples[0])])
 

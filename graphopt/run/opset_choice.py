@@ -96,17 +96,18 @@ def _raised(attempts: Attempts, model: ir.Model, wanted: int | None) -> tuple[ir
     The text says why it went no further, if it fell short.
     """
     current = model.opset_imports.get("")
-    if not (wanted and current and wanted > current and attempts.reference.samples):
+    if not (wanted and current and wanted > current):
         return model, ""
     obstacle = ""
     for version in range(wanted, current, -1):
         try:
-            upgraded = at_opset(model, version)
-            failure = attempts.reference.checker.load_failure(
-                Side.whole(upgraded, Shapes(upgraded))
-            )
+            upgraded, failure = at_opset(model, version), None
+            side = Side.whole(upgraded, Shapes(upgraded))
         except InputError as error:
             failure = str(error)
+        if not attempts.reference.samples:  # Asked only now, since the original is still running.
+            return model, ""
+        failure = failure or attempts.reference.checker.load_failure(side)
         if failure is None:
             return upgraded, obstacle and f"the opset goes no higher than {version}: {obstacle}"
         obstacle = failure

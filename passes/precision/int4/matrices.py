@@ -1,6 +1,5 @@
 """The distinct weights of a model, each with the layers that read it, and their fitting."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -63,7 +62,8 @@ def is_for_speed(rw: Rewriter) -> bool:
 def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str]) -> list[Matrix]:
     """Adds to `reasons` why other layers have none."""
     nodes = {layer.node for layer in layers if layer.is_product or layer.is_table}
-    equals: dict[object, list[Layer]] = defaultdict(list)
+    matrices: list[Matrix] = []
+    by_first_row: dict[object, list[Matrix]] = defaultdict(list)
     for layer in layers:
         if layer.node not in nodes:
             reasons[layer.node] = "convolutions have no 4-bit kernel"
@@ -72,11 +72,16 @@ def find_matrices(rw: Rewriter, layers: Sequence[Layer], reasons: dict[Node, str
         elif (matrix := Matrix([layer])).length < BLOCK // 2:
             reasons[layer.node] = "its rows are too short to gain from blocks"
         else:
-            rows = np.ascontiguousarray(matrix.rows(rw))
+            rows = matrix.rows(rw)
             # A row that is looked up cannot make up for its errors, and the output layer's have to.
             role = layer.is_table and is_for_speed(rw)
-            equals[rows.shape, layer.dtype, role, hashlib.sha256(rows.data).digest()].append(layer)
-    return list(map(Matrix, equals.values()))
+            alike = by_first_row[rows.shape, layer.dtype, role, rows[0].tobytes()]
+            if equal := next((it for it in alike if np.array_equal(it.rows(rw), rows)), None):
+                equal.layers.append(layer)
+            else:
+                alike.append(matrix)
+                matrices.append(matrix)
+    return matrices
 
 
 def fit(rw: Rewriter, matrices: Sequence[Matrix]) -> dict[Width, Blocks]:
