@@ -22,14 +22,24 @@ _GROWTH_SHARE = 0.1
 
 
 class Rewriter(Builder):
-    """Reads the model and drafts replacements. `graph` is the graph or body being visited."""
+    """Reads the model and drafts replacements.
+
+    graph: the graph or body being visited.
+    passes: the names of those that the run includes.
+    """
 
     def __init__(
-        self, editor: Editor, target: Target, options: Options, evaluate: Evaluate
+        self,
+        editor: Editor,
+        target: Target,
+        passes: Sequence[str],
+        options: Options,
+        evaluate: Evaluate,
     ) -> None:
         super().__init__(editor.model, editor.shapes)
         self.graph = editor.model.graph
         self.target = target
+        self.passes = passes
         self.options = options
         self._editor = editor
         self._evaluate = evaluate

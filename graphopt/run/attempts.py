@@ -182,7 +182,8 @@ class Attempts:
             editor.shapes.expect(feeds)
         reference = partial(self._reference_with, aliases)
         checks = RewriteChecks(editor, self._context, reference, self._reproducers, background)
-        rewriter = Rewriter(editor, self._plan.target, options, Evaluator(editor, self._context))
+        names, evaluator = [found.name for found in self.passes], Evaluator(editor, self._context)
+        rewriter = Rewriter(editor, self._plan.target, names, options, evaluator)
         restrictions = Restrictions(self.bans, limit)
         driver = Driver(editor, rewriter, checks.check, restrictions, self._trusted)
         waiting = Phase.QUANTIZE if options.is_lossy else None

@@ -31,6 +31,7 @@ from .cores import FUSED_TYPES, data_readers, measurements, require_elements
 from .heads import PACKED, SPLIT, Form, Heads, Operand, ancestors, find_heads, shape_in
 from .hidden_scores import Zeroing, find_zeroing
 from .masks import draft_bias, draft_mask, require_expressible
+from .queries import SCALE_QUERIES, objection_to_scaling
 from .scores import Core, attention_core
 
 _MERGING = op(*REARRANGEMENTS)(exclusive("previous"), ...) | op.Cast(
@@ -262,15 +263,20 @@ def _draft(rw: Rewriter, core: Core, plan: _Plan) -> Node:
     scores, pasts, sized = core.scores, plan.pasts, plan.sized
     sizes, causal = plan.score_sizes(rw, core), _is_causal(rw, core, plan)
     is_packed, precision = plan.form == PACKED, rw.dtype(core.weights[0])
+    (query, *others), scale = plan.operands(rw, core), plan.scale(core)
+    is_wanted = SCALE_QUERIES.name in rw.passes and rw.dtype(plan.result) == DataType.FLOAT
+    if is_wanted and not objection_to_scaling(sizes[2], sizes[3], scale):
+        query, scale = rw.op.Mul(query, scale), 1.0
     return rw.node(
         "Attention",
-        *plan.operands(rw, core),
+        query,
+        *others,
         None if causal else draft_mask(rw, core, sizes, sized),
         *pasts,
         outputs=1 + len(pasts),
         q_num_heads=plan.query.sizes[1] if is_packed else None,
         kv_num_heads=plan.key.new.sizes[1] if is_packed else None,
-        scale=plan.scale(core),
+        scale=scale,
         softcap=scores.softcap or None,
         is_causal=1 if causal else None,
         softmax_precision=None if precision == rw.dtype(plan.result) else int(precision),

@@ -52,8 +52,6 @@ _INTERPOLATING, _ULPS_OF_A_COORDINATE = frozenset({"GridSample", "Resize", "Upsa
 # Their kernels are exact to an ulp of 1, or of their input, however small the result.
 _GATES = frozenset({"Celu", "Elu", "Selu", "Sigmoid", "Softplus"})
 _GATED = frozenset({"BiasGelu", "FastGelu", "Gelu", "Mish", "QuickGelu", "Swish"})
-# The keys, new and cached, of an operator whose scores no other node sees.
-_KEYS = {("", "Attention"): (1, 4)}
 
 
 def computes_in_half(side: Side) -> bool:
@@ -152,8 +150,6 @@ class Perturbed(Float16Emulation):
             if value and not is_weight and (growth or inputs[at] not in self._perturbed):
                 gain = SLACK if node.op_type in ELEMENTWISE else growth
                 operands[at] = self._perturb(graph, value, inputs[at], gain)
-            if value and at in _KEYS.get((node.domain, node.op_type), ()):
-                operands[at] = self._perturb(graph, value, operands[at], growth, as_keys=True)
         results = zip(node.outputs, super().compute_wide(graph, node, operands), strict=True)
         size = inputs[0] if node.op_type in _GATED else "1" if node.op_type in _GATES else None
         return [name and self._perturb(graph, value, name, growth, size) for value, name in results]
@@ -162,19 +158,9 @@ class Perturbed(Float16Emulation):
         return self._is_within_exact or node in self._exact
 
     def _perturb(
-        self,
-        graph: onnx.GraphProto,
-        value: ir.Value,
-        name: str,
-        gain: str,
-        size: str | None = None,
-        *,
-        as_keys: bool = False,
+        self, graph: onnx.GraphProto, value: ir.Value, name: str, gain: str, size: str | None = None
     ) -> str:
-        """`name` plus noise in proportion to `size`, which is by default its own.
-
-        With `as_keys` each row moves as one, which stands for the rounding of its scores.
-        """
+        """`name` plus noise in proportion to `size`, which is by default its own."""
         if (dtype := self.side.shapes.dtype(value)) not in FLOATS or dtype is None:
             return name
         emit = partial(self.emit, graph)
@@ -182,16 +168,13 @@ class Perturbed(Float16Emulation):
         width, one, limit = map(self._number, _settings(dtype, wide))
         if gain and (gain == SLACK or dtype is not _HALF):
             width = emit("Mul", width, emit("Cast", gain, to=int(wide)))
-        first = self._number(np.zeros(1, np.int64)) if as_keys else ""
-        magnitude = emit("Abs", emit("Gather", name, first, axis=-1) if as_keys else name)
+        magnitude = emit("Abs", name)
         if self.side.model.opset_imports.get("", 13) >= 9:
             # A mask's values stay, so that a row that is wholly masked stays level.
             is_ordinary = emit("Less", magnitude, limit)
             width = emit("Mul", width, emit("Cast", is_ordinary, to=int(wide)))
             magnitude = emit("Min", magnitude, limit)
-        noise = emit(
-            "Mul", self._scatter(graph, magnitude, wide, as_keys or _are_scores(value)), width
-        )
+        noise = emit("Mul", self._scatter(graph, magnitude, wide, _are_scores(value)), width)
         if size is None:  # A product keeps the sign of a zero.
             perturbed = emit("Mul", name, emit("Add", noise, one))
         else:

@@ -45,7 +45,8 @@ def _rehearsal(model: ir.Model, registry: Registry) -> Iterator[Advice]:
     plan = make_plan(registry, options)
     editor, context = Editor(load(model)), Context("cpu", options.seed)
     try:
-        rewriter = Rewriter(editor, plan.target, options, Evaluator(editor, context))
+        names = [found.name for found in plan.passes]
+        rewriter = Rewriter(editor, plan.target, names, options, Evaluator(editor, context))
         driver = Driver(editor, rewriter, lambda *_: Evidence(Verdict.VERIFIED), Restrictions())
         driver.run(plan.passes)
     finally:

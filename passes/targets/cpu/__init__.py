@@ -1,12 +1,12 @@
 """Rewrites that make ONNX Runtime's CPU provider faster, even at more nodes."""
 
+from ...fuse.queries import SCALE_QUERIES
 from ...generation import CACHE_IN_PLACE
 from ...padding import SKIP_PADDING
 from .affine import SHIFT_AS_CONV
 from .channels import FILL_BLOCKS
 from .conv1d import CONV_1D
 from .linear import LINEAR_AS_CONV
-from .queries import SCALE_QUERIES
 from .residual_norm import RESIDUAL_NORM
 from .selection import HOIST_SELECTION
 from .upsampling import UPSAMPLED_CONV

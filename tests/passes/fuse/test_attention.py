@@ -181,6 +181,15 @@ def test_the_cache_is_taken_in():
     assert_same_outputs(before, after, sized_feeds(before, B=2, S=3, P=0))
 
 
+@pytest.mark.parametrize(("skip", "scale"), [([], 1), (["scale-queries"], 0.12499999)])
+def test_a_decoder_gets_scaled_queries_whatever_its_scale(skip, scale):
+    q = given("q", "B", 30, "S", 64)
+    k, v = (given(name, "B", 30, "T", 64) for name in "kv")
+    before = model(op.Softmax(product(q, k) * 0.12499999, axis=-1) @ v)
+    result = graphopt.optimize(before, target="ort-cpu", skip=skip, strict=True)
+    assert node_of(result.model, "Attention")[1]["scale"] == np.float32(scale)
+
+
 def test_a_mask_whose_length_has_a_name_of_its_own():
     before = with_cache(op.Where(given("keep", "B", 1, 1, "total", dtype=BOOL), 0.0, LOWEST))
     feeds = sized_feeds(before, B=2, S=3, P=4, total=7)

@@ -171,7 +171,7 @@ def scales(model):
     return [a.f for node in model.graph.node for a in node.attribute if a.name == "scale"]
 
 
-@pytest.mark.parametrize("settings", ["", "<scale = 0.3>", "<scale = 0.3, softcap = 2.0>"])
+@pytest.mark.parametrize("settings", ["", "<scale = 0.5>", "<scale = 0.5, softcap = 2.0>"])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 200), ("Q", "K")])
 def test_a_decoders_attention_gets_scaled_queries(queries, keys, settings):
     model = attention(queries, keys, settings)
@@ -183,28 +183,16 @@ def test_a_decoders_attention_gets_scaled_queries(queries, keys, settings):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "scale", "reason"),
-    [(2, "K", 0.5, "one query"), (1, 8, 0.5, "many keys"), (1, "K", 2.0, "might overflow")],
+    [
+        (2, "K", 0.5, "one query"),
+        (1, 8, 0.5, "many keys"),
+        (1, "K", 2.0, "might overflow"),
+        (1, "K", 0.12499999, "no power of two"),
+    ],
 )
 def test_other_attention_keeps_its_scale(queries, keys, scale, reason):
     model = attention(queries, keys, f"<scale = {scale}>")
     assert_does_not_fire("scale-queries", model, because=reason)
-
-
-def test_scaled_queries_are_verified_where_huge_scores_compete_by_their_last_bits():
-    model = parse(
-        """<ir_version: 11, opset_import: ["" : 23]>
-        g (float[B,S,1920] q, float[B,S,192] k, float[B,S,192] v, bool[B,1,S,T] m,
-           float[B,3,P,64] pk, float[B,3,P,64] pv)
-            => (float[B,S,1920] y, float[B,3,T,64] nk, float[B,3,T,64] nv) {
-            y, nk, nv = Attention<q_num_heads = 30, kv_num_heads = 3, scale = 0.12499999>(
-                q, k, v, m, pk, pv) }"""
-    )
-    feeds = {"q": normal(2, 4, 1920), "m": np.ones((2, 1, 4, 10), bool)}
-    feeds |= dict.fromkeys("kv", normal(2, 4, 192)) | dict.fromkeys(
-        ["pk", "pv"], normal(2, 3, 6, 64)
-    )
-    result = graphopt.optimize(model, target="ort-cpu", inputs=feeds, strict=True)
-    assert operators(result.model) == {"Mul": 1, "Attention": 1}
 
 
 def test_self_attention_keeps_its_scale():

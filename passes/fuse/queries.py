@@ -2,6 +2,9 @@
 
 ONNX Runtime multiplies a single row by the keys as they lie, but only at a scale of 1. At any
 other it first copies all the keys into blocks, which takes longer than the product.
+
+The fusion, which rounds the scores anew in any case, moves every scale. Out of a finished
+Attention only a power of two moves, since that leaves each score as it was.
 """
 
 import math
@@ -30,17 +33,22 @@ _Q = value("q", shape=(..., "queries", *dims("width", fixed=True)), dtype=DataTy
 _K, _PAST = (value(shape=(..., length, "_")) for length in ("new", "cached"))
 
 
+def objection_to_scaling(queries: Dim, keys: Dim, scale: float) -> str | None:
+    if at_least(queries, 2) or keys == queries or at_least(_FEW_KEYS, keys):
+        return "it never has one query and many keys"
+    return None if 0 < scale < 1 else "the scaled queries might overflow"
+
+
 @rule(op.Attention(_Q, _K, "_", optional("_"), optional(_PAST), ..., name="attention"))
 def scale_into_queries(
     rw: Rewriter, q: Value, queries: Dim, new: Dim, cached: Dim | None, width: int, attention: Node
 ) -> Replacement:
-    keys = new + (cached or 0)
-    if at_least(queries, 2) or keys == queries or at_least(_FEW_KEYS, keys):
-        return Decline("it never has one query and many keys")
     heads = rw.attribute(attention, "q_num_heads") if rw.rank(q) == 3 else 1
     scale = rw.attribute(attention, "scale") or math.sqrt(heads / max(width, 1))
-    if not 0 < scale < 1:
-        return Decline("the scaled queries might overflow")
+    if objection := objection_to_scaling(queries, new + (cached or 0), scale):
+        return Decline(objection)
+    if not math.log2(scale).is_integer():
+        return Decline("its scale is no power of two, so large scores would round otherwise")
     return rw.copy(attention, rw.op.Mul(q, scale), *attention.inputs[1:], scale=1.0).outputs
 
 
