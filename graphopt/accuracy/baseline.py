@@ -9,6 +9,7 @@ from graphopt.accuracy.trial import Trial
 from graphopt.base.progress import counting
 from graphopt.check.execute.context import Context
 from graphopt.ort.arrays import Feeds, size_of
+from graphopt.ort.threads import in_parallel
 
 R = TypeVar("R")
 
@@ -92,7 +93,7 @@ class Baseline:
         """In turn, so that what is not asked for is not computed."""
         recall, baseline = self._context.recall, (self._exact.digest, self.scorer.measures)
         causes = {sample: (baseline, self.digest_of(sample), what) for sample in samples}
-        known = {sample: recall.get(each) for sample, each in causes.items()}
+        known = dict(zip(causes, in_parallel(recall.get, causes.values()), strict=True))
         missing = [sample for sample in samples if known[sample] is None]
         fresh = None
         for sample in samples:

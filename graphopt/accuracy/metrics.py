@@ -250,33 +250,36 @@ class _Sums:
         if expected.size:
             exact, lossy = (each.reshape(-1, *each.shape[-1:]) for each in (expected, actual))
             for rows in _chunks(exact):
-                self._add_rows(exact[rows].astype(np.float64), lossy[rows].astype(np.float64))
+                self._add_rows(exact[rows], lossy[rows])
 
-    def _add_rows(self, expected: NDArray[np.float64], actual: NDArray[np.float64]) -> None:
-        void = np.isnan(expected) & np.isnan(actual)
-        self.compared += expected.size - int(np.count_nonzero(void))
-        if expected.ndim > 1 and expected.shape[-1] > 1:
-            agrees = (expected.argmax(-1) == actual.argmax(-1)) & ~np.isnan(actual).any(-1)
-            self._count(np.asarray(agrees)[~void.any(-1)])
-        finite = np.isfinite(expected) & np.isfinite(actual)
-        exact, lossy = expected.ravel(), actual.ravel()
-        if not finite.all():
-            exact, lossy = expected[finite], actual[finite]
-            if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+    def _add_rows(self, expected: NDArray[Any], actual: NDArray[Any]) -> None:
+        has_classes = expected.ndim > 1 and expected.shape[-1] > 1
+        agrees = expected.argmax(-1) == actual.argmax(-1) if has_classes else np.zeros(0, bool)
+        exact, lossy = (each.astype(np.float64) for each in (expected, actual))
+        signal, echo = float(np.vdot(exact, exact)), float(np.vdot(lossy, lossy))
+        self.compared += exact.size
+        if not math.isfinite(signal + echo):
+            void, finite = (
+                np.isnan(exact) & np.isnan(lossy),
+                np.isfinite(exact) & np.isfinite(lossy),
+            )
+            self.compared -= int(np.count_nonzero(void))
+            if has_classes:
+                agrees = (agrees & ~np.isnan(lossy).any(-1))[~void.any(-1)]
+            if not np.array_equal(exact[~finite], lossy[~finite], equal_nan=True):
                 self.error = math.inf
-        self.signal += _dot(exact, exact)
-        self.echo += _dot(lossy, lossy)
-        self.product += _dot(exact, lossy)
-        self.error += _dot(error := exact - lossy, error)
+            exact, lossy = exact[finite], lossy[finite]
+            signal, echo = float(np.vdot(exact, exact)), float(np.vdot(lossy, lossy))
+        self._count(agrees)
+        self.signal += signal
+        self.echo += echo
+        self.product += float(np.vdot(exact, lossy))
+        lossy -= exact
+        self.error += float(np.vdot(lossy, lossy))
 
     def _count(self, equal: NDArray[np.bool_]) -> None:
         self.agreeing += int(np.sum(equal))
         self.labels += int(np.size(equal))
-
-
-def _dot(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
-    """BLAS would wake its threads, which then spin on while ONNX Runtime wants the cores."""
-    return float(np.einsum("i,i", a, b))
 
 
 def _tensor_pairs(expected: Any, actual: Any) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:

@@ -2,14 +2,18 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import platformdirs
 
 from graphopt.base.errors import InputError
 from graphopt.base.units import parse_size
 from graphopt.files import atomic
+
+R = TypeVar("R")
 
 _DEFAULT_SIZE = "4GB"
 # Counting small entries as this large keeps their number such that listing them is quick.
@@ -34,26 +38,30 @@ class Cache:
             raise InputError(f"GRAPHOPT_CACHE_SIZE is {setting!r}; {remedy}") from None
         self._room = 0
 
-    def get(self, key: bytes) -> bytes | None:
-        path = self.folder / key.hex()
+    def get(self, key: bytes, load: Callable[[BinaryIO], R]) -> R | None:
+        """What `load` makes of the entry, if that is there and whole."""
+        path, total = self.folder / key.hex(), hashlib.sha256(key)
         with suppress(OSError), path.open("rb") as file:
-            if file.read(hashlib.sha256().digest_size) == _checksum(key, content := file.read()):
+            if file.read(total.digest_size) == hashlib.file_digest(file, lambda: total).digest():
                 with suppress(OSError):
                     path.touch()
-                return content
+                file.seek(total.digest_size)
+                return load(file)
         return None
 
-    def put(self, key: bytes, content: bytes) -> None:
-        path, checksum = self.folder / key.hex(), _checksum(key, content)
-        needed = max(len(checksum) + len(content), _LEAST_ENTRY_BYTES)
+    def put(self, key: bytes, parts: Sequence[memoryview]) -> None:
+        path, total = self.folder / key.hex(), hashlib.sha256(key)
+        needed = max(total.digest_size + sum(part.nbytes for part in parts), _LEAST_ENTRY_BYTES)
         with suppress(OSError), atomic.draft_for(path) as draft:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             if needed > self._room and needed <= self.size * _SHARE_AFTER_EVICTION:
                 self._evict(needed)
             if needed <= self._room:
                 self._room -= needed
+                for part in parts:
+                    total.update(part)
                 with draft.open("xb") as file:
-                    file.writelines([checksum, content])
+                    file.writelines([total.digest(), *parts])
                 draft.replace(path)
 
     def _evict(self, needed: int) -> None:
@@ -66,9 +74,3 @@ class Cache:
             path.unlink(missing_ok=True)
             used -= sizes[path]
         self._room = self.size - used
-
-
-def _checksum(key: bytes, content: bytes) -> bytes:
-    total = hashlib.sha256(key)
-    total.update(content)
-    return total.digest()

@@ -1,6 +1,7 @@
 """What lossy runs keep for later ones."""
 
 import logging
+from io import BufferedReader
 
 import onnx
 import pytest
@@ -126,11 +127,11 @@ def test_it_stays_within_its_size_and_keeps_what_is_used(folder, monkeypatch):
     folder.mkdir()
     (folder / "notes.txt").write_text("mine")
     for key in keys:
-        Cache().put(key, content)
-        assert Cache().get(keys[0]) == content
+        Cache().put(key, [memoryview(content)])
+        assert Cache().get(keys[0], BufferedReader.read) == content
         assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 1_000_000
-    Cache().put(bytes([99]) * 32, bytes(2_000_000))
-    assert [Cache().get(key) for key in (keys[1], keys[-1])] == [None, content]
+    Cache().put(bytes([99]) * 32, [memoryview(bytes(2_000_000))])
+    assert [Cache().get(key, BufferedReader.read) for key in (keys[1], keys[-1])] == [None, content]
     assert (folder / "notes.txt").exists()
 
 

@@ -1,7 +1,6 @@
 """Results of earlier runs, found by the content of all that they follow from."""
 
 import hashlib
-import io
 import pickle
 import platform
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 
@@ -43,17 +42,18 @@ class Recall:
         return cast(R, found)
 
     def get(self, causes: object) -> Any:
-        content = self._cache.get(self.digest((self._machine, causes))) if self.is_on else None
-        return None if content is None else _Restoring(content, self._store).load()
+        if not self.is_on:
+            return None
+        key = self.digest((self._machine, causes))
+        return self._cache.get(key, lambda file: _Restoring(file, self._store).load())
 
     def keep(self, causes: object, result: object) -> None:
         """Arrays that lie in the files of this run come back in those of the later one."""
         if self.is_on:
-            content = io.BytesIO()
-            _Replacing(
-                content, lambda it: np.array(fetch(it)) if isinstance(it, Mapped) else None
-            ).dump(result)
-            self._cache.put(self.digest((self._machine, causes)), content.getvalue())
+            parts: list[memoryview] = []
+            file = SimpleNamespace(write=lambda part: parts.append(pickle.PickleBuffer(part).raw()))
+            _Replacing(file, lambda it: fetch(it) if isinstance(it, Mapped) else None).dump(result)
+            self._cache.put(self.digest((self._machine, causes)), parts)
 
     def digest(self, content: object, stand_in: Callable[[object], object] | None = None) -> bytes:
         """The same in every run. `stand_in` may answer with what to hash in place of a part.
@@ -107,8 +107,8 @@ class _Replacing(pickle.Pickler):
 
 
 class _Restoring(pickle.Unpickler):
-    def __init__(self, content: bytes, store: Callable[[Any], Stored]) -> None:
-        super().__init__(io.BytesIO(content))
+    def __init__(self, file: BinaryIO, store: Callable[[Any], Stored]) -> None:
+        super().__init__(file)
         self._store = store
 
     def persistent_load(self, array: object) -> Stored:
