@@ -22,6 +22,9 @@ Item = TypeVar("Item", bound=Hashable)
 _CLOSE_ENOUGH, _MUCH_TO_SPARE = 0.88, 0.6
 _TRIALS, _TRIALS_TO_EXTEND, _TRIALS_TO_LAND = 6, 10, 32
 _NEGLIGIBLE, _FEW_RUNS = 0.01, 24
+_ROUGHLY, _EVIDENCE = 0.25, 3
+# A choice that is not this much better than the best so far is not worth a trial.
+_LEAST_ADVANCE = 1.002
 # Up to this share of the budget, a choice is unlikely to miss it on other samples.
 _SAFE = 0.4
 # An item that shows no error on a few samples still counts, so that a miss always drops some.
@@ -107,14 +110,23 @@ class Search(Generic[Item]):
         for group in counting("measuring the layers", self._first_groups(most_runs)):
             run(group)
         splits = range(max(most_runs - len(groups), most_runs // 4) // 2)
+        do_add_up = list[bool]()
         for _ in counting("looking closer at the sensitive ones", splits):
             divisible = (group for group in groups if len(group) > 1)
             worst = max(divisible, key=lambda group: groups[group].max(), default=None)
             if worst is None or groups[worst].max() < _NEGLIGIBLE:
                 break
-            del groups[worst]
-            run(worst[: len(worst) // 2])
-            run(worst[len(worst) // 2 :])
+            both, first, rest = (
+                groups.pop(worst),
+                worst[: len(worst) // 2],
+                worst[len(worst) // 2 :],
+            )
+            run(first)
+            groups[rest], slack = np.maximum(both - groups[first], 0), _ROUGHLY * both.max()
+            # While shares have added up, a rest that is too large to be noise needs no run.
+            if len(do_add_up) < _EVIDENCE or not all(do_add_up) or groups[rest].max() < slack:
+                run(rest)
+                do_add_up.append(abs(groups[first] + groups[rest] - both).max() < slack)
         whole = {item: each / len(group) for group, each in groups.items() for item in group}
         for item, share in whole.items():
             before = whole[self._milder[item]] if item in self._milder else 0
@@ -137,6 +149,8 @@ class Search(Generic[Item]):
         passed, failed, tried = 0.0, math.inf, []
         best: list[Item] = []
         while (items := self._within(allowance)) and items not in tried:
+            if self._worth(best) <= self._worth(items) < _LEAST_ADVANCE * self._worth(best):
+                break
             tried.append(items)
             added, predicted = self.used(items) - spent, self.predicted(items)
             if added <= room:
@@ -151,6 +165,9 @@ class Search(Generic[Item]):
             elif best and failed < math.inf and not passed < allowance < failed:
                 allowance = math.sqrt(passed * failed)
         return best
+
+    def _worth(self, items: Sequence[Item]) -> float:
+        return sum(self._gains(items).values())
 
     def _within(self, allowance: float) -> list[Item]:
         """Drop the items that use most for their gain, then take back any that still fit."""

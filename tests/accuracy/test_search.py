@@ -3,13 +3,14 @@
 import logging
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import graphopt
 from graphopt import Pass, op, rule
-from graphopt.toolkit import Candidate, Form, form_rule
+from graphopt.toolkit import Candidate, Form, Search, form_rule
 from tests.support import normal, operators, parse, run
 
 COUNT = 12
@@ -127,6 +128,25 @@ def test_a_layer_is_measured_on_what_follows_it_as_on_the_whole_model(monkeypatc
     quickly = sensitivities()
     monkeypatch.setattr("graphopt.accuracy.trials.Trials.following", lambda *_: None)
     assert len(quickly) == 2 and quickly == pytest.approx(sensitivities(), abs=0.1)
+
+
+@pytest.mark.parametrize(("pooled", "runs"), [(sum, 8 + 12 + 3), (max, 8 + 12 + 12)])
+def test_both_halves_of_a_group_run_unless_shares_add_up(pooled, runs):
+    """There are 8 groups, and 12 splits."""
+    shares, measured = {item: 1 + item % 5 / 10 for item in range(64)}, []
+
+    class Known:
+        def score(self, replace, _):
+            measured.append(replace)
+            share = np.array([pooled(map(shares.get, replace))])
+            return SimpleNamespace(
+                shares=lambda: share, accuracy=lambda *_: SimpleNamespace(worst=None)
+            )
+
+    search = Search(Known(), list(shares), dict.fromkeys, dict.fromkeys)
+    search.measure([0], 32)
+    assert len(measured) == runs
+    assert pooled is max or search.predicted(shares) == pytest.approx(sum(shares.values()))
 
 
 def deep_network():
