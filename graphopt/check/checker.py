@@ -22,7 +22,6 @@ from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import nested
 from graphopt.graph.operators import PRODUCTS
 from graphopt.ort.background import Background, done
-from graphopt.ort.jobs import run_each
 from graphopt.ort.placement import find_placement
 from graphopt.ort.session import Program, RunError
 from graphopt.ort.worker import WorkerError
@@ -140,7 +139,7 @@ class Checker:
         """Why ONNX Runtime refuses `side`: its file if it has one, and else without its weights."""
         try:
             program = Program(str(side.path)) if side.path else Writer(side, self.context).program()
-            self.context.call(run_each, program, self.context.backend(), [], self.context.arrays)
+            self.context.run(program, self.context.backend(), [])
         except OBSTACLES as error:
             return str(error)
         return None

@@ -16,7 +16,6 @@ from graphopt.graph.dataflow import upstream
 from graphopt.graph.decline import Decline
 from graphopt.graph.editor import Editor
 from graphopt.ort.arrays import Mapped, Stored, fetch
-from graphopt.ort.jobs import run_each
 from graphopt.ort.session import Backend, RunError
 from graphopt.ort.worker import WorkerError
 
@@ -37,10 +36,7 @@ class Evaluator:
             ).program()
             if (key := digest(program)) not in self._known:
                 self._known[key] = "it failed before"
-                context = self._context
-                [self._known[key]] = context.call(
-                    run_each, program, Backend(), [{}], context.arrays
-                )
+                [self._known[key]] = self._context.run(program, Backend(), [{}])
             if isinstance(found := self._known[key], str):
                 raise RunError(found)
         except (RunError, Unwritable, WorkerError) as error:

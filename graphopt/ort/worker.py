@@ -140,6 +140,10 @@ class Worker:
     def serves(self, team: object) -> bool:
         return self._serving is team
 
+    def would_hold_up(self) -> bool:
+        """Whether the calling thread, which is of no team, would have to wait for one."""
+        return self._team is None and self._serving is not None
+
     @contextmanager
     def dismissing(self, team: object) -> Iterator[None]:
         """For this block, each job of `team` ends in `CancelledError`, a running one too."""
@@ -163,6 +167,10 @@ class Worker:
             process.kill()
             with suppress(OSError), process:
                 pass
+
+    def close(self) -> None:
+        self.stop()
+        atexit.unregister(self.stop)
 
     def _watch(self, process: subprocess.Popen[bytes]) -> None:
         while self._process is process:

@@ -122,11 +122,12 @@ class Pipeline:
 
     def _first_right_attempt(self, start: ir.Model) -> tuple[Attempt, Evidence]:
         attempts, asked = self._attempts, self.options.opset
-        if asked is None:
-            attempt, note = at_best_opset(attempts, self.original, self.plan)
-            self._notes += filter(None, [note])
-        else:
-            attempt = attempts.settled(start)
+        with self.context.with_spare_worker(start.graph):
+            if asked is None:
+                attempt, note = at_best_opset(attempts, self.original, self.plan)
+                self._notes += filter(None, [note])
+            else:
+                attempt = attempts.settled(start)
         try:
             return attempts.first_right(attempt)
         except WrongStart as wrong:

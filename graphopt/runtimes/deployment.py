@@ -22,7 +22,6 @@ from graphopt.check.compare.reference import Reference
 from graphopt.check.evidence import Outcome, RuntimeCheck
 from graphopt.check.execute import programs
 from graphopt.ort.arrays import Feeds, fetch
-from graphopt.ort.jobs import run_each
 from graphopt.ort.session import Program
 from graphopt.runtimes.agreement import conformed, judged
 from graphopt.runtimes.fault import first_faulty_node
@@ -144,8 +143,9 @@ class Deployment:
         """Nothing, if the model does not run there."""
         context = self._reference.context
         with suppress(*OBSTACLES):
-            job = Program(str(path)), context.backend(), [feeds], context.arrays
-            if not isinstance(stored := context.call(run_each, *job)[0], str):
+            if not isinstance(
+                stored := context.run(Program(str(path)), context.backend(), [feeds])[0], str
+            ):
                 return list(map(fetch, stored))
         return []
 

@@ -4,13 +4,16 @@ import os
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import graphopt
 from graphopt import Pass, op, rule
+from graphopt.check.execute.context import Context
+from graphopt.files.load import load
 from graphopt.ort.arrays import fetch, store
 from graphopt.ort.background import Background
-from graphopt.ort.threads import side_by_side
+from graphopt.ort.threads import CORES, side_by_side
 from graphopt.ort.worker import WORKER
 from graphopt.plugins.registry import Registry
 from tests.support import assert_same_outputs, operators, parse, random_feeds
@@ -85,3 +88,16 @@ def test_arrays_that_threads_store_at_once_come_back_whole(tmp_path):
     stored = side_by_side(lambda array: store(array, tmp_path / "arrays"), arrays, concurrency=4)
 
     assert all(np.array_equal(fetch(s), array) for s, array in zip(stored, arrays, strict=True))
+
+
+@pytest.mark.skipif(CORES < 2, reason="one core has no spare worker")
+def test_a_long_model_has_a_spare_worker_for_the_passes_and_no_longer():
+    chain = " ".join(f"x{at + 1} = Sin(x{at})" for at in range(200))
+    graph = load(parse(f"g (float[N] x0) => (float[N] x200) {{ {chain} }}")).graph
+    context = Context("cpu", 0)
+    with Background() as background, context.with_spare_worker(graph):
+        usual = context.call(os.getpid)
+        checking = background.start(lambda: context.call(time.sleep, 30))
+        spare = context.call(os.getpid)
+        assert spare != usual and not checking.done()
+    assert not psutil.pid_exists(spare)

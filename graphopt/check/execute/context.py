@@ -26,12 +26,13 @@ from graphopt.files.scratch import Scratch
 from graphopt.files.tensors import FileTensor
 from graphopt.graph.constants import constant_tensor
 from graphopt.graph.dataflow import nested
-from graphopt.ort.arrays import INLINE_BYTES, Mapped, Stored, is_narrow, store
+from graphopt.ort.arrays import INLINE_BYTES, Feeds, Mapped, Stored, is_narrow, store
+from graphopt.ort.jobs import run_each
 from graphopt.ort.libraries import usable_libraries
 from graphopt.ort.providers import choose_provider, device_of
-from graphopt.ort.session import Backend
+from graphopt.ort.session import Backend, Program
 from graphopt.ort.threads import CORES
-from graphopt.ort.worker import WORKER, OutOfMemory, WorkerCrash, WorkerError, WorkerTimeout
+from graphopt.ort.worker import WORKER, OutOfMemory, Worker, WorkerCrash, WorkerError, WorkerTimeout
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,6 +43,7 @@ _SECONDS_PER_MEGABYTE = 2.0
 _MOST_TIMEOUTS = 3
 # Each concurrent run holds inner values of its own.
 _LIGHT_BYTES, _MOST_CONCURRENT_BYTES, _MOST_CONCURRENT = 1 << 20, 400 << 20, 2
+_NODES_FOR_A_SPARE = 200
 
 
 class Context:
@@ -63,6 +65,7 @@ class Context:
         self.arrays = self.scratch.file(".bin")
         self._seconds, self._weight_seconds = base_seconds(), 0.0
         self._outlines: dict[Path, bytes] = {}
+        self._spare: Worker | None = None
 
     def outline(self, path: Path) -> onnx.ModelProto:
         """A new copy of the model in the file, its weights left there. Each file is read once."""
@@ -108,13 +111,37 @@ class Context:
 
     def call(self, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         with self._time_limit() as seconds:
-            return WORKER.call(seconds, job, *args, **kwargs)
+            return self._worker.call(seconds, job, *args, **kwargs)
+
+    def run(
+        self, program: Program, backend: Backend, feeds: Sequence[Feeds]
+    ) -> list[list[Stored] | str]:
+        return self.call(run_each, program, backend, feeds, self.arrays)
+
+    @property
+    def _worker(self) -> Worker:
+        return self._spare if self._spare and WORKER.would_hold_up() else WORKER
+
+    @contextmanager
+    def with_spare_worker(self, graph: ir.Graph) -> Iterator[None]:
+        """So that the passes do not wait for background checks, if it pays and there is room."""
+        nodes = list(graph.all_nodes())
+        has_room = self.provider == "cpu" and weight_bytes(nodes) <= _MOST_CONCURRENT_BYTES
+        if has_room and CORES > 1 and len(nodes) >= _NODES_FOR_A_SPARE:
+            self._spare = Worker("ONNX Runtime")
+            self._spare.start()
+        try:
+            yield
+        finally:
+            if self._spare:
+                self._spare.close()
+            self._spare = None
 
     def last(self, job: Callable[[], Iterator[R]], slowness: float) -> R:
         """The last item of a long job, which has `slowness` times the time limit for each."""
         items: list[R] = []
         with self._time_limit() as seconds:
-            WORKER.stream(seconds * slowness, job, items.append)
+            self._worker.stream(seconds * slowness, job, items.append)
         return items[-1]
 
     def survive(
@@ -141,7 +168,8 @@ class Context:
             while len(done) < len(items):
                 try:
                     with self._time_limit() as seconds:
-                        WORKER.stream(seconds, partial(job, setup, items[len(done) :]), receive)
+                        rest = partial(job, setup, items[len(done) :])
+                        self._worker.stream(seconds, rest, receive)
                 except (WorkerCrash, WorkerTimeout, OutOfMemory) as error:
                     if (timeouts := timeouts + isinstance(error, WorkerTimeout)) > _MOST_TIMEOUTS:
                         raise

@@ -21,7 +21,6 @@ from graphopt.graph.editor import Editor
 from graphopt.graph.shapes import Dim, Shapes
 from graphopt.graph.shapes.size import Size, evaluate
 from graphopt.ort.arrays import Feeds, Shape, Stored, fetch
-from graphopt.ort.jobs import run_each
 from graphopt.ort.session import RunError
 from graphopt.ort.threads import CORES
 from graphopt.ort.worker import WorkerError
@@ -136,7 +135,7 @@ class Captures:
             Side(self._model, self._facts, inputs, types, nodes, outputs).seeded(), context
         )
         backend = context.backend(threads=CORES if program.is_large else 1)
-        [results] = context.call(run_each, program, backend, [feeds], context.arrays)
+        [results] = context.run(program, backend, [feeds])
         if isinstance(results, str):
             raise RunError(results)
         known.update(zip(outputs, results, strict=True))
