@@ -1,5 +1,6 @@
 """The table of a folder's models, and the sentences about what they generate."""
 
+import math
 from collections.abc import Sequence
 
 from graphopt.accuracy.generation import Generation
@@ -22,7 +23,9 @@ def model_table(report: Report) -> Table:
     return Table(["Model", "Nodes", "Size", "Check", *["By itself"] * bool(report.accuracy)], rows)
 
 
-def generation_sentences(generations: Sequence[Generation]) -> list[str]:
+def generation_sentences(
+    generations: Sequence[Generation], examples: float = math.inf
+) -> list[str]:
     lines = []
     for each in generations:
         lines.append(
@@ -30,7 +33,7 @@ def generation_sentences(generations: Sequence[Generation]) -> list[str]:
             f"next token, over {counted(each.tokens, 'token')}; {each.unchanged:,} of "
             f"{counted(each.texts, 'text')} came out unchanged."
         )
-        if changed := each.changed:
+        if (changed := each.changed) and (examples := examples - 1) >= 0:
             lines.append(f"  One that changed{f', for {changed.prompt!r}' * bool(changed.prompt)}:")
             lines += [f"    before: {changed.before!r}", f"    after:  {changed.after!r}"]
     return lines

@@ -1,5 +1,6 @@
 """Reports for a terminal or a log."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -25,8 +26,8 @@ _SHOWN_ADVICE = 5
 def show_summary(console: Console, report: Report, title: str) -> None:
     """What changed, the verdict, where the result runs, and what to do next."""
     show_line(console, f"{title}, optimized for {report.target}", "bold")
-    for table in (folder.model_table(report), wording.totals(report)):
-        show_table(console, table.headings, table.rows)
+    table = folder.model_table(report) if len(report.models) > 1 else wording.totals(report)
+    show_table(console, table.headings, table.rows)
     for sentence in wording.change_sentences(report):
         show_line(console, sentence)
     check = report.model_check
@@ -35,7 +36,7 @@ def show_summary(console: Console, report: Report, title: str) -> None:
     if accuracy := report.accuracy:
         sentence = f"{lossy.accuracy_sentence(accuracy)} The worst output has {accuracy.figures}."
         show_line(console, sentence, "green" if accuracy.is_met else "red")
-    _show_deployment(console, report)
+    _show_deployment(console, report, examples=1)
     advice = [(f"Hint: {hint.message}", "cyan") for hint in report.hints]
     advice += [(f"Note: {note}", "") for note in wording.notes_to_act_on(report)]
     for line, style in advice[:_SHOWN_ADVICE]:
@@ -60,8 +61,8 @@ def show_report(console: Console, report: Report, title: str) -> None:
         show_line(console, f"Hint: {hint.message}", "cyan")
 
 
-def _show_deployment(console: Console, report: Report) -> None:
-    generation = folder.generation_sentences(report.generation)
+def _show_deployment(console: Console, report: Report, examples: float = math.inf) -> None:
+    generation = folder.generation_sentences(report.generation, examples)
     for sentence in (*generation, *wording.deployment_sentences(report)):
         show_line(console, sentence)
 

@@ -60,7 +60,8 @@ def test_the_new_encoder_feeds_the_new_decoder(folder, texts, tmp_path):
 def test_one_budget_holds_for_the_folder(folder, texts, tmp_path, capsys):
     flags = f"--int8 weights --calibration {texts} --min-agreement 0.9 --report {tmp_path}/r.json"
     assert cli.run(f"optimize {folder} -o {tmp_path}/small {flags}".split()) == 0
-    assert "agreement on the next token" in capsys.readouterr().out
+    summary = capsys.readouterr().out
+    assert "agreement on the next token" in summary and len(summary.splitlines()) <= 20
     report = json.loads((tmp_path / "r.json").read_text())
     [generation], [row] = report["generation"], report["accuracy"]["outputs"]
     assert row["min_agreement"] == 0.9 <= row["agreement"] == generation["agreement"]
