@@ -3,7 +3,9 @@ PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PY := "$(BIN)/python"
-INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check
+# Only what is imported gets compiled, and then once for the hundreds of processes that tests start.
+INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 STAMP = $(PY) -c "open('$@', 'w').close()"
 
 .PHONY: demo test lint test-floors test-old-runtime test-gpu test-oldest
@@ -28,7 +30,7 @@ test-floors: $(VENV)/.dev
 test-old-runtime: export GRAPHOPT_OLD_PYTHON = $(VENV)/old/$(notdir $(BIN))/python
 test-old-runtime: $(VENV)/.dev
 	$(PYTHON) -m venv --without-pip $(VENV)/old
-	$(PY) -m pip --python $(VENV)/old install --quiet --no-deps onnxruntime==1.17.3 "numpy<2"
+	$(PY) -m pip --python $(VENV)/old install --quiet --no-compile --no-deps onnxruntime==1.17.3 "numpy<2"
 	$(PY) -m pytest -q -n auto tests/runtimes/test_releases.py
 
 test-gpu: export GRAPHOPT_REQUIRE_CUDA = 1
