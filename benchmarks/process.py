@@ -35,6 +35,8 @@ def measure(command: Sequence[object], limit_seconds: float = 900, cache: object
     ):
         own = {"ORT_DISABLE_TELEMETRY": "1", "GRAPHOPT_CACHE": str(cache or empty)}
         environment = os.environ | own
+        # A checkout would be compiled at every start, beside peers that pip has compiled.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         start = time.perf_counter()
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
         peak = _watch(process, start + limit_seconds)
