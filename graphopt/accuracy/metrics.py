@@ -256,30 +256,33 @@ class _Sums:
         has_classes = expected.ndim > 1 and expected.shape[-1] > 1
         agrees = expected.argmax(-1) == actual.argmax(-1) if has_classes else np.zeros(0, bool)
         exact, lossy = (each.astype(np.float64) for each in (expected, actual))
-        signal, echo = float(np.vdot(exact, exact)), float(np.vdot(lossy, lossy))
+        signal, echo = _dot(exact, exact), _dot(lossy, lossy)
         self.compared += exact.size
         if not math.isfinite(signal + echo):
-            void, finite = (
-                np.isnan(exact) & np.isnan(lossy),
-                np.isfinite(exact) & np.isfinite(lossy),
-            )
+            void = np.isnan(exact) & np.isnan(lossy)
+            finite = np.isfinite(exact) & np.isfinite(lossy)
             self.compared -= int(np.count_nonzero(void))
             if has_classes:
                 agrees = (agrees & ~np.isnan(lossy).any(-1))[~void.any(-1)]
             if not np.array_equal(exact[~finite], lossy[~finite], equal_nan=True):
                 self.error = math.inf
             exact, lossy = exact[finite], lossy[finite]
-            signal, echo = float(np.vdot(exact, exact)), float(np.vdot(lossy, lossy))
+            signal, echo = _dot(exact, exact), _dot(lossy, lossy)
         self._count(agrees)
         self.signal += signal
         self.echo += echo
-        self.product += float(np.vdot(exact, lossy))
+        self.product += _dot(exact, lossy)
         lossy -= exact
-        self.error += float(np.vdot(lossy, lossy))
+        self.error += _dot(lossy, lossy)
 
     def _count(self, equal: NDArray[np.bool_]) -> None:
         self.agreeing += int(np.sum(equal))
         self.labels += int(np.size(equal))
+
+
+def _dot(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
+    """BLAS would wake its threads, which then spin on while ONNX Runtime wants the cores."""
+    return float(np.einsum("i,i", a.ravel(), b.ravel()))
 
 
 def _tensor_pairs(expected: Any, actual: Any) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
