@@ -116,13 +116,11 @@ class Search(Generic[Item]):
             worst = max(divisible, key=lambda group: groups[group].max(), default=None)
             if worst is None or groups[worst].max() < _NEGLIGIBLE:
                 break
-            both, first, rest = (
-                groups.pop(worst),
-                worst[: len(worst) // 2],
-                worst[len(worst) // 2 :],
-            )
+            both = groups.pop(worst)
+            first, rest = worst[: len(worst) // 2], worst[len(worst) // 2 :]
             run(first)
-            groups[rest], slack = np.maximum(both - groups[first], 0), _ROUGHLY * both.max()
+            groups[rest] = np.maximum(both - groups[first], 0)
+            slack = _ROUGHLY * both.max()
             # While shares have added up, a rest that is too large to be noise needs no run.
             if len(do_add_up) < _EVIDENCE or not all(do_add_up) or groups[rest].max() < slack:
                 run(rest)
@@ -149,7 +147,8 @@ class Search(Generic[Item]):
         passed, failed, tried = 0.0, math.inf, []
         best: list[Item] = []
         while (items := self._within(allowance)) and items not in tried:
-            if self._worth(best) <= self._worth(items) < _LEAST_ADVANCE * self._worth(best):
+            to_beat = self._worth(best)
+            if to_beat <= self._worth(items) < _LEAST_ADVANCE * to_beat:
                 break
             tried.append(items)
             added, predicted = self.used(items) - spent, self.predicted(items)
