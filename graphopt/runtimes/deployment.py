@@ -143,9 +143,8 @@ class Deployment:
         """Nothing, if the model does not run there."""
         context = self._reference.context
         with suppress(*OBSTACLES):
-            if not isinstance(
-                stored := context.run(Program(str(path)), context.backend(), [feeds])[0], str
-            ):
+            [stored] = context.run(Program(str(path)), context.backend(), [feeds])
+            if not isinstance(stored, str):
                 return list(map(fetch, stored))
         return []
 

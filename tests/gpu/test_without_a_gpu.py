@@ -12,7 +12,6 @@ from graphopt.check.execute.writer import Writer
 from graphopt.files.load import load
 from graphopt.graph.shapes import Shapes
 from graphopt.ort.devices import cuda_driver, is_device_fault
-from graphopt.ort.jobs import run_each
 from graphopt.ort.session import LoadError
 from graphopt.plugins.registry import load_registry
 from tests.cuda_support import lowered, parse_cuda
@@ -54,7 +53,7 @@ def test_the_weight_of_nhwc_conv_reaches_the_runtime_as_an_initializer():
     # With that data the model loads as far as the search for a kernel, and without it not.
     for given, reaches_kernel in ((program, True), (replace(program, constants={}), False)):
         with pytest.raises(LoadError) as refusal:
-            context.call(run_each, given, context.backend(), [], context.arrays)
+            context.run(given, context.backend(), [])
         assert ("NOT_IMPLEMENTED" in str(refusal.value)) == reaches_kernel
 
 
